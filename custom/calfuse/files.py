@@ -1,0 +1,33 @@
+"""Writing a file whole or not at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from calfuse.errors import CalfuseError
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once all of it is on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise CalfuseError(f"Cannot write {path}: {error.strerror}. Any earlier version of it is intact.") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        # A file name that is not valid Unicode must not cost the user the whole result.
+        file.write(text.encode(errors="backslashreplace"))

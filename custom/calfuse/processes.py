@@ -1,0 +1,81 @@
+"""Devices, and working as one of several processes under torchrun."""
+
+import ctypes
+import logging
+import os
+import platform
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from calfuse.errors import CalfuseError
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_main() -> bool:
+    """Whether this is the one process that writes files and prints."""
+    return rank() == 0
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, by rank. All processes wait here for the slowest."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def parallel(network: nn.Module) -> nn.Module:
+    """The network itself in a lone process, or else one that averages gradients with the others."""
+    return nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True) if count() > 1 else network
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """Turn the `device` setting into this process's device."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda":
+        if device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= torch.cuda.device_count():
+            raise CalfuseError(f"device is {device}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use cpu.")
+    return device
+
+
+def start(device: torch.device) -> None:
+    """Ready this process for work on `device`, and join the others if torchrun started it."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    else:
+        keep_freed_memory()
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    if not is_main():
+        logging.disable(logging.WARNING)
+
+
+def finish() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's activations to the system, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_max, 0)
