@@ -1,0 +1,1 @@
+"""Finding, reading, labelling, splitting and augmenting images. Nothing here knows a model."""
