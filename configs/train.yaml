@@ -1,0 +1,192 @@
+# Train a classifier. The defaults are the paper's recipe.
+
+# Class folders, the root of a download, a CSV or xlsx table, or a JSON list. Unset: BRISC2025, from Kaggle.
+dataset_dir: null
+# Which part of a set that has splits to use: train, validation, test, or all to pool them and split anew.
+split: train
+# Renames for classes, such as "GBM=glioma,control=no_tumor".
+class_map: null
+# The run folder. Unset: a new one under runs/.
+output_dir: null
+# Continue the run in output_dir from its last finished epoch, or extend it to more epochs.
+resume: false
+# fusion, resnet50, swin_t or fusion_cnn_only.
+architecture: fusion
+# true for ImageNet weights from the Hugging Face hub, a folder that holds them, or false for a random start.
+pretrained: true
+# The side of the square that slices are resized to; a multiple of 16.
+image_size: 224
+# Passes over the training split.
+epochs: 50
+# Slices in each step, for each process.
+batch_size: 16
+# AdamW's starting learning rate.
+learning_rate: 1.0e-4
+# AdamW's weight decay.
+weight_decay: 1.0e-2
+# Seeds the new weights, the order of slices and the augmentation.
+seed: 43
+# Seeds the splits. Runs to be compared or ensembled share it.
+split_seed: 43
+# patient keeps each patient and each group of copies in one split; image is the usual random split.
+split_by: patient
+# The share of the set that chooses the best epoch and fits the calibration.
+validation_fraction: 0.1
+# The share of the set held out for `evaluate --split test`.
+test_fraction: 0.0
+# The validation metric that chooses the best epoch: accuracy or nll.
+select_by: accuracy
+# Average the logits of each slice and its mirror image when predicting.
+mirror_average: false
+# Fit a temperature on the validation split.
+temperature_scaling: false
+# The error rate on the validation split that the slices not flagged `defer` must meet.
+target_error: 0.01
+# Store model.pt's weights in half precision.
+half_precision: false
+# A sentence for this model's reports and model card.
+note: ""
+# auto, cpu, cuda or cuda:N.
+device: auto
+# float32, bfloat16, or auto for bfloat16 on a GPU that has it and float32 elsewhere.
+precision: auto
+# Compile the network with torch.compile.
+compile: false
+# A folder that keeps decoded slices for later runs. Unset: a temporary file.
+cache_dir: null
+
+# Wiring
+
+bundle_root: .
+# `initialize` checks the settings, gives them their types, and records them here.
+chosen: null
+initialize:
+  - {_target_: calfuse.settings.check, command: train}
+  - $torch.manual_seed(@seed)
+training:
+  - {_target_: calfuse.workflows.training.train, trainer: "@train#trainer", plan: "@plan", writer: "@writer"}
+run: "@training"
+finalize:
+  - _target_: calfuse.processes.finish
+
+# Reads, checks and splits the data, and opens the run folder.
+plan: {_target_: calfuse.workflows.training.plan_run, chosen: "@chosen"}
+is_main: {_target_: calfuse.processes.is_main}
+on_gpu: $@device.type == 'cuda'
+writer:
+  _target_: calfuse.handlers.summary_writer
+  folder: $@plan.folder
+
+network_def:
+  _target_: calfuse.networks.build_network
+  architecture: "@architecture"
+  num_classes: $len(@plan.classes)
+  pretrained: $@plan.resumed is None and @pretrained
+  image_size: "@image_size"
+network: $@network_def.to(@device, memory_format=torch.channels_last)
+# The weights that are validated and saved.
+kept_network: "@network"
+loss: {_target_: torch.nn.CrossEntropyLoss}
+optimizer:
+  _target_: torch.optim.AdamW
+  params: $@network.parameters()
+  lr: "@learning_rate"
+  weight_decay: "@weight_decay"
+  fused: true
+lr_scheduler:
+  _target_: torch.optim.lr_scheduler.ReduceLROnPlateau
+  optimizer: "@optimizer"
+  mode: max
+  factor: 0.1
+  patience: 5
+
+train:
+  # Each acts on a whole batch, on the device.
+  augmentations:
+    - {_target_: calfuse.data.augment.Mirror, prob: 0.5}
+    - {_target_: calfuse.data.augment.Affine, degrees: 15, scale: 0.1, shift: 0.1}
+    - {_target_: calfuse.data.augment.Jitter, brightness: 0.2, contrast: 0.2}
+  dataset:
+    _target_: calfuse.data.batches.SliceDataset
+    slices: $@plan.part('train')
+    classes: $@plan.classes
+    transform: null
+  dataloader:
+    _target_: torch.utils.data.DataLoader
+    dataset: "@train#dataset"
+    batch_size: "@batch_size"
+    sampler: {_target_: calfuse.data.batches.shuffled_share, dataset: "@train#dataset", seed: "@seed"}
+    pin_memory: "@on_gpu"
+  inferer: {_target_: calfuse.handlers.AutocastInferer, precision: "@precision"}
+  # They run in this order at the end of an epoch.
+  handlers:
+    - {_target_: calfuse.handlers.SeedEpochs, seed: "@seed"}
+    - {_target_: calfuse.handlers.Progress}
+    - {_target_: calfuse.handlers.NetworkStatistics, network: "@network"}
+    - {_target_: ValidationHandler, validator: "@validate#evaluator", interval: 1, epoch_level: true}
+    - {_target_: TensorBoardStatsHandler, _disabled_: "$not @is_main", summary_writer: "@writer", iteration_log: false}
+    - _target_: LrScheduleHandler
+      lr_scheduler: "@lr_scheduler"
+      print_lr: false
+      step_transform: "$lambda engine: @validate#evaluator.state.metrics['val_accuracy']"
+    - _target_: calfuse.handlers.Checkpointer
+      plan: "@plan"
+      state: {network: "@network", optimizer: "@optimizer", lr_scheduler: "@lr_scheduler"}
+      evaluator: "@validate#evaluator"
+      recorder: "@validate#recorder"
+  trainer:
+    _target_: SupervisedTrainer
+    device: "@device"
+    max_epochs: "@epochs"
+    train_data_loader: "@train#dataloader"
+    prepare_batch: {_target_: calfuse.data.batches.PrepareSlices, augmentations: "@train#augmentations"}
+    network: {_target_: calfuse.processes.parallel, network: "@network"}
+    inferer: "@train#inferer"
+    loss_function: "@loss"
+    optimizer: "@optimizer"
+    train_handlers: "@train#handlers"
+    compile: "@compile"
+    non_blocking: true
+    optim_set_to_none: true
+    decollate: false
+
+validate:
+  dataset:
+    _target_: calfuse.data.batches.SliceDataset
+    slices: $@plan.part('validation')
+    classes: $@plan.classes
+  dataloader:
+    _target_: torch.utils.data.DataLoader
+    dataset: "@validate#dataset"
+    batch_sampler: {_target_: calfuse.data.batches.batch_share, dataset: "@validate#dataset", batch_size: "@batch_size"}
+    collate_fn: {_target_: calfuse.data.batches.collate, _mode_: callable}
+    pin_memory: "@on_gpu"
+  inferer: {_target_: calfuse.handlers.FeatureInferer, precision: "@precision"}
+  recorder: {_target_: calfuse.handlers.Recorder}
+  handlers:
+    - "@validate#recorder"
+    - {_target_: TensorBoardStatsHandler, _disabled_: "$not @is_main", summary_writer: "@writer", iteration_log: false}
+    - _target_: calfuse.handlers.TensorBoardFigures
+      _disabled_: $not @is_main
+      summary_writer: "@writer"
+      recorder: "@validate#recorder"
+      classes: $@plan.classes
+  key_metric:
+    val_accuracy: {_target_: calfuse.handlers.Accuracy}
+  additional_metrics:
+    val_f1: {_target_: calfuse.handlers.MacroF1}
+    val_ece: {_target_: calfuse.handlers.ExpectedCalibrationError, bins: 15}
+    val_brier: {_target_: calfuse.handlers.BrierScore}
+    val_nll: {_target_: calfuse.handlers.NegativeLogLikelihood}
+  evaluator:
+    _target_: SupervisedEvaluator
+    device: "@device"
+    val_data_loader: "@validate#dataloader"
+    prepare_batch: {_target_: calfuse.data.batches.PrepareSlices}
+    network: {_target_: calfuse.runs.model.Model, network: "@kept_network", description: $@plan.description}
+    inferer: "@validate#inferer"
+    key_val_metric: "@validate#key_metric"
+    additional_metrics: "@validate#additional_metrics"
+    val_handlers: "@validate#handlers"
+    non_blocking: true
+    decollate: false

@@ -1,0 +1,73 @@
+"""The `calfuse` command: a thin call of each config, from any folder, with help read from the config."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from calfuse import __version__
+from calfuse.errors import CalfuseError, users_mistake
+from calfuse.settings.commands import COMMANDS, accepted_settings
+from calfuse.settings.rules import convert, unknown
+
+_ABOUT = "Classify brain MRI slices, and learn whether the confidence holds on other data. For research, not diagnosis."
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        command, settings = _parse(sys.argv[1:] if arguments is None else arguments)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            from calfuse.workflows.launch import launch
+
+            launch(command, settings)
+    except KeyboardInterrupt:
+        print("calfuse: Interrupted.", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if not (mistake := users_mistake(error)):
+            raise
+        print(f"calfuse: {mistake}", file=sys.stderr)
+        return 2
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CalfuseError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
+        raise unknown("command", arguments[0], COMMANDS)
+    parser = _Parser(prog="calfuse", description=_ABOUT)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in COMMANDS.items():
+        about = command.summary()
+        options = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        options.usage = f"calfuse {name} [--setting VALUE ...]"
+        _add_settings(options, name)
+    known, rest = parser.parse_known_args(arguments or ["--help"])
+    given = vars(known)
+    name = given.pop("command")
+    if rest and rest[0].startswith("-"):
+        raise unknown("setting", rest[0].lstrip("-").partition("=")[0], accepted_settings(name))
+    if rest:
+        raise CalfuseError(f"Unexpected {rest[0]!r}. Give it as --setting VALUE, and quote a value that has spaces.")
+    return name, {setting: convert(setting, value) for setting, value in given.items()}
+
+
+def _add_settings(options: argparse.ArgumentParser, command: str) -> None:
+    settings = accepted_settings(command)
+    for name, setting in settings.items():
+        default = "" if setting.default in (None, "") else f" Default: {str(setting.default).lower()}."
+        how: dict[str, Any] = {"nargs": "?", "const": True} if isinstance(setting.default, bool) else {}
+        if name == "predictions":
+            how = {"nargs": "+"}
+        about = (setting.help + default).replace("%", "%%")
+        options.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="VALUE", help=about, **how)
+    if "overlay" not in settings:
+        about = "A config to lay over this command's own, such as a run's config.yaml."
+        options.add_argument("--overlay", default=argparse.SUPPRESS, metavar="FILE", help=about)

@@ -1,0 +1,27 @@
+"""The Ignite metrics, inferers and handlers that the configs name."""
+
+from calfuse.handlers.checkpointer import Checkpointer
+from calfuse.handlers.inferers import AutocastInferer, FeatureInferer
+from calfuse.handlers.metrics import Accuracy, BrierScore, ExpectedCalibrationError, MacroF1, NegativeLogLikelihood
+from calfuse.handlers.progress import Progress
+from calfuse.handlers.recorder import Recorder
+from calfuse.handlers.seeding import SeedEpochs
+from calfuse.handlers.statistics import NetworkStatistics
+from calfuse.handlers.tensorboard import TensorBoardFigures, summary_writer
+
+__all__ = [
+    "Accuracy",
+    "AutocastInferer",
+    "BrierScore",
+    "Checkpointer",
+    "ExpectedCalibrationError",
+    "FeatureInferer",
+    "MacroF1",
+    "NegativeLogLikelihood",
+    "NetworkStatistics",
+    "Progress",
+    "Recorder",
+    "SeedEpochs",
+    "TensorBoardFigures",
+    "summary_writer",
+]

@@ -1,0 +1,31 @@
+"""Pictures for TensorBoard. MONAI's own handler writes the curves."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ignite.engine import Engine, Events
+from torch.utils.tensorboard import SummaryWriter
+
+from calfuse import processes
+from calfuse.handlers.recorder import Recorder
+from calfuse.report import figures
+
+
+def summary_writer(folder: Path) -> SummaryWriter | None:
+    return SummaryWriter(str(folder)) if processes.is_main() else None
+
+
+class TensorBoardFigures:
+    """Draw the validation split's reliability diagram and confusion matrix after each epoch."""
+
+    def __init__(self, summary_writer: SummaryWriter, recorder: Recorder, classes: Sequence[str]) -> None:
+        self.writer, self.recorder, self.classes = summary_writer, recorder, classes
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._draw)
+
+    def _draw(self, engine: Engine) -> None:
+        scored = self.recorder.logits.double().softmax(1), self.recorder.labels
+        self.writer.add_figure("val_reliability", figures.reliability(*scored), engine.state.epoch)
+        self.writer.add_figure("val_confusion", figures.confusion(*scored, self.classes), engine.state.epoch)
+        self.writer.flush()

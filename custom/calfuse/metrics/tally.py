@@ -1,0 +1,114 @@
+"""The sums behind every headline metric. They add across batches, processes and resampled groups."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+HEADLINE = ("accuracy", "precision", "recall", "f1", "ece", "brier", "brier_per_class", "nll")
+
+
+def bin_index(confidence: Tensor, bins: int) -> Tensor:
+    """Which of the equal-width bins (low, high] holds each confidence. Float32's error does not cross an edge."""
+    return ((confidence - 1e-7) * bins).ceil().long().sub(1).clamp(0, bins - 1)
+
+
+def log_probabilities(probabilities: Tensor) -> Tensor:
+    """Logarithms in float64. An exact zero, which only rounding gives, counts as 2.2e-16."""
+    p = probabilities.double()
+    return torch.where(p == 0, torch.finfo(p.dtype).eps, p).log()
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Float64 sums, packed along the last dimension. Any leading dimensions carry through to the metrics."""
+
+    sums: Tensor
+    classes: int
+
+    @classmethod
+    def of_rows(cls, probabilities: Tensor, labels: Tensor, bins: int = 15) -> "Tally":
+        """One tally for each row. Run `count_faults` too: this never raises, so it never waits for the device."""
+        p = probabilities.detach().double()
+        classes = p.shape[1]
+        labels = labels.long().clamp(0, classes - 1)
+        confidence, predicted = p.max(1)
+        truth, guess = _one_hot(labels, classes), _one_hot(predicted, classes)
+        in_bin = _one_hot(bin_index(confidence, bins), bins)
+        correct = (truth * guess).sum(1, keepdim=True)
+        squared_error = (p - truth).square().sum(1, keepdim=True)
+        log_loss = -log_probabilities(p.gather(1, labels[:, None]))
+        gaps = in_bin * (confidence[:, None] - correct)
+        return cls(torch.cat([truth, guess, truth * guess, squared_error, log_loss, gaps], 1), classes)
+
+    def total(self) -> "Tally":
+        return Tally(self.sums.sum(0), self.classes)
+
+    def _part(self, index: int) -> Tensor:
+        return self.sums[..., index * self.classes : (index + 1) * self.classes]
+
+    @property
+    def support(self) -> Tensor:
+        return self._part(0)
+
+    @property
+    def n(self) -> Tensor:
+        return self.support.sum(-1)
+
+    @property
+    def accuracy(self) -> Tensor:
+        return self._part(2).sum(-1) / self.n
+
+    @property
+    def class_precision(self) -> Tensor:
+        return (self._part(2) / self._part(1)).nan_to_num()
+
+    @property
+    def class_recall(self) -> Tensor:
+        return (self._part(2) / self.support).nan_to_num()
+
+    @property
+    def class_f1(self) -> Tensor:
+        return (2 * self._part(2) / (self.support + self._part(1))).nan_to_num()
+
+    def _macro(self, by_class: Tensor) -> Tensor:
+        """The mean over the classes that occur among the labels."""
+        present = self.support > 0
+        return (by_class * present).sum(-1) / present.sum(-1)
+
+    @property
+    def precision(self) -> Tensor:
+        return self._macro(self.class_precision)
+
+    @property
+    def recall(self) -> Tensor:
+        return self._macro(self.class_recall)
+
+    @property
+    def f1(self) -> Tensor:
+        return self._macro(self.class_f1)
+
+    @property
+    def brier(self) -> Tensor:
+        return self.sums[..., 3 * self.classes] / self.n
+
+    @property
+    def brier_per_class(self) -> Tensor:
+        return self.brier / self.classes
+
+    @property
+    def nll(self) -> Tensor:
+        return self.sums[..., 3 * self.classes + 1] / self.n
+
+    @property
+    def gaps(self) -> Tensor:
+        """Each bin's confidence minus its accuracy, weighted by its share of the rows."""
+        return self.sums[..., 3 * self.classes + 2 :] / self.n[..., None]
+
+    @property
+    def ece(self) -> Tensor:
+        return self.gaps.abs().sum(-1)
+
+
+def _one_hot(index: Tensor, size: int) -> Tensor:
+    return (index[:, None] == torch.arange(size, device=index.device)).double()

@@ -1,0 +1,1 @@
+"""From tables to figures to one HTML page."""

@@ -1,0 +1,73 @@
+"""Reading and writing checkpoints. None can run code, and none is ever half written."""
+
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from calfuse.errors import CalfuseError, first_line
+from calfuse.files import atomic_file
+from calfuse.locations import BUNDLE, ROOT
+from calfuse.networks import build_network
+from calfuse.runs.description import Description
+from calfuse.runs.model import Model
+
+
+def find_checkpoint(checkpoint: str | Path | None, bundle_root: str | Path = ROOT) -> Path:
+    """The named file, a run folder's best model, or else the model that came with the bundle."""
+    if checkpoint is not None:
+        return Path(checkpoint, "model.pt") if Path(checkpoint).is_dir() else Path(checkpoint)
+    for folder in (Path(bundle_root), ROOT, BUNDLE):
+        if (folder / "models" / "model.pt").is_file():
+            return folder / "models" / "model.pt"
+    raise CalfuseError("This copy of calfuse has no model of its own. Pass --checkpoint RUN/model.pt.")
+
+
+def load_model(checkpoint: str | Path | None = None, bundle_root: str | Path = ROOT) -> Model:
+    """Load `model.pt` strictly, in float32 and evaluation mode, with no download."""
+    path = find_checkpoint(checkpoint, bundle_root)
+    weights = read_tensors(path)
+    if not isinstance(weights.get("description"), torch.Tensor):
+        raise CalfuseError(f"{path} is not a calfuse model. Use the model.pt in a run's folder.")
+    try:
+        description = Description.from_json(bytes(weights["description"].tolist()))
+        network = build_network(description.architecture, len(description.classes), False, description.image_size)
+        model = Model(network, description)
+        model.description = weights["description"]
+        model.load_state_dict(weights)
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise ValueError("its weights are not finite")
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise CalfuseError(f"Cannot load {path}: {first_line(error).rstrip(':')}.") from error
+    return model.eval()
+
+
+def save_model(model: Model, path: Path, half_precision: bool = False) -> None:
+    """Write a flat state dict, the only form that `ckpt_export`, `monai.bundle.load` and MONAI Label all read."""
+    weights = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    if half_precision:
+        # Vectors are too small to matter, and a batch norm's variance can leave float16's range.
+        weights |= {name: w.half() for name, w in weights.items() if name.startswith("network.") and w.ndim > 1}
+    write_tensors(weights, path)
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise CalfuseError(f"The checkpoint {path} does not exist.")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # Damage surfaces as any of pickle's, zip's and torch's errors.
+        raise CalfuseError(f"{path} is truncated, unreadable or not a calfuse checkpoint.") from error
+    return content if isinstance(content, dict) else {}
+
+
+def write_tensors(content: dict[str, Any], path: Path) -> None:
+    # torch.save turns a full disk into an obscure error of its own, so it writes to memory first.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    with atomic_file(path) as file:
+        file.write(buffer.getbuffer())

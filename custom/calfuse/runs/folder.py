@@ -1,0 +1,86 @@
+"""Output folders: never overwritten, and continued only with the same settings and data."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import yaml
+from filelock import FileLock, Timeout
+
+from calfuse.data.tables import write_table
+from calfuse.errors import CalfuseError, first_line
+from calfuse.files import write_text
+
+BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"
+
+
+def check_unused(folder: Path, outputs: Collection[str], remedy: str = "Choose another output_dir.") -> None:
+    """Refuse, before any work, a folder that cannot be written or already holds one of `outputs`."""
+    nearest = next(place for place in (folder, *folder.parents) if os.path.exists(place))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise CalfuseError(f"Cannot write into {folder}: {nearest} is not a writable folder.")
+    if present := [name for name in outputs if os.path.exists(folder / name)]:
+        raise CalfuseError(f"{folder} already holds {present[0]}, and calfuse overwrites no result. {remedy}")
+
+
+def lock(folder: Path) -> FileLock:
+    """Keep other processes out until the lock is released or this one dies."""
+    held = FileLock(folder / ".lock")
+    try:
+        held.acquire(blocking=False)
+    except Timeout as error:
+        raise CalfuseError(f"Another process is still working in {folder}. Wait for it, or stop it.") from error
+    except OSError as error:
+        raise CalfuseError(f"Cannot write into {folder}: {error.strerror}.") from error
+    return held
+
+
+def write_config(config: Mapping[str, Any], path: Path) -> None:
+    write_text(path, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+
+
+def check_same_settings(path: Path, now: Mapping[str, Any], defaults: Mapping[str, Any], free: Collection[str]) -> None:
+    """Refuse choices that differ from those stored at `path`. A setting newer than the file had its default."""
+    try:
+        stored = {**defaults, **yaml.safe_load(path.read_bytes())}
+    except (OSError, TypeError, yaml.YAMLError) as error:
+        raise CalfuseError(f"Cannot read {path}: {first_line(error)}") from error
+    now = {**defaults, **now}
+    changed = [name for name in stored | now if name not in free and stored.get(name) != now.get(name)]
+    if changed:
+        listed = "; ".join(f"{name} was {stored.get(name)} and is now {now.get(name)}" for name in changed)
+        raise CalfuseError(f"Cannot continue in {path.parent}: {listed}. Restore that, or use a new output_dir.")
+
+
+def check_same_data(folder: Path, stored: pd.DataFrame, now: pd.DataFrame) -> None:
+    """Refuse image tables that differ in content, labels, patients or order. The files may have moved."""
+    before, after = (image_keys(table) for table in (stored, now))
+    if before == after:
+        return
+    added, removed = Counter(after) - Counter(before), Counter(before) - Counter(after)
+    if added:
+        cause = f"{now['path'].iloc[after.index(next(iter(added)))]} is new or changed ({added.total()} in all)"
+    elif removed:
+        cause = f"{stored['path'].iloc[before.index(next(iter(removed)))]} is gone ({removed.total()} in all)"
+    else:
+        cause = "its images come in another order"
+    raise CalfuseError(f"Cannot continue in {folder}: the data differs, as {cause}. Restore it, or use a new output_dir.")
+
+
+def image_keys(table: pd.DataFrame) -> list[tuple[str, ...]]:
+    columns = table[["digest", "slice", "label", "patient"]].astype("string").fillna("")
+    return list(columns.itertuples(index=False, name=None))
+
+
+def split_digest(table: pd.DataFrame) -> str:
+    """One hash of which image lies in which split."""
+    return hashlib.sha256("".join(table["digest"] + table["split"]).encode()).hexdigest()[:16]
+
+
+def write_unreadable(unreadable: pd.DataFrame, folder: Path) -> None:
+    if len(unreadable):
+        write_table(unreadable, folder / "unreadable.csv")

@@ -1,0 +1,39 @@
+"""The record of what a user chose for one command."""
+
+from collections import UserDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """The converted settings, and every entry of the wiring that differs from the shipped config, by its id."""
+
+    settings: Mapping[str, Any]
+    wiring: Mapping[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.settings[name]
+
+    def as_config(self) -> dict[str, Any]:
+        """Plain values that, laid over the shipped config, make the same choices."""
+        return plain({**self.settings, **self.wiring})
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, dict | UserDict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value if value is None or type(value) in (bool, int, float) else str(value)
+
+
+def differences(config: Any, shipped: Any, at: str) -> dict[str, Any]:
+    """The smallest parts of `config` that, set by their ids, turn `shipped` into it."""
+    if isinstance(config, list) and isinstance(shipped, list) and len(config) == len(shipped):
+        config, shipped = dict(enumerate(config)), dict(enumerate(shipped))
+    elif not (isinstance(config, dict) and isinstance(shipped, dict) and config.keys() >= shipped.keys()):
+        return {} if config == shipped else {at: config}
+    parts = (differences(item, shipped.get(key), f"{at}#{key}") for key, item in config.items())
+    return {place: item for part in parts for place, item in part.items()}

@@ -1,0 +1,153 @@
+"""Each setting's type and range. A rule takes a value as typed, parsed or already converted."""
+
+import difflib
+import json
+import os
+import re
+from collections import UserDict, UserString
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from calfuse.errors import CalfuseError
+
+Rule = Callable[[Any], Any]
+
+
+class _Expected(Exception):
+    pass
+
+
+def convert(name: str, value: Any) -> Any:
+    """The value with its proper type. Free text comes back wrapped, because MONAI rewrites `#` in any plain string."""
+    try:
+        return RULES[name](value)
+    except _Expected as expected:
+        raise CalfuseError(f"{name} must be {expected}, not {str(value)[:200]!r}.") from None
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> CalfuseError:
+    return CalfuseError(f"Unknown {kind} {name!r}.{_suggestion(name, known) or ' See --help for the list.'}")
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    usual = {"lr": "learning_rate", "max_epochs": "epochs", "model": "checkpoint"}.get(name, name.lower())
+    close = difflib.get_close_matches(usual, list(known), 1, 0.5)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _flag(value: Any) -> bool:
+    text = str(value).lower()
+    if text not in ("true", "yes", "1", "false", "no", "0"):
+        raise _Expected("true or false")
+    return text in ("true", "yes", "1")
+
+
+def _whole(low: int, high: int, step: int = 1) -> Rule:
+    def rule(value: Any) -> int:
+        if not re.fullmatch(r"\d{1,12}", str(value)) or not low <= int(value) <= high or int(value) % step:
+            raise _Expected(f"{'a whole number' if step == 1 else f'a multiple of {step}'} from {low} to {high}")
+        return int(value)
+
+    return rule
+
+
+def _number(low: float, high: float) -> Rule:
+    def rule(value: Any) -> float:
+        if not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", str(value)) or not low <= float(value) <= high:
+            raise _Expected(f"a number from {low:g} to {high:g}")
+        return float(value)
+
+    return rule
+
+
+def _one_of(*options: str) -> Rule:
+    def rule(value: Any) -> str:
+        if value not in options:
+            raise _Expected(f"one of {', '.join(options)}")
+        return value
+
+    return rule
+
+
+def _several(each: Rule) -> Rule:
+    def rule(value: Any) -> list[Any]:
+        if not isinstance(value, list | tuple):
+            whole = isinstance(value, Path) or (each is _path and os.path.exists(str(value)))
+            value = [value] if whole else [part.strip(" '\"") for part in str(value).strip("[]").split(",")]
+        items = [each(item) for item in value]
+        if not items or len(set(items)) < len(items):
+            raise _Expected("one or more different values, separated by commas")
+        return items
+
+    return rule
+
+
+def _optional(rule: Rule) -> Rule:
+    return lambda value: None if str(value) in ("None", "null") else rule(value)
+
+
+def _path(value: Any) -> Path:
+    if not isinstance(value, str | Path | int) or isinstance(value, bool) or value == "":
+        raise _Expected("one path")
+    return Path(os.path.expanduser(str(value))).absolute()
+
+
+def _pretrained(value: Any) -> bool | Path:
+    try:
+        return _flag(value)
+    except _Expected:
+        if not _path(value).is_dir():
+            raise _Expected("true, false or a folder of weights that exists") from None
+        return _path(value)
+
+
+def _device(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
+        raise _Expected("auto, cpu, cuda or cuda:N")
+    return str(value)
+
+
+def _class_map(value: Any) -> Mapping[str, str]:
+    try:
+        if isinstance(value, str):
+            value = json.loads(value) if value.startswith("{") else [pair.split("=") for pair in value.split(",")]
+        pairs = {str(old).strip(): str(new).strip() for old, new in dict(value).items()}
+    except (TypeError, ValueError):
+        pairs = {}
+    if not pairs or not all([*pairs, *pairs.values()]):
+        raise _Expected('pairs such as "GBM=glioma,control=no_tumor"')
+    return UserDict(pairs)
+
+
+_ARCHITECTURE = _one_of("fusion", "resnet50", "swin_t", "fusion_cnn_only")
+_SEED = _whole(0, 2**32 - 1)
+_PATHS = "dataset_dir output_dir cache_dir checkpoint reference_dir test_dir overlay metrics"
+_FLAGS = "resume mirror_average temperature_scaling half_precision compile shift show_images report"
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_PATHS.split(), _optional(_path)),
+    **dict.fromkeys(_FLAGS.split(), _flag),
+    **dict.fromkeys(["split", "reference_split", "test_split"], _one_of("auto", "train", "validation", "test", "all")),
+    "predictions": _optional(_several(_path)),
+    "class_map": _optional(_class_map),
+    "architecture": _ARCHITECTURE,
+    "architectures": _several(_ARCHITECTURE),
+    "pretrained": _pretrained,
+    "image_size": _whole(64, 1024, step=16),
+    "epochs": _whole(1, 100_000),
+    "batch_size": _whole(1, 65_536),
+    "learning_rate": _number(1e-12, 1e6),
+    "weight_decay": _number(0, 10),
+    "seed": _SEED,
+    "seeds": _several(_SEED),
+    "split_seed": _SEED,
+    "split_by": _one_of("patient", "image"),
+    "validation_fraction": _number(0.001, 0.5),
+    "test_fraction": _number(0, 0.5),
+    "select_by": _one_of("accuracy", "nll"),
+    "target_error": _number(0, 1),
+    "note": UserString,
+    "device": _device,
+    "precision": _one_of("auto", "float32", "bfloat16"),
+}

@@ -1,0 +1,1 @@
+"""What each command does around its engine. The configs call these."""

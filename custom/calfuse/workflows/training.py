@@ -1,0 +1,140 @@
+"""`train`: reading and splitting the data, opening the run folder, and running the trainer."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from monai.engines import Trainer
+from torch.utils.tensorboard import SummaryWriter
+
+from calfuse import processes
+from calfuse.audit.fingerprints import Fingerprints
+from calfuse.audit.links import find_groups
+from calfuse.data import public
+from calfuse.data.slices import SliceSet, load_slices
+from calfuse.data.sources import find_labelled
+from calfuse.data.splits import assign_splits
+from calfuse.data.tables import write_table
+from calfuse.errors import CalfuseError
+from calfuse.runs import folder as run
+from calfuse.runs.checkpoint import load_model, read_tensors
+from calfuse.runs.description import Description, check_format
+from calfuse.runs.plan import Plan
+from calfuse.settings.chosen import Chosen, plain
+from calfuse.settings.commands import COMMANDS
+
+logger = logging.getLogger(__name__)
+
+# These say where things are or how they run, so a resumed run may change them. The data is compared by content.
+LOCAL_SETTINGS = ("dataset_dir", "output_dir", "cache_dir", "class_map", "resume", "device", "compile")
+
+
+def plan_run(chosen: Chosen) -> Plan:
+    folder = chosen["output_dir"]
+    outputs = () if chosen["resume"] and (folder / run.CONFIG).exists() else (run.CONFIG, run.BEST, run.LAST, run.SPLIT)
+    run.check_unused(folder, outputs, "Choose another output_dir, or pass --resume True to continue that run.")
+    continuing = (folder / run.CONFIG).exists()
+    if continuing:
+        defaults = {name: setting.default for name, setting in COMMANDS["train"].settings().items()}
+        run.check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, (*LOCAL_SETTINGS, "epochs"))
+    resumed = _last_state(folder, chosen["epochs"]) if continuing else None
+
+    split = "train" if chosen["split"] == "auto" else chosen["split"]
+    entries = find_labelled(chosen["dataset_dir"] or public.download(public.BRISC), split, chosen["class_map"])
+    slices = load_slices(entries, chosen["image_size"], chosen["cache_dir"])
+    slices = _with_stored_splits(slices, folder) if resumed else _with_new_splits(slices, chosen)
+    description = _describe(slices, chosen)
+    for name, counts in description.counts.items():
+        logger.info("%s: %d slices (%s)", name, sum(counts.values()), ", ".join(f"{c} {n}" for c, n in counts.items()))
+
+    processes.gather(None)  # Every process has looked at the folder before the first one writes to it.
+    held = run.lock(folder) if processes.is_main() else None
+    if held:
+        run.write_config(chosen.as_config() | {"resume": False}, folder / run.CONFIG)
+        _write_split(slices, folder)
+    logger.info("%s in %s", f"Continuing after epoch {resumed['epoch']}" if resumed else "Starting a run", folder)
+    return Plan(folder, slices, description, resumed, held)
+
+
+def train(trainer: Trainer, plan: Plan, writer: SummaryWriter | None) -> None:
+    try:
+        # Ignite would start a finished run again from its first epoch.
+        if trainer.state.epoch < trainer.state.max_epochs:
+            trainer.run()
+    finally:
+        if writer:
+            writer.close()
+        if plan.lock:
+            plan.lock.release()
+    processes.gather(None)
+    logger.info("Finished %d epochs. The best model is %s", trainer.state.epoch, plan.folder / run.BEST)
+
+
+def _last_state(folder: Path, epochs: int) -> dict[str, Any] | None:
+    if not (folder / run.LAST).exists():
+        if (folder / run.BEST).exists() and load_model(folder).describe().epoch > 1:
+            raise CalfuseError(f"{folder} has lost its {run.LAST}, so it cannot continue. Use a new output_dir.")
+        return None
+    state = read_tensors(folder / run.LAST)
+    if "epoch" not in state or "format_version" not in state:
+        raise CalfuseError(f"{folder / run.LAST} is not the training state of a calfuse run.")
+    check_format(state["format_version"])
+    if state["epoch"] > epochs:
+        raise CalfuseError(f"epochs is {epochs}, but the run in {folder} has already finished {state['epoch']}.")
+    if state["processes"] != processes.count():
+        raise CalfuseError(f"The run in {folder} had {state['processes']} processes, and now has {processes.count()}.")
+    return state
+
+
+def _with_stored_splits(slices: SliceSet, folder: Path) -> SliceSet:
+    stored = Fingerprints.load(folder / run.FINGERPRINTS).table
+    run.check_same_data(folder, stored, slices.table)
+    given = slices.table["split"]
+    if len(moved := slices.table["path"][~given.isin(["", "train"]) & (given != stored["split"])]):
+        raise CalfuseError(f"Cannot continue in {folder}: {moved.iloc[0]} has moved to another split.")
+    return replace(slices, table=slices.table.assign(group=stored["group"], split=stored["split"]))
+
+
+def _with_new_splits(slices: SliceSet, chosen: Chosen) -> SliceSet:
+    table = slices.table
+    classes = sorted(set(table["label"][table["split"].isin(["", "train"])]))
+    if len(classes) < 2:
+        raise CalfuseError(f"Training needs two or more classes, and found only {classes}. Give each class a folder.")
+    if untrained := sorted({*table["label"], *slices.unreadable["label"]} - set(classes)):
+        raise CalfuseError(f"The class {untrained[0]!r} has no readable training image.")
+    groups = find_groups(Fingerprints.of(slices))
+    units = groups if chosen["split_by"] == "patient" else np.arange(len(table))
+    fractions = {"test": chosen["test_fraction"], "validation": chosen["validation_fraction"]}
+    table = table.assign(group=groups, split=assign_splits(table, units, fractions, chosen["split_seed"]))
+    leaked = (table["split"] != "train") & table["group"].isin(table["group"][table["split"] == "train"])
+    if leaked.any():
+        logger.warning("Warning: %d held-out slices share a patient or a copy with training slices.", leaked.sum())
+    return replace(slices, table=table)
+
+
+def _describe(slices: SliceSet, chosen: Chosen) -> Description:
+    table = slices.table
+    counts = pd.crosstab(table["split"], table["label"])
+    recipe = {name: plain(value) for name, value in chosen.settings.items() if name not in (*LOCAL_SETTINGS, "note")}
+    recipe |= {"pretrained": bool(chosen["pretrained"]), "processes": processes.count()}
+    recipe |= {"changed_wiring": sorted(chosen.wiring), "unreadable": len(slices.unreadable)}
+    return Description(
+        architecture=chosen["architecture"],
+        classes=list(counts.columns),
+        image_size=chosen["image_size"],
+        mirror_average=chosen["mirror_average"],
+        note=str(chosen["note"]),
+        split_digest=run.split_digest(table),
+        recipe=recipe,
+        counts={name: counts.loc[name].to_dict() for name in ("train", "validation", "test") if name in counts.index},
+    )
+
+
+def _write_split(slices: SliceSet, folder: Path) -> None:
+    Fingerprints.of(slices).save(folder / run.FINGERPRINTS)
+    columns = ["path", "label", "patient", "group", "split"] + ["slice"] * int(slices.table["slice"].notna().any())
+    write_table(slices.table[columns], folder / run.SPLIT)
+    run.write_unreadable(slices.unreadable, folder)
