@@ -46,3 +46,9 @@ def find_groups(images: Fingerprints, pairs: pd.DataFrame | None = None) -> np.n
     ends = np.concatenate([joined["image"], identities["image"]]), np.concatenate([joined["other"], first])
     graph = coo_array((np.ones(len(ends[0])), (ends[0].astype(int), ends[1].astype(int))), shape=(len(patient),) * 2)
     return connected_components(graph, directed=False)[1]
+
+
+def name_nearest(links: pd.DataFrame, reference: Fingerprints) -> pd.DataFrame:
+    """Links as a table shows them, with `nearest` as a path."""
+    nearest = links["nearest"].map(reference.names()).fillna("")
+    return links.assign(nearest=nearest, similarity=links["similarity"].round(4))

@@ -1,5 +1,6 @@
 """DICOM files, single-frame or multi-frame, and the series that they form."""
 
+import importlib
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,11 +8,14 @@ from typing import Any
 
 import numpy as np
 import pydicom
-from pydicom.pixels import apply_color_lut, apply_modality_lut
 
 from calfuse.data.orientation import slice_normal, upright
 from calfuse.data.scan import Scan, check_size, luma
 from calfuse.errors import CalfuseError
+
+# MONAI Label needs pydicom 2, which keeps these elsewhere and leaves YBR colour unconverted.
+_PYDICOM_2 = pydicom.__version__.startswith("2.")
+_tables = importlib.import_module("pydicom.pixel_data_handlers.util" if _PYDICOM_2 else "pydicom.pixels")
 
 
 def read_dicom(path: Path) -> Scan:
@@ -49,12 +53,12 @@ def find_series(paths: Iterable[Path]) -> list[list[Path]]:
 
 def _as_displayed(dataset: pydicom.Dataset, frame: int, values: np.ndarray) -> np.ndarray:
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
-        values = apply_color_lut(values, dataset)
+        values = _tables.apply_color_lut(values, dataset)
     if values.ndim == 3:
-        values = luma(values)
+        values = values[..., 0] if _PYDICOM_2 and "YBR" in dataset.PhotometricInterpretation else luma(values)
     slope = float(_lookup(dataset, frame, "PixelValueTransformationSequence", "RescaleSlope") or 1)
     if "ModalityLUTSequence" in dataset:
-        values = apply_modality_lut(values, dataset)
+        values = _tables.apply_modality_lut(values, dataset)
     # Scaling from minimum to maximum undoes any intercept and any slope, except for the slope's sign.
     if (dataset.PhotometricInterpretation == "MONOCHROME1") != (slope < 0):
         values = 255 - values if values.dtype == np.uint8 else -values.astype(np.float64)

@@ -55,7 +55,9 @@ def load_slices(
         if entry.series and not whole_volumes:
             raise _labelled_volume(entry.path.parent)
         asked[entry.path].add(None if entry.series else entry.slice)
-    wanted = {path: None if None in found else sorted(n for n in found if n is not None) for path, found in asked.items()}
+    wanted = {
+        path: None if None in found else sorted(n for n in found if n is not None) for path, found in asked.items()
+    }
     files, store = decode(wanted, size, cache_dir)
     starts = accumulate((len(file.numbers) for file in files), initial=0)
     by_path = dict(zip(wanted, zip(files, starts, strict=False), strict=True))

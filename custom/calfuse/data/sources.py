@@ -1,7 +1,7 @@
 """From whatever `dataset_dir` names to the entries that a command should use."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,10 +16,12 @@ from calfuse.errors import CalfuseError
 logger = logging.getLogger(__name__)
 
 
-def find_unlabelled(source: Path) -> list[Entry]:
+def find_unlabelled(source: Path, must_exist: bool = True) -> list[Entry]:
     """One file, a folder's files or a table's rows."""
-    source = _existing(source)
-    entries = listed_files(source, False) if _is_list(source) else files_in(source) if source.is_dir() else [Entry(source)]
+    source = _existing(source) if must_exist else source.absolute()
+    entries = (
+        listed_files(source, False) if _is_list(source) else files_in(source) if source.is_dir() else [Entry(source)]
+    )
     return [replace(entry, label="") for entry in _some(entries, source)]
 
 
@@ -29,10 +31,11 @@ def find_labelled(
     class_map: Mapping[str, str] | None = None,
     classes: Sequence[str] | None = None,
     labels_required: bool = True,
+    with_held_out: Collection[str] = (),
 ) -> list[Entry]:
     """The labelled entries of a set. Where it has splits, `split` picks one, or `all` pools them.
 
-    `train` brings the validation rows along, and a table's test rows, which a run then holds out.
+    `train` brings along the splits in `with_held_out`, though never a download's test folder.
     """
     source = _existing(source)
     if (source / "split.csv").is_file() and (source / "config.yaml").is_file():
@@ -41,7 +44,7 @@ def find_labelled(
         entries = listed_files(source, labelled=labels_required and source.suffix.lower() != ".json")
     else:
         entries = labelled_files_in(source) if source.is_dir() else [Entry(source)]
-    entries = _of_split(_some(entries, source), split, source)
+    entries = _of_split(_some(entries, source), split, with_held_out, source)
     if labels_required:
         entries = _with_labels(entries, source)
     names = class_names((entry.label for entry in entries if entry.label), class_map, classes)
@@ -65,7 +68,7 @@ def _some(entries: list[Entry], source: Path) -> list[Entry]:
     return entries
 
 
-def _of_split(entries: list[Entry], split: str, source: Path) -> list[Entry]:
+def _of_split(entries: list[Entry], split: str, with_held_out: Collection[str], source: Path) -> list[Entry]:
     found = sorted({entry.split for entry in entries} - {""})
     if split == "all" or not found:
         return [replace(entry, split="") for entry in entries]
@@ -73,7 +76,7 @@ def _of_split(entries: list[Entry], split: str, source: Path) -> list[Entry]:
         raise CalfuseError(f"{source} has no {split} split, only {', '.join(found)}. Choose with --split, or pass all.")
     if unassigned := [entry for entry in entries if not entry.split]:
         raise CalfuseError(f"{source} gives no split for {unassigned[0].path}. Fill it in, or pass --split all.")
-    wanted = {split} if split != "train" else {"train", "validation"} if source.is_dir() else set(found)
+    wanted = {split, *with_held_out} - ({"test"} if source.is_dir() else set()) if split == "train" else {split}
     logger.info("Using the %s split of %s.", " and ".join(name for name in found if name in wanted), source)
     return [entry if split == "train" else replace(entry, split="") for entry in entries if entry.split in wanted]
 

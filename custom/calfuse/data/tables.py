@@ -95,7 +95,9 @@ def _frame(path: Path, header: list[str], rows: Mapping[int, list[str]]) -> pd.D
         raise CalfuseError(f"{path} has more than one {repeated[0]} column. Rename or remove all but one.")
     for line, row in rows.items():
         if any(row[len(header) :]):
-            raise CalfuseError(f"{path}, line {line}, has more cells than the header. Quote cells that hold a separator.")
+            raise CalfuseError(
+                f"{path}, line {line}, has more cells than the header. Quote cells that hold a separator."
+            )
     if not rows:
         raise CalfuseError(f"{path} has a header but no rows.")
     cells = [(row + [""] * len(header))[: len(header)] for row in rows.values()]

@@ -3,7 +3,7 @@
 from calfuse.handlers.checkpointer import Checkpointer
 from calfuse.handlers.inferers import AutocastInferer, FeatureInferer
 from calfuse.handlers.metrics import Accuracy, BrierScore, ExpectedCalibrationError, MacroF1, NegativeLogLikelihood
-from calfuse.handlers.progress import Progress
+from calfuse.handlers.progress import PassProgress, Progress
 from calfuse.handlers.recorder import Recorder
 from calfuse.handlers.seeding import SeedEpochs
 from calfuse.handlers.statistics import NetworkStatistics
@@ -19,6 +19,7 @@ __all__ = [
     "MacroF1",
     "NegativeLogLikelihood",
     "NetworkStatistics",
+    "PassProgress",
     "Progress",
     "Recorder",
     "SeedEpochs",

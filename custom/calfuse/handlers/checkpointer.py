@@ -64,7 +64,8 @@ class Checkpointer:
 
     def _calibrated(self, epoch: int) -> Model:
         logits, labels, features = self.recorder.logits.double(), self.recorder.labels, self.recorder.features
-        temperature = fit_temperature(logits, labels) if self.recipe["temperature_scaling"] else 1.0
+        fitted = fit_temperature(logits, labels)
+        temperature = fitted if self.recipe["temperature_scaling"] else 1.0
         if temperature in BOUNDS:
             logger.warning("The temperature stopped at its bound of %g: validation cannot fix it.", temperature)
         probabilities = (logits / temperature).softmax(1)
@@ -74,6 +75,7 @@ class Checkpointer:
             self.plan.description,
             epoch=epoch,
             temperature=temperature,
+            fitted_temperature=fitted,
             defer_below=fit_deferral(probabilities, labels, self.recipe["target_error"]),
             unfamiliar_above=fit_unfamiliar_threshold(features, groups),
             validation={name: float(getattr(total, name)) for name in ("n", *HEADLINE)},

@@ -20,6 +20,22 @@ LONG_RUN_HOURS = 2
 _GPU_STEPS_UNREAD = 50
 
 
+def _bar(title: str, steps: int) -> tqdm:
+    """In a log file it adds a line only every half minute."""
+    every = 0.5 if sys.stderr.isatty() else 30
+    return tqdm(None, title, steps, leave=False, disable=not processes.is_main(), mininterval=every, maxinterval=60)
+
+
+class PassProgress:
+    """A bar for an evaluator's one pass."""
+
+    def attach(self, engine: Any) -> None:
+        bars = []
+        engine.add_event_handler(Events.STARTED, lambda: bars.append(_bar("Classifying", engine.state.epoch_length)))
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: bars[-1].update())
+        engine.add_event_handler(Events.COMPLETED, lambda: bars.pop().close())
+
+
 class Progress:
     """Show a bar, warn of a run of many hours, record each epoch's `train_loss`, and stop if it is not finite."""
 
@@ -36,14 +52,7 @@ class Progress:
     def _start_epoch(self, engine: Any) -> None:
         state = engine.state
         self.loss, self.slices = torch.zeros((), dtype=torch.float64, device=state.device), 0
-        self.bar = tqdm(
-            desc=f"Epoch {state.epoch}/{state.max_epochs}",
-            total=state.epoch_length,
-            leave=False,
-            disable=not processes.is_main(),
-            mininterval=0.5 if sys.stderr.isatty() else 30,
-            maxinterval=60,
-        )
+        self.bar = _bar(f"Epoch {state.epoch}/{state.max_epochs}", state.epoch_length)
 
     def _step(self, engine: Any) -> None:
         state = engine.state

@@ -1,6 +1,7 @@
 """timm's ResNet50 and Swin-T, with ImageNet weights that load in full or not at all."""
 
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -67,7 +68,8 @@ def _load(model: nn.Module, repository: str, source: bool | str | Path, convert:
     in_folder = Path(repository.split("/")[1], "model.safetensors")
     try:
         file = hf_hub_download(repository, in_folder.name) if isinstance(source, bool) else Path(source, in_folder)
-        weights = convert(load_file(file))
+        with warnings.catch_warnings(action="ignore"):  # timm warns about its own indexing as it resizes windows.
+            weights = convert(load_file(file))
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise ValueError("it holds values that are not finite")
         model.load_state_dict(weights)

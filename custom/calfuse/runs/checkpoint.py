@@ -29,10 +29,8 @@ def load_model(checkpoint: str | Path | None = None, bundle_root: str | Path = R
     """Load `model.pt` strictly, in float32 and evaluation mode, with no download."""
     path = find_checkpoint(checkpoint, bundle_root)
     weights = read_tensors(path)
-    if not isinstance(weights.get("description"), torch.Tensor):
-        raise CalfuseError(f"{path} is not a calfuse model. Use the model.pt in a run's folder.")
+    description = _description(weights, path)
     try:
-        description = Description.from_json(bytes(weights["description"].tolist()))
         network = build_network(description.architecture, len(description.classes), False, description.image_size)
         model = Model(network, description)
         model.description = weights["description"]
@@ -42,6 +40,19 @@ def load_model(checkpoint: str | Path | None = None, bundle_root: str | Path = R
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise CalfuseError(f"Cannot load {path}: {first_line(error).rstrip(':')}.") from error
     return model.eval()
+
+
+def read_description(path: Path) -> Description:
+    return _description(read_tensors(path), path)
+
+
+def _description(weights: dict[str, Any], path: Path) -> Description:
+    try:
+        return Description.from_json(bytes(weights["description"].tolist()))
+    except CalfuseError as error:
+        raise CalfuseError(f"Cannot load {path}: {error}.") from None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CalfuseError(f"{path} is not a calfuse model. Use the model.pt in a run's folder.") from error
 
 
 def save_model(model: Model, path: Path, half_precision: bool = False) -> None:

@@ -1,8 +1,11 @@
 """What a checkpoint says about itself."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
+
+from torch import Tensor
 
 from calfuse.errors import CalfuseError
 
@@ -20,6 +23,8 @@ class Description:
     preprocessing: str = PREPROCESSING
     mirror_average: bool = False
     temperature: float = 1.0
+    # What validation called for, whether or not `temperature` applies it. Ensembles use it.
+    fitted_temperature: float = 1.0
     # None where no threshold was fitted.
     defer_below: float | None = None
     unfamiliar_above: float | None = None
@@ -30,8 +35,24 @@ class Description:
     recipe: dict[str, Any] = field(default_factory=dict)
     # Slices by split and class.
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    # How many of them are files of the public sets, whose licences ask for credit.
+    public_slices: int = 0
     validation: dict[str, float] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
+
+    def flags(self, confidence: Tensor, distance: Tensor) -> dict[str, Tensor]:
+        """`defer` and `unfamiliar`, as far as their thresholds were fitted."""
+        flags = {}
+        if self.defer_below is not None:
+            # The threshold is one validation slice's own confidence, which rounding must not push under it.
+            flags["defer"] = confidence < self.defer_below - 1e-6
+        if self.unfamiliar_above is not None:
+            flags["unfamiliar"] = distance > self.unfamiliar_above
+        return flags
+
+    def identity(self) -> str:
+        """Ties a `metrics.json` to the checkpoint that it measured."""
+        return hashlib.sha256(repr((self.split_digest, self.epoch, self.validation)).encode()).hexdigest()[:16]
 
     def to_json(self) -> bytes:
         return json.dumps(asdict(self)).encode()

@@ -16,6 +16,7 @@ from calfuse.errors import CalfuseError, first_line
 from calfuse.files import write_text
 
 BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"
+PREDICTIONS = "predictions.csv"
 
 
 def check_unused(folder: Path, outputs: Collection[str], remedy: str = "Choose another output_dir.") -> None:
@@ -68,7 +69,9 @@ def check_same_data(folder: Path, stored: pd.DataFrame, now: pd.DataFrame) -> No
         cause = f"{stored['path'].iloc[before.index(next(iter(removed)))]} is gone ({removed.total()} in all)"
     else:
         cause = "its images come in another order"
-    raise CalfuseError(f"Cannot continue in {folder}: the data differs, as {cause}. Restore it, or use a new output_dir.")
+    raise CalfuseError(
+        f"Cannot continue in {folder}: the data differs, as {cause}. Restore it, or use a new output_dir."
+    )
 
 
 def image_keys(table: pd.DataFrame) -> list[tuple[str, ...]]:

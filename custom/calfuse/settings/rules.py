@@ -123,7 +123,7 @@ def _class_map(value: Any) -> Mapping[str, str]:
 _ARCHITECTURE = _one_of("fusion", "resnet50", "swin_t", "fusion_cnn_only")
 _SEED = _whole(0, 2**32 - 1)
 _PATHS = "dataset_dir output_dir cache_dir checkpoint reference_dir test_dir overlay metrics"
-_FLAGS = "resume mirror_average temperature_scaling half_precision compile shift show_images report"
+_FLAGS = "resume mirror_average temperature_scaling half_precision compile shift show_images"
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_PATHS.split(), _optional(_path)),

@@ -20,7 +20,7 @@ from calfuse.data.splits import assign_splits
 from calfuse.data.tables import write_table
 from calfuse.errors import CalfuseError
 from calfuse.runs import folder as run
-from calfuse.runs.checkpoint import load_model, read_tensors
+from calfuse.runs.checkpoint import read_description, read_tensors
 from calfuse.runs.description import Description, check_format
 from calfuse.runs.plan import Plan
 from calfuse.settings.chosen import Chosen, plain
@@ -43,7 +43,8 @@ def plan_run(chosen: Chosen) -> Plan:
     resumed = _last_state(folder, chosen["epochs"]) if continuing else None
 
     split = "train" if chosen["split"] == "auto" else chosen["split"]
-    entries = find_labelled(chosen["dataset_dir"] or public.download(public.BRISC), split, chosen["class_map"])
+    source = chosen["dataset_dir"] or public.download(public.BRISC)
+    entries = find_labelled(source, split, chosen["class_map"], with_held_out=["validation", "test"])
     slices = load_slices(entries, chosen["image_size"], chosen["cache_dir"])
     slices = _with_stored_splits(slices, folder) if resumed else _with_new_splits(slices, chosen)
     description = _describe(slices, chosen)
@@ -75,7 +76,7 @@ def train(trainer: Trainer, plan: Plan, writer: SummaryWriter | None) -> None:
 
 def _last_state(folder: Path, epochs: int) -> dict[str, Any] | None:
     if not (folder / run.LAST).exists():
-        if (folder / run.BEST).exists() and load_model(folder).describe().epoch > 1:
+        if (folder / run.BEST).exists() and read_description(folder / run.BEST).epoch > 1:
             raise CalfuseError(f"{folder} has lost its {run.LAST}, so it cannot continue. Use a new output_dir.")
         return None
     state = read_tensors(folder / run.LAST)
@@ -129,6 +130,7 @@ def _describe(slices: SliceSet, chosen: Chosen) -> Description:
         note=str(chosen["note"]),
         split_digest=run.split_digest(table),
         recipe=recipe,
+        public_slices=sum(bool(public.public_patient(digest)) for digest in table["digest"]),
         counts={name: counts.loc[name].to_dict() for name in ("train", "validation", "test") if name in counts.index},
     )
 

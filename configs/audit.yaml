@@ -1,0 +1,27 @@
+# Find unreadable files, duplicates and conflicting labels in a set, and its links to a reference set.
+
+# Any folder, table or JSON list; labels are optional. Unset: BT-MRI against BRISC2025, both from Kaggle.
+dataset_dir: null
+# Which part of a set that has splits to use; auto means test with a reference and all without.
+split: auto
+# The set to look for links in, such as a model's training images. Unset: the rest of dataset_dir.
+reference_dir: null
+# Which part of the reference to use, if it has splits.
+reference_split: train
+# Renames for classes, such as "GBM=glioma,control=no_tumor".
+class_map: null
+# Where the results go. Unset: a new folder under runs/.
+output_dir: null
+# false leaves every patient's image out of the report.
+show_images: true
+
+# Wiring
+
+bundle_root: .
+# `initialize` checks the settings, gives them their types, and records them here.
+chosen: null
+initialize:
+  - {_target_: calfuse.settings.check, command: audit}
+auditing:
+  - {_target_: calfuse.workflows.auditing.audit, chosen: "@chosen"}
+run: "@auditing"

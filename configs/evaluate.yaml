@@ -1,0 +1,82 @@
+# Score a checkpoint on a labelled set, and audit that set against the model's training data.
+
+# A model.pt, or its run folder.
+checkpoint: null
+# Class folders, the root of a download, a CSV or xlsx table, or a JSON list. Unset: BT-MRI, from Kaggle.
+dataset_dir: null
+# Which part of a set that has splits to use; auto means test. With no dataset_dir, test is the run's own test split.
+split: auto
+# Renames for classes, such as "GBM=glioma,control=no_tumor".
+class_map: null
+# The model's training images, for the audit. Unset: the fingerprints in its run folder.
+reference_dir: null
+# Where the results go. Unset: a new folder under runs/.
+output_dir: null
+# Repeat the test under five simulated changes of acquisition at three strengths each.
+shift: false
+# false leaves every patient's image out of the report.
+show_images: true
+# Slices in each step.
+batch_size: 16
+# auto, cpu, cuda or cuda:N.
+device: auto
+# float32, bfloat16, or auto for bfloat16 on a GPU that has it and float32 elsewhere.
+precision: auto
+# A folder that keeps decoded slices for later runs. Unset: a temporary file.
+cache_dir: null
+
+# Wiring
+
+bundle_root: .
+# `initialize` checks the settings, gives them their types, and records them here.
+chosen: null
+initialize:
+  - {_target_: calfuse.settings.check, command: evaluate}
+evaluation:
+  - _target_: calfuse.workflows.evaluation.evaluate
+    chosen: "@chosen"
+    model: "@network"
+    slices: "@slices"
+    evaluator: "@evaluator"
+    recorder: "@recorder"
+    bundle_root: "@bundle_root"
+run: "@evaluation"
+finalize:
+  - _target_: calfuse.processes.finish
+
+network_def: {_target_: calfuse.runs.load_model, checkpoint: "@checkpoint", bundle_root: "@bundle_root"}
+network: {_target_: calfuse.networks.prediction.for_prediction, network: "@network_def", device: "@device"}
+slices:
+  _target_: calfuse.workflows.evaluation.read_test_set
+  chosen: "@chosen"
+  model: "@network"
+  bundle_root: "@bundle_root"
+dataset: {_target_: calfuse.data.batches.SliceDataset, slices: "@slices", classes: $@network.describe().classes}
+dataloader:
+  _target_: torch.utils.data.DataLoader
+  dataset: "@dataset"
+  batch_sampler: {_target_: calfuse.data.batches.batch_share, dataset: "@dataset", batch_size: "@batch_size"}
+  collate_fn: {_target_: calfuse.data.batches.collate, _mode_: callable}
+  pin_memory: $@device.type == 'cuda'
+inferer: {_target_: calfuse.handlers.FeatureInferer, precision: "@precision"}
+recorder: {_target_: calfuse.handlers.Recorder}
+handlers: ["@recorder", {_target_: calfuse.handlers.PassProgress}]
+key_metric:
+  accuracy: {_target_: calfuse.handlers.Accuracy}
+additional_metrics:
+  f1: {_target_: calfuse.handlers.MacroF1}
+  ece: {_target_: calfuse.handlers.ExpectedCalibrationError, bins: 15}
+  brier: {_target_: calfuse.handlers.BrierScore}
+  nll: {_target_: calfuse.handlers.NegativeLogLikelihood}
+evaluator:
+  _target_: SupervisedEvaluator
+  device: "@device"
+  val_data_loader: "@dataloader"
+  prepare_batch: {_target_: calfuse.data.batches.PrepareSlices}
+  network: "@network"
+  inferer: "@inferer"
+  key_val_metric: "@key_metric"
+  additional_metrics: "@additional_metrics"
+  val_handlers: "@handlers"
+  non_blocking: true
+  decollate: false

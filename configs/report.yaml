@@ -1,0 +1,23 @@
+# Make metrics and a report from any model's predictions table, or compare several tables.
+
+# One or more CSV or xlsx tables with a label column and a p_CLASS column for each class.
+predictions: null
+# Renames for classes, such as "GBM=glioma,control=no_tumor".
+class_map: null
+# Where the results go. Unset: a new folder under runs/.
+output_dir: null
+# false leaves every patient's image out of the report.
+show_images: true
+# A sentence for the top of the report.
+note: ""
+
+# Wiring
+
+bundle_root: .
+# `initialize` checks the settings, gives them their types, and records them here.
+chosen: null
+initialize:
+  - {_target_: calfuse.settings.check, command: report}
+reporting:
+  - {_target_: calfuse.workflows.reporting.report, chosen: "@chosen"}
+run: "@reporting"

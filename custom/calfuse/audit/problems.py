@@ -1,0 +1,36 @@
+"""What is wrong with single images of a set: blanks, duplicates and copies whose labels disagree."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import pandas as pd
+
+from calfuse.audit.fingerprints import Fingerprints
+from calfuse.audit.similarity import COPY
+from calfuse.data.classes import class_key
+
+
+def find_problems(
+    images: Fingerprints, pairs: pd.DataFrame, reference: Fingerprints | None, links: pd.DataFrame
+) -> list[str]:
+    """One text for each image, empty if nothing is wrong. `pairs` are within the set; `links` go to the reference."""
+    found: dict[int, dict[str, str]] = defaultdict(dict)
+    labels, volumes, names = images.table["label"], images.table["volume"], images.names()
+    for image in (images.thumbnails.min((1, 2)) == images.thumbnails.max((1, 2))).nonzero()[0]:
+        found[image]["blank"] = "blank"
+
+    def check_labels(image: int, label: str, name: str) -> None:
+        if label and labels[image] and class_key(label) != class_key(labels[image]):
+            found[image].setdefault("label", f"label conflict: its copy {Path(name).name} is labelled {label}")
+
+    for image, other, _ in pairs[pairs["similarity"] >= COPY].sort_values("other").itertuples(index=False):
+        if volumes[image] and volumes[image] == volumes[other]:  # Neighbouring thin slices are that alike.
+            continue
+        check_labels(image, labels[other], names[other])
+        if other < image:
+            found[image].setdefault("duplicate", f"duplicate of {Path(names[other]).name}")
+    if reference:
+        their_names = reference.names()
+        for image, other in links["nearest"][links["link"] == "copy"].items():
+            check_labels(image, reference.table["label"][other], their_names[other])
+    return ["; ".join(sorted(found[image].values(), reverse=True)) for image in range(len(labels))]

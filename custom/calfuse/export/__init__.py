@@ -1,0 +1,1 @@
+"""Turning a checkpoint into a bundle in the model zoo's shape."""

@@ -1,0 +1,113 @@
+"""95% intervals from resampling whole groups, because slices of one patient are not independent."""
+
+import torch
+from scipy import stats
+from torch import Tensor
+
+from calfuse.metrics.tally import Tally
+
+Interval = tuple[float, float]
+
+DRAWS = 2000
+MIN_GROUPS = 5
+_TAILS = torch.tensor([0.025, 0.975], dtype=torch.float64)
+
+
+def headline_intervals(probabilities: Tensor, labels: Tensor, groups: Tensor, runs: int = 1) -> dict[str, Interval]:
+    """An interval for each headline metric, or none at all with under `MIN_GROUPS` groups.
+
+    Plain percentiles cover too rarely when errors are few, so each kind of metric reads the resamples its own way.
+    The rows may be several `runs` on one test set, which count as that one set.
+    """
+    by_group = _by_group(probabilities, labels, groups)
+    count = len(by_group.sums)
+    if count < MIN_GROUPS:
+        return {}
+    total, resampled = by_group.total(), Tally(_resampled_sums(by_group.sums), by_group.classes)
+    intervals = {
+        name: _proportion(float(getattr(total, name)), getattr(resampled, name), float(total.n) / runs, count)
+        for name in ("accuracy", "precision", "recall", "f1")
+    }
+    brier = _mean_loss(by_group.brier, by_group.n, most=2.0)
+    return intervals | {
+        "ece": _calibration_error(total.gaps, resampled.gaps, count),
+        "brier": brier,
+        "brier_per_class": (brier[0] / total.classes, brier[1] / total.classes),
+        "nll": _mean_loss(by_group.nll, by_group.n, most=torch.inf),
+    }
+
+
+def paired_difference(first: Tensor, second: Tensor, groups: Tensor) -> Interval | None:
+    """For the mean of `first - second`, two models' scores on the same rows."""
+    index = groups.unique(return_inverse=True)[1]
+    sums = torch.stack([torch.bincount(index, first - second), torch.bincount(index).double()], 1)
+    if len(sums) < MIN_GROUPS:
+        return None
+    resampled = _resampled_sums(sums)
+    spread = 1.96 * _few_groups(len(sums)) * float((resampled[:, 0] / resampled[:, 1]).std())
+    difference = float((first - second).mean())
+    return difference - spread, difference + spread
+
+
+def _by_group(probabilities: Tensor, labels: Tensor, groups: Tensor) -> Tally:
+    rows = Tally.of_rows(probabilities, labels)
+    names, index = groups.unique(return_inverse=True)
+    return Tally(rows.sums.new_zeros(len(names), rows.sums.shape[1]).index_add(0, index, rows.sums), rows.classes)
+
+
+def _resampled_sums(sums: Tensor) -> Tensor:
+    """(groups, K) to (DRAWS, K): the totals of groups drawn with replacement. The seed is fixed."""
+    generator = torch.Generator().manual_seed(0)
+    totals = []
+    for _ in range(DRAWS // 100):
+        drawn = torch.randint(len(sums), (100, len(sums)), generator=generator)
+        weights = sums.new_zeros(drawn.shape).scatter_add(1, drawn, sums.new_ones(drawn.shape))
+        totals.append(weights @ sums)
+    return torch.cat(totals)
+
+
+def _few_groups(count: int) -> float:
+    """How much wider an interval must be for a spread that was itself estimated from `count` groups."""
+    return float(stats.t.ppf(0.975, count - 1) / 1.96 * (count / (count - 1)) ** 0.5)
+
+
+def _proportion(value: float, resampled: Tensor, rows: float, groups: int) -> Interval:
+    """Clopper-Pearson at the sample size that the resamples' variance implies (Korn and Graubard 1998).
+
+    A sample with no errors has no variance to go by, so each group counts as one trial.
+    """
+    variance = float(resampled.var()) * _few_groups(groups) ** 2
+    trials = min(rows, value * (1 - value) / variance) if 0 < value < 1 and variance > 1e-20 else groups
+    right, wrong = value * trials, (1 - value) * trials
+    low = stats.beta.ppf(0.025, right, wrong + 1) if right else 0.0
+    return float(low), float(stats.beta.ppf(0.975, right + 1, wrong) if wrong else 1.0)
+
+
+def _mean_loss(means: Tensor, sizes: Tensor, most: float) -> Interval:
+    """Bootstrap-t, which follows the skew that a few confident errors give a loss."""
+    losses = means * sizes
+    moments = torch.stack([losses, sizes, losses**2, losses * sizes, sizes**2], 1)
+
+    def mean_and_error(sums: Tensor) -> tuple[Tensor, Tensor]:
+        loss, size, loss_2, loss_size, size_2 = sums.unbind(-1)
+        mean = loss / size
+        return mean, (loss_2 - 2 * mean * loss_size + mean**2 * size_2).clamp(min=1e-300).sqrt() / size
+
+    mean, error = mean_and_error(moments.sum(0))
+    resampled, errors = mean_and_error(_resampled_sums(moments))
+    # A resample that misses the one bad group has almost no spread, and would stretch the interval without end.
+    pivots = (resampled - mean) / errors.clamp(min=error / 10)
+    high, low = (mean - error * pivots.quantile(_TAILS)).clamp(0, most).tolist()
+    return min(low, float(mean)), max(high, float(mean))
+
+
+def _calibration_error(gaps: Tensor, resampled: Tensor, groups: int) -> Interval:
+    """Noise alone raises ECE, so keep each multiple of the observed gaps that, with noise, could give the ECE seen."""
+    ece = float(gaps.abs().sum())
+    noise = (resampled - gaps) * _few_groups(groups)
+    reach = float(noise.abs().sum(1).quantile(0.975))
+    truths = torch.linspace(0, min(1, ece + reach), 200, dtype=torch.float64)
+    seen = (truths[:, None, None] * gaps / (ece or 1) + noise).abs().sum(2)
+    lowest, highest = seen.quantile(_TAILS, dim=1)
+    possible = [*truths[(lowest <= ece) & (ece <= highest)].tolist(), ece]
+    return min(possible), max(possible)

@@ -1,0 +1,107 @@
+"""The predictions table, which metrics, comparisons and reports read in place of a network."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from calfuse.audit.links import LINKS
+from calfuse.data.classes import class_names
+from calfuse.data.tables import read_table, write_table
+from calfuse.errors import CalfuseError
+
+_FIRST = ("path", "slice", "label")
+_LAST = ("patient", "link", "defer", "unfamiliar", "group", "nearest", "similarity", "distance")
+# Four classes rounded to two decimals can miss 1 by this much.
+_ROUNDING = 0.021
+
+
+@dataclass(frozen=True)
+class Predictions:
+    table: pd.DataFrame
+    classes: list[str]
+
+    @classmethod
+    def build(cls, rows: pd.DataFrame, probabilities: Tensor, classes: Sequence[str]) -> "Predictions":
+        """Join probabilities to what is known of each row. Columns that no row fills are left out."""
+        confidence, predicted = probabilities.max(1)
+        scores = pd.DataFrame(probabilities.numpy(), columns=[f"p_{name}" for name in classes])
+        scores.insert(0, "prediction", np.array(classes)[predicted.numpy()])
+        scores.insert(1, "confidence", confidence.numpy())
+        rows = rows.reset_index(drop=True)
+        filled = [name for name in rows if (rows[name].astype("string").fillna("") != "").any()]
+        first, last = ([name for name in names if name in filled] for names in (_FIRST, _LAST))
+        return cls(pd.concat([rows[first], scores, rows[last]], axis=1), list(classes))
+
+    @classmethod
+    def read(cls, path: Path, class_map: Mapping[str, str] | None = None) -> "Predictions":
+        """Any model's table, with a `label` column and one `p_CLASS` column for each class."""
+        table = read_table(path, ["label"], [*_FIRST, *_LAST])
+        columns = [name for name in table if name[:2].lower() == "p_"]
+        names = class_names([column[2:] for column in columns], class_map)
+        by_class = {names[column[2:]]: column for column in columns}
+        if len(by_class) < max(2, len(columns)):
+            raise CalfuseError(
+                f"{path} needs one probability column for each class, such as p_glioma; it has {columns}."
+            )
+        classes = sorted(by_class)
+        numbers = table[[by_class[name] for name in classes]].apply(_numbers)
+        valid = numbers.ge(0).all(axis=1) & numbers.le(1).all(axis=1) & (numbers.sum(axis=1) - 1).abs().le(_ROUNDING)
+        _require(valid, path, "the p_ columns must be numbers from 0 to 1 that sum to 1. Apply softmax to logits")
+        _require(table["label"] != "", path, "the label is empty")
+        table["label"] = table["label"].map(class_names(table["label"], class_map, classes))
+        probabilities = torch.tensor(numbers.to_numpy(float))
+        return cls.build(_typed(table, path), probabilities / probabilities.sum(1, keepdim=True), classes)
+
+    def write(self, path: Path) -> None:
+        write_table(self.table, path)
+
+    @property
+    def probabilities(self) -> Tensor:
+        return torch.tensor(self.table[[f"p_{name}" for name in self.classes]].to_numpy(float))
+
+    @property
+    def labels(self) -> Tensor:
+        return torch.tensor(pd.Index(self.classes).get_indexer(self.table["label"]), dtype=torch.long)
+
+    @property
+    def groups(self) -> Tensor:
+        """What to resample: the audit's groups, else patients, else single rows."""
+        names = self.table.get("group", self.table.get("patient", pd.Series("", self.table.index))).astype(str)
+        codes = pd.factorize(names)[0]
+        return torch.tensor(np.where(names == "", len(names) + np.arange(len(names)), codes))
+
+    def where(self, mask: pd.Series) -> "Predictions":
+        return Predictions(self.table[mask].reset_index(drop=True), self.classes)
+
+
+def _numbers(column: pd.Series) -> pd.Series:
+    """Nothing here reaches a thousand, so a comma can only be a decimal mark."""
+    percent = column.str.endswith("%")
+    numbers = pd.to_numeric(column.str.rstrip("% ").str.replace(",", "."), errors="coerce")
+    return numbers.where(~percent, numbers / 100)
+
+
+def _require(valid: pd.Series, path: Path, problem: str) -> None:
+    if not valid.all():
+        raise CalfuseError(f"{path}, line {valid.idxmin()}: {problem}.")
+
+
+def _typed(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+    for name in {"defer", "unfamiliar"} & set(table):
+        text = table[name].str.lower()
+        _require(text.isin(["true", "yes", "1", "false", "no", "0"]), path, f"{name} must be true or false")
+        table[name] = text.isin(["true", "yes", "1"])
+    for name in {"similarity", "distance"} & set(table):
+        table[name] = _numbers(table[name])
+    if "slice" in table:
+        _require(table["slice"].str.fullmatch(r"(\d{1,9}(\.0)?)?"), path, "slice must be a whole number")
+        table["slice"] = _numbers(table["slice"]).astype("Int64")
+    if "link" in table:
+        table["link"] = table["link"].str.lower().replace("", "unknown")
+        _require(table["link"].isin(LINKS), path, f"link must be one of {', '.join(LINKS)}")
+    return table

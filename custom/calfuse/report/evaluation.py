@@ -1,0 +1,154 @@
+"""The report on one labelled predictions table."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from calfuse.metrics.tally import HEADLINE
+from calfuse.predictions import Predictions
+from calfuse.report import figures
+from calfuse.report.page import Plot, Section, write_report
+from calfuse.report.pictures import Gallery, short
+from calfuse.report.summary import Summary
+from calfuse.report.wording import LINK_NAMES, NAMES, findings, show, span
+
+MOST_ROWS = 200
+
+
+def write_evaluation_report(
+    folder: Path,
+    predictions: Predictions,
+    summary: Summary,
+    about: str,
+    gallery: Gallery | None,
+    unreadable: pd.DataFrame | None = None,
+    note: str = "",
+) -> Path:
+    """With no `gallery`, the report holds no patient's image."""
+    sections = [
+        _results(summary),
+        _plots(predictions),
+        _by_class(summary),
+        _by_link(predictions, summary, gallery),
+        _errors(predictions, gallery),
+        _shift(summary),
+        unreadable_section(unreadable),
+    ]
+    return write_report(folder, "Evaluation", about, findings(predictions, summary), sections, note)
+
+
+def unreadable_section(unreadable: pd.DataFrame | None) -> Section | None:
+    if unreadable is None or not len(unreadable):
+        return None
+    table = pd.DataFrame({"File": unreadable["path"].map(short), "Cause": unreadable["problem"]})
+    return Section("Unreadable files", "These were left out. unreadable.csv lists them all.", [table.head(MOST_ROWS)])
+
+
+def _results(summary: Summary) -> Section:
+    floor = summary["ece_noise_floor"]
+    notes = {
+        "ece": f"15 equal-width bins. Noise floor {floor['mean']:.4f}, under {floor['p95']:.4f} in 95% of draws",
+        "brier": "Summed over classes, 0 to 2",
+        "brier_per_class": "The same divided by the number of classes",
+    }
+    rows = [
+        (NAMES[name], show(name, summary[name]), span(name, summary["intervals"].get(name)), notes.get(name, ""))
+        for name in HEADLINE
+    ]
+    others = {
+        "auroc": ("AUROC, macro", "Each class against the rest"),
+        "classwise_ece": ("Class-wise ECE", "Of every class's probability, not only the highest"),
+        "equal_mass_ece": ("Equal-mass ECE", "15 bins of equal size"),
+        "aurc": ("Area under the risk-coverage curve", "Lower is better"),
+    }
+    rows += [(title, show(name, summary[name]), "", remark) for name, (title, remark) in others.items()]
+    text = f"Intervals come from resampling {summary['groups']:,} groups. A group is one patient, or a set of copies."
+    return Section("Results", text, [pd.DataFrame(rows, columns=["Metric", "Value", "95% interval", "Note"])])
+
+
+def _plots(predictions: Predictions) -> Section:
+    scored = predictions.probabilities, predictions.labels
+    reliability = "Reliability. Points under the diagonal are overconfident. Bars treat slices as independent."
+    risk = "Risk and coverage: the error rate if only the most confident slices are kept."
+    plots = [
+        Plot("reliability", figures.reliability(*scored), reliability),
+        Plot("confusion", figures.confusion(*scored, predictions.classes), "Confusion matrix, shaded by row."),
+        Plot("risk_coverage", figures.risk_coverage({"": scored}), risk),
+    ]
+    return Section("Calibration and errors", plots=plots)
+
+
+def _by_class(summary: Summary) -> Section:
+    rows = []
+    for name, scores in summary["per_class"].items():
+        row = {"Class": name, "Slices": scores["n"]}
+        row |= {metric.capitalize(): show(metric, scores[metric]) for metric in ("precision", "recall", "f1")}
+        row["AUROC"] = show("auroc", scores["auroc"])
+        if "deferral" in summary:
+            kept = summary["deferral"]["by_class"].get(name, {})
+            row |= {
+                "Not deferred": show("share", kept.get("coverage")),
+                "Errors in those": show("share", kept.get("risk")),
+            }
+        rows.append(row)
+    text = "The deferral threshold was set on validation data. It is a target, not a guarantee."
+    return Section("By class", text if "deferral" in summary else "", [pd.DataFrame(rows)])
+
+
+def _by_link(predictions: Predictions, summary: Summary, gallery: Gallery | None) -> Section | None:
+    if set(summary.get("by_link", ())) <= {"unknown"}:
+        return None
+
+    def cell(scores: Summary | None) -> str:
+        return f"{scores['accuracy']:.1%} of {scores['n']:,}" if scores else "–"
+
+    rows = [
+        [LINK_NAMES[link], *(cell(scores["by_class"].get(name)) for name in predictions.classes), cell(scores)]
+        for link, scores in summary["by_link"].items()
+    ]
+    table = pd.DataFrame(rows, columns=["Link", *predictions.classes, "All"])
+    text = "Accuracy by each slice's link to the training and validation images. Compare within a class."
+    cards = gallery.pairs(linked_examples(predictions.table), describe_link) if gallery else []
+    pairs = " Below, evaluated slices stand left of their nearest such image, from the closest match to the loosest."
+    return Section("Overlap with the training data", text + pairs * bool(cards), [table], cards=cards)
+
+
+def linked_examples(table: pd.DataFrame) -> pd.DataFrame:
+    """Rows spread evenly over each link's range of similarity, so that the weakest matches are seen too."""
+    if not {"path", "nearest", "similarity"} <= set(table):
+        return table.head(0)
+    examples = []
+    for link, most in (("copy", 6), ("same_patient", 3), ("similar", 3)):
+        rows = table[(table["link"] == link) & (table["nearest"] != "")].sort_values("similarity", ascending=False)
+        examples.append(
+            rows.iloc[sorted({k * (len(rows) - 1) // (most - 1) for k in range(most)} if len(rows) else [])]
+        )
+    return pd.concat(examples)
+
+
+def describe_link(row: pd.Series) -> str:
+    return f"{LINK_NAMES[row['link']]}, similarity {row['similarity']:.3f}"
+
+
+def _errors(predictions: Predictions, gallery: Gallery | None) -> Section | None:
+    table = predictions.table
+    worst = table[table["label"] != table["prediction"]].nlargest(9, "confidence")
+    if not len(worst):
+        return None
+
+    def describe(row: pd.Series) -> str:
+        return f"Labelled {row['label']}, predicted {row['prediction']} at {row['confidence']:.1%}"
+
+    if gallery and (cards := gallery.explained(worst, describe)):
+        text = "Grad-CAM marks the regions that raised the predicted class. It is coarse, and no tumour outline."
+        return Section("Most confident errors", text if gallery.explain else "", cards=cards)
+    rows = [(short(row.get("path", f"row {index + 1}")), describe(row)) for index, row in worst.iterrows()]
+    return Section("Most confident errors", tables=[pd.DataFrame(rows, columns=["Image", "Error"])])
+
+
+def _shift(summary: Summary) -> Section | None:
+    if "simulated_shift" not in summary:
+        return None
+    text = "The same slices, altered by MONAI's transforms. This is a simulation, and no evidence about a real site."
+    plot = Plot("simulated_shift", figures.shift(pd.DataFrame(summary["simulated_shift"])), "Strength 0 is unaltered.")
+    return Section("Simulated shift", text, plots=[plot])

@@ -1,0 +1,110 @@
+"""`compare`: training and testing each architecture with each seed, continuing from whatever is already there."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from calfuse import processes
+from calfuse.calibration.ensemble import ensemble
+from calfuse.data import public
+from calfuse.data.slices import load_slices
+from calfuse.data.sources import find_labelled
+from calfuse.data.tables import read_table, write_table
+from calfuse.errors import CalfuseError
+from calfuse.predictions import Predictions
+from calfuse.report.comparison import write_comparison
+from calfuse.report.page import REPORT
+from calfuse.runs import folder as run
+from calfuse.runs.checkpoint import read_description
+from calfuse.settings.chosen import Chosen, plain
+from calfuse.settings.commands import COMMANDS
+from calfuse.settings.rules import convert
+from calfuse.workflows.launch import launch, read_overlay
+from calfuse.workflows.training import LOCAL_SETTINGS
+
+logger = logging.getLogger(__name__)
+
+_CONFIG, _IMAGES = "comparison.yaml", "images.csv"
+
+
+def compare(chosen: Chosen) -> None:
+    folder = chosen["output_dir"]
+    run.check_unused(folder, () if (folder / _CONFIG).exists() else (REPORT, run.CONFIG, "summary.csv"))
+    training, testing = _settings(chosen)
+    held = run.lock(folder) if processes.is_main() else None
+    try:
+        if held:
+            _check_unchanged(folder, training, testing)
+        for seed in chosen["seeds"]:
+            for architecture in chosen["architectures"]:
+                place = folder / f"{architecture}-seed{seed}"
+                if processes.gather((place / "evaluation" / run.PREDICTIONS).exists())[0]:
+                    logger.info("%s is already tested.", place.name)
+                    continue
+                own = {"architecture": architecture, "seed": seed, "output_dir": place, "resume": True}
+                launch("train", training | own, finalize=False)
+                launch("evaluate", testing | {"checkpoint": place, "output_dir": place / "evaluation"}, finalize=False)
+        if held:
+            _summarise(chosen)
+    finally:
+        if held:
+            held.release()
+
+
+def _settings(chosen: Chosen) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What each run's `train` and `evaluate` are given."""
+    known = COMMANDS["train"].settings()
+    training = read_overlay(chosen["overlay"]) if chosen["overlay"] else {}
+    training |= {name: value for name, value in chosen.settings.items() if name in known and value is not None}
+    settled = {name: convert(name, training.get(name, setting.default)) for name, setting in known.items()}
+    source = settled["dataset_dir"] or public.download(public.BRISC)
+    training |= {"dataset_dir": source, "cache_dir": settled["cache_dir"] or chosen["output_dir"] / "cache"}
+    testing = {name: training.get(name, settled[name]) for name in ("device", "precision", "cache_dir", "class_map")}
+    testing |= {"show_images": chosen["show_images"], "shift": chosen["shift"]}
+    if chosen["test_dir"] is None and settled["test_fraction"]:
+        return training, testing | {"split": "test", "class_map": None}
+    if chosen["test_dir"] is None and settled["dataset_dir"]:
+        raise CalfuseError("Nothing to test on. Pass --test_dir, or --test_fraction 0.2 to hold out patients.")
+    test_dir = chosen["test_dir"] or public.download(public.BT_MRI, "test_dir")
+    return training, testing | {"dataset_dir": test_dir, "split": chosen["test_split"]}
+
+
+def _check_unchanged(folder: Path, training: dict[str, Any], testing: dict[str, Any]) -> None:
+    """Read both sets into the cache, and refuse settings or data unlike those of the runs already there."""
+    defaults = {name: setting.default for name, setting in COMMANDS["train"].settings().items()}
+    settings = defaults | training
+    size, cache, class_map = convert("image_size", settings["image_size"]), settings["cache_dir"], settings["class_map"]
+    split = settings["split"].replace("auto", "train")
+    entries = find_labelled(settings["dataset_dir"], split, class_map, with_held_out=["validation", "test"])
+    sets = [entries]
+    if "dataset_dir" in testing:
+        classes = sorted({entry.label for entry in entries})
+        sets.append(find_labelled(testing["dataset_dir"], testing["split"].replace("auto", "test"), class_map, classes))
+    columns = ["path", "digest", "slice", "label", "patient"]
+    images = pd.concat([load_slices(part, size, cache).table[columns] for part in sets], ignore_index=True)
+    if any(folder.glob(f"*/{run.BEST}")) and (folder / _CONFIG).exists():
+        run.check_same_settings(folder / _CONFIG, plain(training), defaults, LOCAL_SETTINGS)
+        run.check_same_data(folder, read_table(folder / _IMAGES, columns), images)
+    write_table(images, folder / _IMAGES)
+    run.write_config(plain(training), folder / _CONFIG)
+
+
+def _summarise(chosen: Chosen) -> None:
+    folder, models, ensembles = chosen["output_dir"], {}, {}
+    for architecture in chosen["architectures"]:
+        places = [folder / f"{architecture}-seed{seed}" for seed in chosen["seeds"]]
+        runs = models[architecture] = [Predictions.read(place / "evaluation" / run.PREDICTIONS) for place in places]
+        descriptions = [read_description(place / run.BEST) for place in places]
+        if len(runs) > 1:
+            remaining = [about.fitted_temperature / about.temperature for about in descriptions]
+            rows = runs[0].table.drop(columns=["defer", "unfamiliar", "distance"], errors="ignore")
+            joint = Predictions.build(rows, ensemble([one.probabilities for one in runs], remaining), runs[0].classes)
+            joint.write(folder / f"{architecture}-ensemble.csv")
+            ensembles[f"{architecture} ensemble"] = [joint]
+    recipe = descriptions[0].recipe
+    about = f"{recipe['epochs']} epochs at {recipe['image_size']} px; seeds {', '.join(map(str, chosen['seeds']))}."
+    about += " An ensemble averages its seeds, each scaled by its own validation temperature." * bool(ensembles)
+    sentences, page = write_comparison(folder, models | ensembles, about, descriptions[0].note)
+    logger.info("%s\nReport: %s", "\n".join(sentences), page)

@@ -1,0 +1,40 @@
+"""`package`: a bundle folder and its zip."""
+
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+
+from calfuse.errors import CalfuseError
+from calfuse.export.bundle import BUNDLE_NAME, write_bundle
+from calfuse.export.card import read_test_results, write_docs
+from calfuse.export.formats import export_formats
+from calfuse.runs.checkpoint import find_checkpoint, load_model
+from calfuse.runs.folder import check_unused
+from calfuse.settings.chosen import Chosen
+
+logger = logging.getLogger(__name__)
+
+
+def package(chosen: Chosen, bundle_root: Path) -> None:
+    folder, names = chosen["output_dir"], (BUNDLE_NAME, f"{BUNDLE_NAME}.zip")
+    check_unused(folder, names)
+    checkpoint = find_checkpoint(chosen["checkpoint"], bundle_root)
+    model = load_model(checkpoint)
+    description = model.describe()
+    test = read_test_results(chosen["metrics"], description) if chosen["metrics"] else None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Built aside, so that a failed check leaves nothing that looks like a bundle.
+        with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as staging:
+            bundle = Path(staging, BUNDLE_NAME)
+            write_bundle(checkpoint, description, bundle)
+            write_docs(description, test, bundle / "docs")
+            for name, difference in export_formats(model, description.image_size, bundle / "models").items():
+                logger.info("%s matches the model's logits within %.1e.", name, difference)
+            shutil.make_archive(str(bundle), "zip", staging, BUNDLE_NAME)
+            for name in names:
+                Path(staging, name).rename(folder / name)
+    except OSError as error:
+        raise CalfuseError(f"Cannot write the bundle into {folder}: {error}") from error
+    logger.info("Bundle: %s, and its zip beside it.", folder / BUNDLE_NAME)

@@ -1,0 +1,47 @@
+"""`report`: metrics and a report from any model's predictions tables."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from calfuse.errors import CalfuseError
+from calfuse.predictions import Predictions
+from calfuse.report.comparison import write_comparison
+from calfuse.report.evaluation import write_evaluation_report
+from calfuse.report.page import REPORT
+from calfuse.report.pictures import Gallery, short
+from calfuse.report.summary import METRICS, summarise, write_summary
+from calfuse.report.wording import findings
+from calfuse.runs.folder import check_unused
+from calfuse.settings.chosen import Chosen
+
+logger = logging.getLogger(__name__)
+
+
+def report(chosen: Chosen) -> None:
+    paths, folder, note = chosen["predictions"], chosen["output_dir"], str(chosen["note"])
+    if not paths:
+        raise CalfuseError("Nothing to report on. Pass --predictions with one or more tables.")
+    check_unused(folder, (METRICS, REPORT))
+    tables = [Predictions.read(path, chosen["class_map"]) for path in paths]
+    if len(tables) == 1:
+        summary = summarise(tables[0])
+        write_summary(summary, folder)
+        gallery = Gallery(paths[0].parent) if chosen["show_images"] else None
+        sentences = findings(tables[0], summary)
+        page = write_evaluation_report(folder, tables[0], summary, short(str(paths[0])), gallery, note=note)
+    else:
+        models = defaultdict(list)
+        for name, table in zip(_model_names(paths), tables, strict=True):
+            models[name].append(table)
+        sentences, page = write_comparison(folder, models, f"{len(tables)} predictions tables.", note)
+    logger.info("%s\nReport: %s", "\n".join(sentences), page)
+
+
+def _model_names(paths: list[Path]) -> list[str]:
+    """What tells the paths apart. Those that differ only in `-seedN` are runs of one model."""
+    common = os.path.commonpath(paths)
+    names = [path.relative_to(common).as_posix() for path in paths]
+    return [re.sub(r"(-seed\d+)?((/evaluation)?/predictions)?\.\w+$", "", name) for name in names]
