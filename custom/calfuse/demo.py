@@ -20,7 +20,8 @@ def demo() -> int:
     # Leak some mirrored training images into the test set, as the public sets do, for the audit to find.
     for path in sorted(source.parent.glob("*/phantom_00*_0.png")):
         ImageOps.mirror(Image.open(path)).save(target / path.parent.name / f"{path.stem}_mirrored.jpg")
-    recipe = ["--pretrained", "false", "--image_size", "64", "--epochs", "5", "--validation_fraction", "0.2", "--learning_rate", "3e-4"]
+    settings = {"pretrained": False, "image_size": 64, "epochs": 5, "validation_fraction": 0.2, "learning_rate": 3e-4}
+    recipe = [f"--{name}={value}" for name, value in settings.items()]
     run, results = str(folder / "run"), str(folder / "evaluation")
     return main(["train", "--dataset_dir", str(source), "--output_dir", run, "--note", NOTE, *recipe]) or main(
         ["evaluate", "--checkpoint", run, "--dataset_dir", str(target), "--output_dir", results]

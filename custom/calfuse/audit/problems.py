@@ -16,7 +16,7 @@ def find_problems(
     """One text for each image, empty if nothing is wrong. `pairs` are within the set; `links` go to the reference."""
     found: dict[int, dict[str, str]] = defaultdict(dict)
     labels, volumes, names = images.table["label"], images.table["volume"], images.names()
-    for image in (images.thumbnails.min((1, 2)) == images.thumbnails.max((1, 2))).nonzero()[0]:
+    for image in (~images.thumbnails.any((1, 2, 3))).nonzero()[0]:
         found[image]["blank"] = "blank"
 
     def check_labels(image: int, label: str, name: str) -> None:

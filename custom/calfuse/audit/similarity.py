@@ -11,10 +11,11 @@ from torch import Tensor
 # Among Figshare's 3,064 distinct slices no pair reaches 0.95, and 99% of pairs over 0.8 share a patient.
 COPY = 0.95
 SIMILAR = 0.85
+# Neighbouring slices look more alike in the whole frame, so that view counts only for copies, and asks more.
+_FRAME_COPY = 0.96
 
 _BLOCK = 256
 _COARSE_SIZE = 16
-_SHORTLIST = 8
 
 
 def detail(thumbnails: np.ndarray) -> Tensor:
@@ -32,11 +33,17 @@ def orientations(x: Tensor) -> Tensor:
 
 
 def close_pairs(thumbnails: np.ndarray, reference: np.ndarray | None = None) -> pd.DataFrame:
-    """Each image's nearest matches, as rows of `image`, `other` and `similarity`. With no reference, within the set.
+    """Each image's nearest matches, as rows of `image`, `other` and `similarity`. With no reference, within the set."""
+    head, frame = (
+        _search(thumbnails[:, view], None if reference is None else reference[:, view], shortlist)
+        for view, shortlist in enumerate((8, 1))
+    )
+    both = pd.concat([head, frame[frame["similarity"] >= _FRAME_COPY]])
+    return both.groupby(["image", "other"], as_index=False).max()
 
-    All pairs are compared at 16 x 16, in blocks. Each image's best few, and all that score highly, are then
-    compared in full.
-    """
+
+def _search(thumbnails: np.ndarray, reference: np.ndarray | None, best: int) -> pd.DataFrame:
+    """Compare all pairs at 16 x 16, in blocks; then each image's `best` few, and all that score highly, in full."""
     others = thumbnails if reference is None else reference
     coarse = torch.cat([_coarse(detail(others[rows])) for rows in _blocks(len(others))]).flatten(1)
     found = []
@@ -48,7 +55,7 @@ def close_pairs(thumbnails: np.ndarray, reference: np.ndarray | None = None) -> 
         if reference is None:
             scores[range(len(rows)), rows] = -2
         shortlist = scores >= COPY
-        shortlist.scatter_(1, scores.topk(min(_SHORTLIST, len(others))).indices, True)
+        shortlist.scatter_(1, scores.topk(min(best, len(others))).indices, True)
         image, other = (shortlist & (scores > -2)).nonzero().T.numpy()
         turns = orientations(fine).flatten(2)
         for part in _blocks(len(image)):

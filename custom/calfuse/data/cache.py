@@ -17,7 +17,7 @@ from tqdm import tqdm
 from calfuse import processes
 from calfuse.data.reader import read_scan, resize
 from calfuse.data.scan import to_8_bit
-from calfuse.data.thumbnails import THUMBNAIL_SIZE, thumbnail
+from calfuse.data.thumbnails import THUMBNAIL_SHAPE, thumbnail
 from calfuse.errors import CalfuseError
 from calfuse.files import atomic_file, write_text
 
@@ -41,7 +41,7 @@ class Decoded:
 
 def decode(wanted: Wanted, size: int, cache_dir: Path | None) -> tuple[list[Decoded], np.ndarray]:
     """Each file's outcome, and the store: one record of `pixels` and `thumbnail` for each slice."""
-    record = np.dtype([("pixels", "u1", (size, size)), ("thumbnail", "u1", (THUMBNAIL_SIZE, THUMBNAIL_SIZE))])
+    record = np.dtype([("pixels", "u1", (size, size)), ("thumbnail", "u1", THUMBNAIL_SHAPE)])
     if cache_dir is None:
         with tempfile.TemporaryFile() as store:
             return _fill(store, wanted, size), _mapped(store, record)

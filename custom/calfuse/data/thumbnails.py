@@ -1,19 +1,22 @@
-"""A 64 x 64 picture of the head alone, which padding, scale and contrast barely change."""
+"""Two 64 x 64 views of a slice, from which the audit recognises its copies."""
 
 import numpy as np
 from PIL import Image
 
-THUMBNAIL_SIZE = 64
+THUMBNAIL_SHAPE = (2, 64, 64)
 _WORKING_SIZE = 256
+# A head that fills less of the frame is too small in the second view to tell from another.
+_LEAST_AREA = 0.3
 
 
 def thumbnail(grey: np.ndarray) -> np.ndarray:
-    """Crop an 8-bit slice to the head and resize it."""
+    """The head alone, which padding does not move; and the whole frame, which a change of contrast does not."""
+    views = np.zeros(THUMBNAIL_SHAPE, np.uint8)
     picture = Image.fromarray(_without_bright_frame(grey))
     small = np.asarray(picture.resize((_WORKING_SIZE, _WORKING_SIZE), Image.Resampling.BILINEAR), dtype=np.float32)
     height = small - np.percentile(small[::4, ::4], 5)
     if height.max() < 1:
-        return np.zeros((THUMBNAIL_SIZE, THUMBNAIL_SIZE), np.uint8)
+        return views
     # The head's own mean sets the threshold, so the amount of background does not.
     threshold = 0.0
     for _ in range(4):
@@ -21,7 +24,10 @@ def thumbnail(grey: np.ndarray) -> np.ndarray:
     inside = np.clip(2 * height / threshold - 1.5, 0, 1)
     (left, right), (top, bottom) = _extent(inside.sum(0)), _extent(inside.sum(1))
     box = (left * picture.width, top * picture.height, right * picture.width, bottom * picture.height)
-    return np.asarray(picture.resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE), Image.Resampling.BILINEAR, box=box))
+    views[0] = picture.resize(THUMBNAIL_SHAPE[1:], Image.Resampling.BILINEAR, box=box)
+    if (right - left) * (bottom - top) >= _LEAST_AREA:
+        views[1] = picture.resize(THUMBNAIL_SHAPE[1:], Image.Resampling.BILINEAR)
+    return views
 
 
 def _extent(profile: np.ndarray) -> tuple[float, float]:

@@ -24,13 +24,17 @@ def headline_intervals(probabilities: Tensor, labels: Tensor, groups: Tensor, ru
     if count < MIN_GROUPS:
         return {}
     total, resampled = by_group.total(), Tally(_resampled_sums(by_group.sums), by_group.classes)
+    sizes = by_group.n / runs
     intervals = {
-        name: _proportion(float(getattr(total, name)), getattr(resampled, name), float(total.n) / runs, count)
+        name: _proportion(float(getattr(total, name)), getattr(resampled, name), sizes)
         for name in ("accuracy", "precision", "recall", "f1")
     }
+    ece_low, ece_high = _calibration_error(total.gaps, resampled.gaps, count)
+    # Resamples cannot show errors that the sample lacks, but accuracy's interval allows for them.
+    ece_high = max(ece_high, float(probabilities.amax(1).mean()) - intervals["accuracy"][0])
     brier = _mean_loss(by_group.brier, by_group.n, most=2.0)
     return intervals | {
-        "ece": _calibration_error(total.gaps, resampled.gaps, count),
+        "ece": (ece_low, ece_high),
         "brier": brier,
         "brier_per_class": (brier[0] / total.classes, brier[1] / total.classes),
         "nll": _mean_loss(by_group.nll, by_group.n, most=torch.inf),
@@ -71,13 +75,16 @@ def _few_groups(count: int) -> float:
     return float(stats.t.ppf(0.975, count - 1) / 1.96 * (count / (count - 1)) ** 0.5)
 
 
-def _proportion(value: float, resampled: Tensor, rows: float, groups: int) -> Interval:
-    """Clopper-Pearson at the sample size that the resamples' variance implies (Korn and Graubard 1998).
+def _proportion(value: float, resampled: Tensor, sizes: Tensor) -> Interval:
+    """Clopper-Pearson at the sample size that the resamples' variance implies, after Korn and Graubard (1998).
 
-    A sample with no errors has no variance to go by, so each group counts as one trial.
+    A few errors say little about how errors cluster, so half an imagined error counts as filling its whole group.
+    With no errors at all, each group is then one trial.
     """
-    variance = float(resampled.var()) * _few_groups(groups) ** 2
-    trials = min(rows, value * (1 - value) / variance) if 0 < value < 1 and variance > 1e-20 else groups
+    rows = float(sizes.sum())
+    clustered = rows**2 * float(resampled.var()) * _few_groups(len(sizes)) ** 2 + float(sizes.square().sum()) / rows / 2
+    independent = rows * value * (1 - value) + 1 / 2
+    trials = rows / max(1, clustered / independent)
     right, wrong = value * trials, (1 - value) * trials
     low = stats.beta.ppf(0.025, right, wrong + 1) if right else 0.0
     return float(low), float(stats.beta.ppf(0.975, right + 1, wrong) if wrong else 1.0)

@@ -6,8 +6,10 @@ from torch import Tensor, nn
 class SliceNetwork(nn.Module):
     """Maps normalised slices (B, 3, H, W) to `num_features` features, and those to logits."""
 
-    num_features: int
-    head: nn.Module
+    def __init__(self, num_features: int, head: nn.Module) -> None:
+        super().__init__()
+        self.num_features = num_features
+        self.head = head
 
     def embed(self, image: Tensor) -> Tensor:
         raise NotImplementedError

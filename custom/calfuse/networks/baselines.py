@@ -14,11 +14,9 @@ class WholeBackbone(SliceNetwork):
     """A timm classifier with a new linear head."""
 
     def __init__(self, backbone: backbones.Backbone, num_classes: int) -> None:
-        super().__init__()
+        super().__init__(backbone.num_features, nn.Linear(backbone.num_features, num_classes))
         backbone.reset_classifier(0)
         self.backbone = backbone
-        self.num_features = backbone.num_features
-        self.head = nn.Linear(self.num_features, num_classes)
 
     def embed(self, image: Tensor) -> Tensor:
         return self.backbone(image)
@@ -56,11 +54,9 @@ class FusionCnnOnly(SliceNetwork):
     """The fusion network's depth and head with no attention, which isolates what the fusion adds."""
 
     def __init__(self, num_classes: int, pretrained: bool | str | Path, image_size: int) -> None:
-        super().__init__()
+        super().__init__(sum(WIDTHS), fusion_head(num_classes))
         self.cnn = backbones.resnet50_stages(pretrained)
         self.blocks = nn.ModuleList(map(CnnOnlyBlock, CNN_WIDTHS, WIDTHS))
-        self.num_features = sum(WIDTHS)
-        self.head = fusion_head(num_classes)
 
     def embed(self, image: Tensor) -> Tensor:
         cnn = self.cnn(image)

@@ -66,12 +66,10 @@ class FusionNet(SliceNetwork):
     """
 
     def __init__(self, num_classes: int = 4, pretrained: bool | str | Path = True, image_size: int = 224) -> None:
-        super().__init__()
+        super().__init__(sum(WIDTHS), fusion_head(num_classes))
         self.cnn = resnet50_stages(pretrained)
         self.swin = swin_t_stages(pretrained, image_size)
         self.blocks = nn.ModuleList(map(FusionBlock, CNN_WIDTHS, WIDTHS))
-        self.num_features = sum(WIDTHS)
-        self.head = fusion_head(num_classes)
 
     def embed(self, image: Tensor) -> Tensor:
         cnn, swin = self.cnn(image), self.swin(image)

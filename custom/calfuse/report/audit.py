@@ -31,7 +31,8 @@ def audit_findings(table: pd.DataFrame, has_reference: bool) -> list[str]:
         f"{copies + patients + similar:,} of {count(len(readable), 'image')} are linked to {others}: {copies:,} are "
         f"copies, {patients:,} more share a patient, and {similar:,} more look nearly the same as one there.",
         f"The images form {count(readable['group'].nunique(), 'independent group')}. Duplicates of an earlier image: "
-        f"{duplicates:,}. Copies with conflicting labels: {conflicts:,}. Unreadable files: {len(table) - len(readable)}.",
+        f"{duplicates:,}. Copies with conflicting labels: {conflicts:,}. "
+        f"Unreadable files: {len(table) - len(readable)}.",
         f"{(readable['patient'] == '').sum():,} images have no patient number, so only their pixels could be compared. "
         "No link found does not prove that an image is new.",
     ]

@@ -93,8 +93,8 @@ def _accuracy(predictions: Predictions, summary: Summary) -> str:
 def _calibration(summary: Summary) -> str:
     floor = summary["ece_noise_floor"]
     sentence = (
-        f"Its mean confidence is {summary['mean_confidence']:.1%} and its calibration error (ECE) {summary['ece']:.4f}. "
-        f"A perfectly calibrated model would show about {floor['mean']:.4f} on so many slices"
+        f"Its mean confidence is {summary['mean_confidence']:.1%} and its calibration error (ECE) "
+        f"{summary['ece']:.4f}. A perfectly calibrated model would show about {floor['mean']:.4f} on so many slices"
     )
     if summary["ece"] <= floor["p95"]:
         return f"{sentence}, so this set cannot tell the two apart."

@@ -85,7 +85,8 @@ def _given(parser: ConfigParser, name: str) -> Any:
             return parser.get_parsed_content(name)
         except Exception as error:  # The expression is the user's, and may raise anything.
             raise CalfuseError(
-                f"{name} is {value!r}, which MONAI reads as an expression, and it failed. If it is a path, start it with ./"
+                f"{name} is {value!r}, which MONAI reads as an expression, and it failed. "
+                "If it is a path, start it with ./"
             ) from error
     return value
 

@@ -61,4 +61,5 @@ def about_model(model: Model, chosen: Chosen) -> str:
     about = model.describe()
     scaled = f", temperature {about.temperature:g}" + " (at its bound)" * (about.temperature in BOUNDS)
     data = f" Data: {short(str(chosen['dataset_dir']))}." if chosen["dataset_dir"] else ""
-    return f"Model: {about.architecture} at {about.image_size} px, epoch {about.epoch}{scaled * (about.temperature != 1)}.{data}"
+    scaled *= about.temperature != 1
+    return f"Model: {about.architecture} at {about.image_size} px, epoch {about.epoch}{scaled}.{data}"
