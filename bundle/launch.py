@@ -77,7 +77,11 @@ def deploy(arguments: argparse.Namespace) -> int:
         raise CalfuseError(f"{arguments.input} is not a folder. Name the folder of a DICOM study.")
     python = environment("deploy") / "bin" / "python"
     libraries = [str(PACKAGES / "nvidia" / "cu13" / "lib"), os.environ.get("LD_LIBRARY_PATH")]
-    variables = {"HOLOSCAN_LOG_LEVEL": "ERROR", **os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))}
+    variables = {
+        "HOLOSCAN_LOG_LEVEL": "ERROR",
+        **os.environ,
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+    }
     options = ["--input", arguments.input, "--output", arguments.output, "--model", checkpoint]
     return subprocess.call([python, HERE / "deploy" / "app.py", *options], env=variables)
 

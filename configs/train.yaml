@@ -64,12 +64,16 @@ initialize:
   - {_target_: calfuse.settings.check, command: train}
   - $torch.manual_seed(@seed)
 training:
-  - {_target_: calfuse.workflows.training.train, trainer: "@train#trainer", plan: "@plan", writer: "@writer"}
+  - _target_: calfuse.workflows.training.train
+    chosen: "@chosen"
+    plan: "@plan"
+    trainer: "@train#trainer"
+    writer: "@writer"
 run: "@training"
 finalize:
   - _target_: calfuse.processes.finish
 
-# Reads, checks and splits the data, and opens the run folder.
+# Reads, checks and splits the data.
 plan: {_target_: calfuse.workflows.training.plan_run, chosen: "@chosen"}
 is_main: {_target_: calfuse.processes.is_main}
 on_gpu: $@device.type == 'cuda'

@@ -73,7 +73,9 @@ class CalfuseApp(Application):
         given, usual = parse_args(self.argv), RuntimeEnv()
         model = Path(given.model or usual.model)
         study, output = Path(given.input or usual.input), Path(given.output or usual.output)
-        loader = DICOMDataLoaderOperator(self, CountCondition(self, 1), input_folder=study, must_load=False, name="load")
+        loader = DICOMDataLoaderOperator(
+            self, CountCondition(self, 1), input_folder=study, must_load=False, name="load"
+        )
         classify = ClassifySeries(self, Classifier.load(model), output, self.mistakes)
         self.add_flow(loader, classify, {("dicom_study_list", "studies")})
 

@@ -49,7 +49,9 @@ def _code(value: str, meaning: str) -> sr.CodedConcept:
 def _group(source: Dataset, answer: dict[str, Any], classes: Sequence[str]) -> sr.MeasurementsAndQualitativeEvaluations:
     frames = [answer["frame"]] if "frame" in answer else None
     predicted = _code(f"CLASS{classes.index(answer['prediction'])}", answer["prediction"])
-    flags = {name: codes.SCT.Yes if answer[name] else codes.SCT.No for name in ("defer", "unfamiliar") if name in answer}
+    flags = {
+        name: codes.SCT.Yes if answer[name] else codes.SCT.No for name in ("defer", "unfamiliar") if name in answer
+    }
     return sr.MeasurementsAndQualitativeEvaluations(
         tracking_identifier=sr.TrackingIdentifier(highdicom.UID(), f"slice {answer['slice']}"),
         source_images=[sr.SourceImageForMeasurementGroup(source.SOPClassUID, source.SOPInstanceUID, frames)],

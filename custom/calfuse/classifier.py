@@ -32,7 +32,9 @@ class Classifier:
     @classmethod
     def load(cls, path: str | Path | None = None, device: str = "cpu") -> "Classifier":
         """From a `model.pt` or a run folder; with no path, the bundle's own model."""
-        return cls(for_prediction(load_model(path), processes.choose_device(device)))
+        chosen = processes.choose_device(device)
+        processes.use_full_float32(chosen)
+        return cls(for_prediction(load_model(path), chosen))
 
     def predict(self, paths: str | Path | Iterable[str | Path]) -> pd.DataFrame:
         """A row for each slice of the given files, folders and tables.

@@ -56,6 +56,8 @@ def _parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
         raise unknown("setting", rest[0].lstrip("-").partition("=")[0], accepted_settings(name))
     if rest:
         raise CalfuseError(f"Unexpected {rest[0]!r}. Give it as --setting VALUE, and quote a value that has spaces.")
+    if len(given.get("predictions", ())) == 1:
+        (given["predictions"],) = given["predictions"]  # It may still list several, with commas.
     return name, {setting: convert(setting, value) for setting, value in given.items()}
 
 

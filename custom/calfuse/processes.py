@@ -59,12 +59,19 @@ def start(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
+        use_full_float32(device)
     else:
         keep_freed_memory()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     if not is_main():
         logging.disable(logging.WARNING)
+
+
+def use_full_float32(device: torch.device) -> None:
+    """cuDNN would otherwise round convolutions to 10 bits, and a GPU's answers would differ from a CPU's."""
+    if device.type == "cuda":
+        torch.backends.cudnn.allow_tf32 = False
 
 
 def finish() -> None:

@@ -19,11 +19,12 @@ _PNG_BIT_DEPTH_OFFSET = 24
 
 
 def read_picture(path: Path) -> Scan:
-    try:
-        picture = Image.open(path, formats=["JPEG", "PNG", "TIFF", "BMP", "WEBP"])
-    except Image.DecompressionBombError as error:
-        raise CalfuseError(f"is past the limit of {MAX_PIXELS // 10**6} megapixels a slice") from error
-    with picture:
+    # Given a path, Pillow would map an uncompressed TIFF into memory, and scramble it if it is also turned.
+    with path.open("rb") as file:
+        try:
+            picture = Image.open(file, formats=["JPEG", "PNG", "TIFF", "BMP", "WEBP"])
+        except Image.DecompressionBombError as error:
+            raise CalfuseError(f"is past the limit of {MAX_PIXELS // 10**6} megapixels a slice") from error
         check_size(picture.height, picture.width)
         if picture.format in ("PNG", "WEBP") and getattr(picture, "is_animated", False):
             raise CalfuseError(_SEVERAL.format("several"))

@@ -72,7 +72,7 @@ def load_slices(
         else:
             problem = file.problem or f"has no slice {entry.slice}; its slices are numbered 0 to {file.depth - 1}"
             problems.append((str(entry.path), entry.label, problem))
-    if not rows:
+    if problems and not rows:
         raise CalfuseError(f"No image could be read ({len(problems)} tried): {problems[0][0]} {problems[0][2]}.")
     for path, _, problem in problems:
         logger.warning("Left out: %s %s.", path, problem)

@@ -35,7 +35,9 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
             for _, cells in islice(numbered, _HEADER_WITHIN):
                 header = _column_names(cells, [*required, *optional])
                 if set(required) <= set(header):
-                    return _frame(path, header, {line: row for line, row in numbered if any(row)})
+                    return _frame(
+                        path, header, [*required, *optional], {line: row for line, row in numbered if any(row)}
+                    )
     except CalfuseError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
@@ -90,13 +92,17 @@ def _column_names(cells: Sequence[str], known: Sequence[str]) -> list[str]:
     return [ours.get(name, cell) for name, cell in zip(names, cells, strict=True)]
 
 
-def _frame(path: Path, header: list[str], rows: Mapping[int, list[str]]) -> pd.DataFrame:
+def _frame(path: Path, header: list[str], known: Sequence[str], rows: Mapping[int, list[str]]) -> pd.DataFrame:
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise CalfuseError(f"{path} has more than one {repeated[0]} column. Rename or remove all but one.")
     for line, row in rows.items():
         if any(row[len(header) :]):
             raise CalfuseError(
                 f"{path}, line {line}, has more cells than the header. Quote cells that hold a separator."
+            )
+        if any("\n" in cell for name, cell in zip(header, row, strict=False) if name in known):
+            raise CalfuseError(
+                f"{path}, line {line}, has a cell that runs over several lines. Close its quotation mark."
             )
     if not rows:
         raise CalfuseError(f"{path} has a header but no rows.")

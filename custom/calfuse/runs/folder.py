@@ -3,7 +3,8 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import pandas as pd
 import yaml
 from filelock import FileLock, Timeout
 
+from calfuse import processes
 from calfuse.data.tables import write_table
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import write_text
@@ -28,16 +30,20 @@ def check_unused(folder: Path, outputs: Collection[str], remedy: str = "Choose a
         raise CalfuseError(f"{folder} already holds {present[0]}, and calfuse overwrites no result. {remedy}")
 
 
-def lock(folder: Path) -> FileLock:
-    """Keep other processes out until the lock is released or this one dies."""
-    held = FileLock(folder / ".lock")
+@contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Keep other commands out of the folder until the block ends or this process dies."""
+    if not processes.is_main():
+        yield
+        return
     try:
-        held.acquire(blocking=False)
+        held = FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout as error:
         raise CalfuseError(f"Another process is still working in {folder}. Wait for it, or stop it.") from error
     except OSError as error:
         raise CalfuseError(f"Cannot write into {folder}: {error.strerror}.") from error
-    return held
+    with held:
+        yield
 
 
 def write_config(config: Mapping[str, Any], path: Path) -> None:

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from calfuse.data.slices import SliceSet
 from calfuse.runs.description import Description
 
@@ -18,7 +16,6 @@ class Plan:
     slices: SliceSet
     description: Description
     resumed: dict[str, Any] | None
-    lock: FileLock | None
 
     @property
     def classes(self) -> list[str]:

@@ -45,8 +45,6 @@ def initialise(command: str) -> None:
         if settings.get("precision") == "auto":
             fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             settings["precision"] = "bfloat16" if fast else "float32"
-        # cuDNN would otherwise round float32 convolutions to 10 bits, and differ from a CPU by far more than 1e-4.
-        torch.backends.cudnn.allow_tf32 = settings.get("precision") != "float32"
     if settings["output_dir"] is None:
         if settings.get("resume"):
             raise CalfuseError("resume needs output_dir: name the folder of the run to continue.")

@@ -33,9 +33,8 @@ def compare(chosen: Chosen) -> None:
     folder = chosen["output_dir"]
     run.check_unused(folder, () if (folder / _CONFIG).exists() else (REPORT, run.CONFIG, "summary.csv"))
     training, testing = _settings(chosen)
-    held = run.lock(folder) if processes.is_main() else None
-    try:
-        if held:
+    with run.lock(folder):
+        if processes.is_main():
             _check_unchanged(folder, training, testing)
         for seed in chosen["seeds"]:
             for architecture in chosen["architectures"]:
@@ -46,11 +45,8 @@ def compare(chosen: Chosen) -> None:
                 own = {"architecture": architecture, "seed": seed, "output_dir": place, "resume": True}
                 launch("train", training | own, finalize=False)
                 launch("evaluate", testing | {"checkpoint": place, "output_dir": place / "evaluation"}, finalize=False)
-        if held:
+        if processes.is_main():
             _summarise(chosen)
-    finally:
-        if held:
-            held.release()
 
 
 def _settings(chosen: Chosen) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -27,12 +27,14 @@ _MOST_PRINTED = 40
 
 def read_inputs(chosen: Chosen, model: Model) -> SliceSet:
     if chosen["dataset_dir"] is None:
-        raise CalfuseError("Nothing to classify. Pass --dataset_dir with a file, a folder or a table.")
+        return load_slices([], 1)  # MONAI's check_properties builds the data set with no input named.
     run.check_unused(chosen["output_dir"], (run.PREDICTIONS, REPORT))
     return load_slices(find_unlabelled(chosen["dataset_dir"]), model.describe().image_size, whole_volumes=True)
 
 
 def predict(chosen: Chosen, model: Model, slices: SliceSet, evaluator: SupervisedEvaluator, recorder: Recorder) -> None:
+    if not len(slices):
+        raise CalfuseError("Nothing to classify. Pass --dataset_dir with a file, a folder or a table.")
     evaluator.run()
     if not processes.is_main():
         return

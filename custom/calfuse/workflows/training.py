@@ -1,6 +1,7 @@
 """`train`: reading and splitting the data, opening the run folder, and running the trainer."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ LOCAL_SETTINGS = ("dataset_dir", "output_dir", "cache_dir", "class_map", "resume
 
 
 def plan_run(chosen: Chosen) -> Plan:
+    """Read, check and split the data. This writes nothing into the run folder."""
     folder = chosen["output_dir"]
     outputs = () if chosen["resume"] and (folder / run.CONFIG).exists() else (run.CONFIG, run.BEST, run.LAST, run.SPLIT)
     run.check_unused(folder, outputs, "Choose another output_dir, or pass --resume True to continue that run.")
@@ -40,6 +42,8 @@ def plan_run(chosen: Chosen) -> Plan:
     if continuing:
         defaults = {name: setting.default for name, setting in COMMANDS["train"].settings().items()}
         run.check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, (*LOCAL_SETTINGS, "epochs"))
+        with run.lock(folder):
+            pass  # Refuse a run that is still going before anything is added to its folder.
     resumed = _last_state(folder, chosen["epochs"]) if continuing else None
 
     split = "train" if chosen["split"] == "auto" else chosen["split"]
@@ -51,27 +55,22 @@ def plan_run(chosen: Chosen) -> Plan:
     for name, counts in description.counts.items():
         logger.info("%s: %d slices (%s)", name, sum(counts.values()), ", ".join(f"{c} {n}" for c, n in counts.items()))
 
+    return Plan(folder, slices, description, resumed)
+
+
+def train(chosen: Chosen, plan: Plan, trainer: Trainer, writer: SummaryWriter | None) -> None:
+    """The folder is claimed only now, so that a mistake in building the trainer leaves it free for another try."""
     processes.gather(None)  # Every process has looked at the folder before the first one writes to it.
-    held = run.lock(folder) if processes.is_main() else None
-    if held:
-        run.write_config(chosen.as_config() | {"resume": False}, folder / run.CONFIG)
-        _write_split(slices, folder)
-    logger.info("%s in %s", f"Continuing after epoch {resumed['epoch']}" if resumed else "Starting a run", folder)
-    return Plan(folder, slices, description, resumed, held)
-
-
-def train(trainer: Trainer, plan: Plan, writer: SummaryWriter | None) -> None:
-    try:
-        # Ignite would start a finished run again from its first epoch.
-        if trainer.state.epoch < trainer.state.max_epochs:
+    with run.lock(plan.folder), writer or nullcontext():
+        if processes.is_main():
+            run.write_config(chosen.as_config() | {"resume": False}, plan.folder / run.CONFIG)
+            _write_split(plan.slices, plan.folder)
+        done = trainer.state.epoch
+        logger.info("%s in %s", f"Continuing after epoch {done}" if done else "Starting a run", plan.folder)
+        if done < trainer.state.max_epochs:  # Ignite would start a finished run again from its first epoch.
             trainer.run()
-    finally:
-        if writer:
-            writer.close()
-        if plan.lock:
-            plan.lock.release()
     processes.gather(None)
-    logger.info("Finished %d epochs. The best model is %s", trainer.state.epoch, plan.folder / run.BEST)
+    logger.info("Finished epoch %d. The best model is %s", trainer.state.epoch, plan.folder / run.BEST)
 
 
 def _last_state(folder: Path, epochs: int) -> dict[str, Any] | None:

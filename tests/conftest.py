@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from calfuse.data.phantoms import write_phantoms
+from commands import TINY, calfuse
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("CALFUSE_DATA"):
+        pytest.skip("CALFUSE_DATA is not set")
+    return Path(os.environ["CALFUSE_DATA"])
+
+
+@pytest.fixture(scope="session")
+def phantoms(tmp_path_factory):
+    """A table of 24 patients with two slices each, beside their class folders."""
+    return write_phantoms(tmp_path_factory.mktemp("phantoms"), range(24))
+
+
+@pytest.fixture(scope="session")
+def other_phantoms(tmp_path_factory):
+    return write_phantoms(tmp_path_factory.mktemp("others"), range(100, 108))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, phantoms):
+    """The folder of a small fusion run that has a test split, a temperature and mirror averaging."""
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    recipe = TINY | {"architecture": "fusion", "test_fraction": 0.17, "validation_fraction": 0.3, "batch_size": 4}
+    calfuse("train", **recipe, dataset_dir=phantoms, output_dir=folder, temperature_scaling=True, mirror_average=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def packaged(tmp_path_factory, trained):
+    folder = tmp_path_factory.mktemp("packaged")
+    calfuse("evaluate", checkpoint=trained, split="test", output_dir=folder / "test", show_images=False)
+    calfuse("package", checkpoint=trained, metrics=folder / "test" / "metrics.json", output_dir=folder)
+    return folder / "calfuse_classification"

@@ -1,0 +1,87 @@
+import json
+import os
+import sysconfig
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from calfuse import Classifier
+from calfuse.export import formats
+from calfuse.runs import load_model
+from commands import ROOT, python, refusal
+
+
+def test_the_zip_has_the_zoos_files_and_nothing_private(packaged, trained, phantoms):
+    with zipfile.ZipFile(packaged.with_suffix(".zip")) as archive:
+        files = {name.removeprefix(f"{packaged.name}/"): archive.read(name) for name in archive.namelist()}
+    zoo = "LICENSE configs/metadata.json configs/inference.json configs/train.yaml docs/README.md docs/data_license.txt"
+    assert {*zoo.split(), "models/model.pt", "models/model.ts", "models/model.onnx"} <= set(files)
+    assert not [name for name in files if name.endswith((".csv", ".npz", ".pyc"))]
+    for private in (trained.parent, phantoms.parent, ROOT / "custom", sysconfig.get_path("purelib"), "phantom 1"):
+        assert not [name for name, content in files.items() if str(private).encode() in content]
+    assert json.loads(files["configs/metadata.json"])["network_data_format"]["inputs"]["image"]["spatial_shape"] == [
+        64,
+        64,
+    ]
+    nll = json.loads((packaged.parent / "test" / "metrics.json").read_text())["nll"]
+    assert f"{nll:.4f}" in files["docs/README.md"].decode()
+
+
+@torch.no_grad()
+def test_exports_take_any_batch_size(packaged):
+    images = torch.randn(5, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    expected = load_model(packaged / "models")(images)
+    for exported in (
+        torch.jit.load(packaged / "models" / "model.ts"),
+        formats.onnx_function(packaged / "models" / "model.onnx"),
+    ):
+        torch.testing.assert_close(exported(images), expected, atol=1e-4, rtol=0)
+
+
+def test_an_export_that_differs_leaves_no_bundle(tmp_path, trained, monkeypatch):
+    monkeypatch.setattr(formats, "save_onnx", lambda *_: None)
+    monkeypatch.setattr(formats, "onnx_function", lambda _: lambda images: load_model(trained)(images) + 2e-4)
+    assert "model.onnx differs" in refusal("package", checkpoint=trained, output_dir=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_another_models_results_stay_off_the_card(tmp_path, trained, packaged):
+    metrics = json.loads((packaged.parent / "test" / "metrics.json").read_text())
+    (tmp_path / "m.json").write_text(json.dumps(metrics | {"model": "other"}))
+    assert "of this checkpoint" in refusal(
+        "package", checkpoint=trained, metrics=tmp_path / "m.json", output_dir=tmp_path
+    )
+
+
+ZOO_CHECKS = """
+import os, sys, torch
+from monai import bundle
+out, data, *schema = sys.argv[1:]
+files = {"meta_file": "configs/metadata.json", "config_file": "configs/inference.json"}
+if schema:
+    bundle.verify_metadata(files["meta_file"], filepath=schema[0])
+bundle.verify_net_in_out("network_def", device="cpu", **files)
+bundle.ckpt_export("network_def", filepath=f"{out}/exported.ts", ckpt_file="models/model.pt", **files)
+assert bundle.create_workflow(workflow_type="inference", **files).check_properties() == []
+root = os.getcwd()
+os.chdir(out)
+bundle.run("inference", config_file=f"{root}/configs/inference.json", dataset_dir=data, output_dir=out)
+loaded = bundle.load(os.path.basename(root), bundle_dir=os.path.dirname(root), workflow_type="inference", device="cpu")
+torch.save(loaded.eval()(torch.ones(1, 3, 64, 64)), "loaded.pt")
+assert sys.modules["calfuse"].__file__.startswith(root)
+"""
+
+
+def test_monais_own_tools_work_with_calfuse_not_installed(tmp_path, packaged, trained, other_phantoms):
+    schema = [f"{os.environ['CALFUSE_DATA']}/meta_schema_20240725.json"] if os.environ.get("CALFUSE_DATA") else []
+    # -S skips the .pth file through which the checkout is installed.
+    bare = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+    python("-B", "-S", "-c", ZOO_CHECKS, tmp_path, other_phantoms, *schema, cwd=packaged, env=bare)
+    expected = Classifier.load(trained).predict(other_phantoms).filter(like="p_")
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "predictions.csv").filter(like="p_"), expected, atol=1e-4)
+    ones = torch.ones(1, 3, 64, 64)
+    for logits in (torch.load(tmp_path / "loaded.pt"), torch.jit.load(tmp_path / "exported.ts")(ones)):
+        assert logits[0].tolist() == pytest.approx(load_model(trained)(ones)[0].tolist(), abs=1e-4)

@@ -1,0 +1,43 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pydicom
+import pytest
+
+from calfuse import Classifier
+from commands import ROOT, flags, python
+from scans import asymmetric, dicom, enhanced, save, write_series
+
+pytestmark = pytest.mark.integration
+
+
+def deploy(trained, folder, **options):
+    arguments = flags(checkpoint=trained, input=folder / "study", output=folder / "out")
+    return python(ROOT / "bundle" / "launch.py", "deploy", *arguments, **options)
+
+
+def test_each_mr_series_gets_a_report_that_matches_predict(tmp_path, trained):
+    study, deep = tmp_path / "study", [asymmetric(k).astype(np.uint16) * 9 for k in range(3)]
+    series = [write_series(study / "three", deep), write_series(study / "one", [deep[0][::-1]])]
+    series.append([save(enhanced(deep[:2], heights=[5, 0]), study / "frames.dcm")])
+    save(dicom(deep[0], Modality="CT"), study / "ct.dcm")
+    deploy(trained, tmp_path)
+    assert len(list((tmp_path / "out").iterdir())) == 6
+    for files in series:
+        expected = Classifier.load(trained).predict(files)
+        uid = pydicom.dcmread(files[0]).SeriesInstanceUID
+        answers = pd.DataFrame(json.loads((tmp_path / "out" / f"{uid}.json").read_text())["slices"])
+        np.testing.assert_allclose(answers.filter(regex="^p_"), expected.filter(like="p_"), atol=1e-4)
+        content = pydicom.dcmread(tmp_path / "out" / f"{uid}.dcm")["ContentSequence"].value
+        elements = [element for item in content for element in item.iterall()]
+        values = [float(element.value) for element in elements if element.keyword == "NumericValue"]
+        np.testing.assert_allclose(values, expected.filter(like="p_").to_numpy().ravel(), atol=1e-4)
+        referenced = [element.value for element in elements if element.keyword == "ReferencedSOPInstanceUID"]
+        assert referenced == [pydicom.dcmread(path).SOPInstanceUID for path in expected["path"]]
+
+
+def test_a_study_with_no_mr_series_gets_a_message(tmp_path, trained):
+    save(dicom(asymmetric(), Modality="CT"), tmp_path / "study" / "ct.dcm")
+    done = deploy(trained, tmp_path, check=False)
+    assert done.returncode and "no MR series. It holds: CT" in done.stderr and "Traceback" not in done.stderr

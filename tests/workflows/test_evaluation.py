@@ -1,0 +1,119 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image, ImageOps
+from sklearn import metrics as reference
+
+from calfuse import Classifier
+from calfuse.data.phantoms import CLASSES, phantom
+from calfuse.data.transforms import LoadSliced
+from calfuse.runs import load_model
+from commands import calfuse, refusal
+from scans import asymmetric, write_nifti
+
+COLUMNS = [f"p_{name}" for name in CLASSES]
+
+
+def evaluated(folder, **settings):
+    calfuse("evaluate", output_dir=folder / "out", device="cpu", **settings)
+    return pd.read_csv(folder / "out" / "predictions.csv"), json.loads((folder / "out" / "metrics.json").read_text())
+
+
+def test_metrics_agree_with_the_table_and_the_engine(tmp_path, trained, other_phantoms):
+    table, metrics = evaluated(tmp_path, checkpoint=trained / "model.pt", dataset_dir=other_phantoms)
+    assert list(table)[:12] == [
+        "path",
+        "label",
+        "prediction",
+        "confidence",
+        *COLUMNS,
+        "patient",
+        "link",
+        "defer",
+        "unfamiliar",
+    ]
+    assert table["path"].tolist() == [str(other_phantoms.parent / path) for path in pd.read_csv(other_phantoms)["path"]]
+    assert metrics["accuracy"] == reference.accuracy_score(table["label"], table["prediction"])
+    assert metrics["nll"] == pytest.approx(reference.log_loss(table["label"], table[COLUMNS]))
+    assert metrics["brier_per_class"] == pytest.approx(reference.brier_score_loss(table["label"], table[COLUMNS]) / 4)
+    assert metrics["engine"] == pytest.approx(
+        {name: metrics[name] for name in ("accuracy", "f1", "ece", "brier", "nll")}
+    )
+    assert "overwrites no result" in refusal("evaluate", checkpoint=trained, output_dir=tmp_path / "out")
+
+
+def test_classes_match_by_name_when_some_are_absent(tmp_path, trained, other_phantoms):
+    shutil.copytree(other_phantoms.parent / "no_tumor", tmp_path / "set" / "notumor")
+    shutil.copytree(other_phantoms.parent / "pituitary", tmp_path / "set" / "Adenoma")
+    (tmp_path / "set" / "notumor" / "empty.png").touch()
+    settings = {"checkpoint": trained, "dataset_dir": tmp_path / "set"}
+    assert "Unknown class 'Adenoma'" in refusal("evaluate", **settings, output_dir=tmp_path / "out")
+    table, metrics = evaluated(tmp_path, **settings, class_map="adenoma=pituitary")
+    assert metrics["nll"] == pytest.approx(-np.log([*table["p_pituitary"][:4], *table["p_no_tumor"][4:]]).mean())
+    assert (metrics["n"], metrics["unreadable"]) == (8, 1)
+
+
+def test_leaks_from_training_and_validation_are_found_but_not_from_the_test_split(tmp_path, trained):
+    first = pd.read_csv(trained / "split.csv").groupby("split").first()
+    for name in ("train", "validation", "test"):
+        ImageOps.mirror(Image.open(first["path"][name])).save(tmp_path / f"{name}.jpg")
+    Image.fromarray(phantom("glioma", 500)).save(tmp_path / "new.png")
+    rows = f"train.jpg,glioma\nvalidation.jpg,glioma\ntest.jpg,glioma\nnew.png,glioma,{first['patient']['train']}\n"
+    (tmp_path / "t.csv").write_text(f"path,label,patient\n{rows}")
+    table, metrics = evaluated(tmp_path, checkpoint=trained, dataset_dir=tmp_path / "t.csv")
+    assert table["link"].tolist() == ["copy", "copy", "none", "same_patient"]
+    assert metrics["by_link"]["copy"]["by_class"]["glioma"]["n"] == 2
+    assert "3 of the 4 slices (75%) are not new" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_without_its_run_a_checkpoint_needs_a_reference(tmp_path, trained, other_phantoms):
+    settings = {"checkpoint": shutil.copy(trained / "model.pt", tmp_path), "dataset_dir": other_phantoms}
+    assert set(evaluated(tmp_path / "a", **settings)[0]["link"]) == {"unknown"}
+    assert set(evaluated(tmp_path / "b", **settings, reference_dir=other_phantoms)[0]["link"]) == {"copy"}
+
+
+def test_a_runs_own_test_split_under_simulated_shift_and_without_images(tmp_path, trained):
+    table, metrics = evaluated(tmp_path, checkpoint=trained, split="test", shift=True, show_images=False)
+    assert table["path"].tolist() == pd.read_csv(trained / "split.csv").query("split == 'test'")["path"].tolist()
+    shifted = pd.DataFrame(metrics["simulated_shift"])
+    assert len(shifted) == 20 and shifted["nll"].nunique() == 16
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "This is a simulation" in page and "image/jpeg" not in page
+
+
+def test_calibration_was_fitted_on_the_validation_split(tmp_path, trained):
+    _, metrics = evaluated(tmp_path, checkpoint=trained, split="validation", show_images=False)
+    description = load_model(trained).describe()
+    assert description.temperature != 1
+    assert metrics["nll"] == pytest.approx(description.validation["nll"], abs=1e-4)
+    assert (metrics["deferral"]["risk"] or 0) <= 0.01
+
+
+def test_predict_python_and_the_bare_model_agree_and_a_bad_file_stops_nothing(tmp_path, trained):
+    (inputs := tmp_path / "in").mkdir()
+    (inputs / "a.png").write_text("broken")
+    Image.fromarray(asymmetric(1)).save(inputs / "b.png")
+    write_nifti(inputs / "c.nii.gz", [asymmetric(k) for k in range(3)])
+    out = calfuse("predict", checkpoint=trained, dataset_dir=inputs, output_dir=tmp_path / "out")
+    table = pd.read_csv(tmp_path / "out" / "predictions.csv")
+    assert f"in/b.png: {table['prediction'][0]}" in out and "label" not in table
+    assert table["slice"].tolist()[1:] == [0, 1, 2]
+    assert (tmp_path / "out" / "figures" / "volume_1.pdf").exists()
+
+    from_python = Classifier.load(trained / "model.pt").predict([*sorted(inputs.iterdir()), "missing.png"])
+    assert list(from_python) == list(table) and len(from_python.attrs["unreadable"]) == 2
+    np.testing.assert_allclose(from_python[COLUMNS], table[COLUMNS], atol=1e-5)
+    with torch.no_grad():
+        expected = load_model(trained)(LoadSliced("image", 64)({"image": inputs / "b.png"})["image"].as_tensor()[None])
+    np.testing.assert_allclose(table[COLUMNS].iloc[[0, 2]], expected.softmax(1).repeat(2, 1), atol=1e-5)
+
+
+def test_blanks_and_noise_are_unfamiliar(tmp_path, trained):
+    Image.new("L", (64, 64), 255).save(tmp_path / "white.png")
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64), dtype=np.uint8)).save(tmp_path / "noise.png")
+    Image.new("L", (64, 64)).save(tmp_path / "black.png")
+    assert Classifier.load(trained).predict(tmp_path)["unfamiliar"].tolist() == [True] * 3

@@ -1,0 +1,143 @@
+import shutil
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from calfuse import Classifier
+from calfuse.runs import folder as run
+from calfuse.runs.checkpoint import read_description
+from commands import TINY, bundle_run, calfuse, refusal
+
+
+def assert_same_run(folder, expected):
+    ours, theirs = (torch.load(place / "last.pt")["state"] for place in (folder, expected))
+    torch.testing.assert_close(ours["network"], theirs["network"], atol=0, rtol=0)
+    assert ours["lr_scheduler"] == theirs["lr_scheduler"]
+    ours, theirs = (torch.load(place / "model.pt") for place in (folder, expected))
+    del ours["description"], theirs["description"]
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    assert len({read_description(place / "model.pt").identity() for place in (folder, expected)}) == 1
+
+
+@pytest.fixture(scope="module")
+def recipe(phantoms):
+    return TINY | {"dataset_dir": phantoms, "epochs": 3}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, recipe):
+    folder = tmp_path_factory.mktemp("unbroken")
+    calfuse("train", **recipe, output_dir=folder)
+    return folder
+
+
+def test_no_patient_crosses_a_split(trained):
+    split = pd.read_csv(trained / "split.csv")
+    assert list(split) == ["path", "label", "patient", "group", "split"]
+    assert set(split["split"]) == {"train", "validation", "test"}
+    assert split.groupby("patient")["split"].nunique().max() == 1
+
+
+def test_tensorboard_gets_the_curves_and_pictures(trained):
+    tags = EventAccumulator(str(trained)).Reload().Tags()
+    weights = {f"{kind}/scale_{scale}" for kind in ("alpha", "beta") for scale in (1, 2, 3)}
+    metrics = {f"val_{name}" for name in ("accuracy", "f1", "ece", "brier", "nll")}
+    assert set(tags["scalars"]) == {"train_loss", "learning_rate"} | metrics | weights
+    assert set(tags["images"]) == {"val_reliability", "val_confusion"}
+
+
+def test_the_best_epoch_is_kept(unbroken):
+    accuracy = [event.value for event in EventAccumulator(str(unbroken)).Reload().Scalars("val_accuracy")]
+    assert len(accuracy) == 3
+    assert read_description(unbroken / "model.pt").epoch == accuracy.index(max(accuracy)) + 1
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path, recipe, unbroken):
+    command = [sys.executable, *bundle_run("training", "train.yaml", **recipe, output_dir=tmp_path)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (tmp_path / "last.pt").exists():
+            time.sleep(0.01)
+        process.kill()
+    assert torch.load(tmp_path / "last.pt")["epoch"] < 3
+    calfuse("train", **recipe, output_dir=tmp_path, resume=True)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_stop_between_the_two_saves_and_an_extension_change_nothing(tmp_path, recipe, unbroken, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("calfuse.handlers.checkpointer.write_tensors", lambda *_: sys.exit())
+        calfuse("train", **recipe | {"epochs": 1}, output_dir=tmp_path)
+    for epochs in (1, 3, 3):
+        calfuse("train", **recipe | {"epochs": epochs}, output_dir=tmp_path, resume=True)
+    assert_same_run(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"resume": False}, "overwrites no result"),
+        ({"seed": 1, "batch_size": 8}, "batch_size was 16 and is now 8; seed was 43 and is now 1"),
+        ({"epochs": 2}, "already finished 3"),
+    ],
+)
+def test_an_existing_run_is_left_alone(recipe, unbroken, change, message):
+    before = {path: path.stat().st_mtime_ns for path in unbroken.iterdir()}
+    assert message in refusal("train", **recipe | {"resume": True} | change, output_dir=unbroken)
+    assert {path: path.stat().st_mtime_ns for path in unbroken.iterdir()} == before
+
+
+def test_resume_refuses_changed_wiring_and_a_folder_in_use(tmp_path, recipe, unbroken):
+    (tmp_path / "o.yaml").write_text("lr_scheduler#patience: 2")
+    again = recipe | {"output_dir": unbroken, "resume": True}
+    assert "lr_scheduler#patience" in refusal("train", **again, overlay=tmp_path / "o.yaml")
+    with run.lock(unbroken):
+        assert "Another process" in refusal("train", **again)
+
+
+def test_resume_names_a_changed_file_and_accepts_a_moved_set(tmp_path, recipe, unbroken, phantoms):
+    shutil.copytree(phantoms.parent, tmp_path / "moved")
+    shutil.copytree(unbroken, tmp_path / "run")
+    again = recipe | {"dataset_dir": tmp_path / "moved" / phantoms.name, "output_dir": tmp_path / "run", "resume": True}
+    assert "Finished epoch 3" in calfuse("train", **again)
+    Image.new("L", (8, 8)).save(tmp_path / "moved" / "glioma" / "phantom_004_1.png")
+    assert "phantom_004_1.png is new or changed" in refusal("train", **again)
+
+
+def test_a_loss_that_is_not_finite_saves_nothing(tmp_path, recipe):
+    (tmp_path / "o.yaml").write_text("loss: '$lambda logits, labels: logits.sum() / 0'")
+    assert "stopped being finite" in refusal("train", **recipe, output_dir=tmp_path, overlay=tmp_path / "o.yaml")
+    assert not list(tmp_path.glob("*.pt"))
+
+
+@pytest.mark.parametrize("architecture", ["resnet50", "swin_t"])
+def test_any_two_classes_train_and_unreadable_files_are_counted(tmp_path, phantoms, architecture):
+    shutil.copytree(phantoms.parent / "glioma", tmp_path / "set" / "High grade")
+    shutil.copytree(phantoms.parent / "pituitary", tmp_path / "set" / "=low#1")
+    (tmp_path / "set" / "High grade" / "broken.png").touch()
+    recipe = TINY | {"architecture": architecture, "split_by": "image", "select_by": "nll"}
+    assert "broken.png is empty" in calfuse(
+        "train", **recipe, dataset_dir=tmp_path / "set", output_dir=tmp_path / "run"
+    )
+    assert pd.read_csv(tmp_path / "run" / "unreadable.csv")["problem"].tolist() == ["is empty"]
+    assert Classifier.load(tmp_path / "run").classes == ["=low#1", "High grade"]
+
+
+def test_one_class_is_refused(tmp_path, phantoms):
+    shutil.copytree(phantoms.parent / "glioma", tmp_path / "set" / "glioma")
+    assert "two or more classes" in refusal("train", **TINY, dataset_dir=tmp_path / "set", output_dir=tmp_path / "run")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_trains_in_bfloat16_and_predicts_as_a_cpu_does(tmp_path, recipe, phantoms):
+    calfuse("train", **recipe | {"device": "cuda", "architecture": "fusion"}, output_dir=tmp_path)
+    assert read_description(tmp_path / "model.pt").recipe["precision"] == "bfloat16"
+    on_gpu, on_cpu = (
+        Classifier.load(tmp_path, device).predict(phantoms).filter(like="p_") for device in ("cuda", "cpu")
+    )
+    pd.testing.assert_frame_equal(on_gpu, on_cpu, atol=1e-4)
