@@ -2,7 +2,7 @@ import pytest
 import torch
 from PIL import Image
 
-from calfuse.data.augment import Affine, Jitter, Mirror
+from calfuse.data.augment import Affine, BiasField, Blur, Gamma, Jitter, Mirror, RicianNoise
 from calfuse.data.batches import PrepareSlices, SliceDataset, collate, normalise
 from calfuse.data.shifts import simulated_changes
 from calfuse.data.slices import load_slices
@@ -48,6 +48,29 @@ def test_jitter_scales_brightness_within_its_limit():
     torch.manual_seed(0)
     values = Jitter(0.2, 0.2)(torch.full((500, 1, 2, 2), 0.5))
     assert [values.min(), values.max()] == pytest.approx([0.4, 0.6], abs=0.005)
+
+
+@pytest.mark.parametrize(
+    "augment, low, high", [(BiasField(1, 0.3), 0.5 / 1.35, 0.5 * 1.35), (Gamma(1, 2), 0.25, 0.5**0.5)]
+)
+def test_mid_grey_changes_as_far_as_the_limit_allows(augment, low, high):
+    torch.manual_seed(0)
+    values = augment(torch.full((500, 1, 8, 8), 0.5))
+    assert [values.min(), values.max()] == pytest.approx([low, high], abs=0.005)
+
+
+def test_blur_spreads_a_dot_up_to_its_width():
+    torch.manual_seed(0)
+    dots = torch.zeros(200, 1, 101, 101)
+    dots[..., 50, 50] = 1
+    profile = Blur(1, 0.03)(dots)[:, 0].sum(1)
+    assert (profile @ (torch.arange(101.0) - 50) ** 2).sqrt().max() == pytest.approx(3, rel=0.03)
+
+
+def test_noise_on_black_follows_rayleighs_distribution():
+    torch.manual_seed(0)
+    means = RicianNoise(1, 0.1)(torch.zeros(200, 1, 100, 100)).mean((1, 2, 3))
+    assert means.max() == pytest.approx(0.1 * (torch.pi / 2) ** 0.5, rel=0.03)
 
 
 def test_each_simulated_change_grows_with_its_strength():

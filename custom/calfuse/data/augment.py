@@ -50,3 +50,53 @@ class Jitter:
         grey = (grey * (1 + _spread(grey, self.brightness))).clamp(0, 1)
         mean = grey.mean((2, 3), keepdim=True)
         return (mean + (grey - mean) * (1 + _spread(grey, self.contrast))).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class BiasField:
+    """A coil's uneven sensitivity: a smooth gain between exp(-strength) and exp(strength)."""
+
+    prob: float
+    strength: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        knots = (torch.rand(len(grey), 1, 3, 3, device=grey.device) * 2 - 1) * self.strength
+        gain = F.interpolate(knots, grey.shape[2:], mode="bilinear", align_corners=True).exp()
+        return _sometimes(self.prob, (grey * gain).clamp(0, 1), grey)
+
+
+@dataclass(frozen=True)
+class Gamma:
+    """Another display window: a power between 1 / limit and limit."""
+
+    prob: float
+    limit: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        return _sometimes(self.prob, grey ** (self.limit ** _spread(grey, 1)), grey)
+
+
+@dataclass(frozen=True)
+class Blur:
+    """A coarser acquisition: a Gaussian whose deviation is up to `width` of the square slice's side."""
+
+    prob: float
+    width: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        places = torch.linspace(0, 1, grey.shape[3], device=grey.device)
+        deviation = _spread(grey, self.width).abs() + 1e-6
+        weights = (-0.5 * ((places[:, None] - places) / deviation) ** 2).softmax(3)
+        return _sometimes(self.prob, (weights @ grey @ weights.mT).clamp(0, 1), grey)
+
+
+@dataclass(frozen=True)
+class RicianNoise:
+    """The noise of a magnitude image, with a deviation of up to `deviation`."""
+
+    prob: float
+    deviation: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        real, imaginary = _spread(grey, self.deviation) * torch.randn(2, *grey.shape, device=grey.device)
+        return _sometimes(self.prob, torch.hypot(grey + real, imaginary).clamp(0, 1), grey)

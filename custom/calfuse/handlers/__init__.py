@@ -5,6 +5,7 @@ from calfuse.handlers.inferers import AutocastInferer, FeatureInferer
 from calfuse.handlers.metrics import Accuracy, BrierScore, ExpectedCalibrationError, MacroF1, NegativeLogLikelihood
 from calfuse.handlers.progress import PassProgress, Progress
 from calfuse.handlers.recorder import Recorder
+from calfuse.handlers.schedule import warmup_cosine
 from calfuse.handlers.seeding import SeedEpochs
 from calfuse.handlers.statistics import NetworkStatistics
 from calfuse.handlers.tensorboard import TensorBoardFigures, summary_writer
@@ -25,4 +26,5 @@ __all__ = [
     "SeedEpochs",
     "TensorBoardFigures",
     "summary_writer",
+    "warmup_cosine",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 from monai.bundle import ConfigParser, ConfigWorkflow
+from monai.bundle.utils import merge_kv
 
 from calfuse.errors import CalfuseError, first_line
 from calfuse.locations import CONFIGS
@@ -24,7 +25,7 @@ def launch(command: str, settings: Mapping[str, Any], finalize: bool = True) -> 
     workflow = ConfigWorkflow(config_file=str(entry.config), run_id=entry.run_id, workflow_type=None)
     for key, value in overrides.items():
         try:
-            workflow.parser[key] = value
+            merge_kv(workflow.parser, key, value)
         except (KeyError, IndexError, ValueError) as error:
             raise CalfuseError(f"The overlay sets {key}, which is no part of {entry.file}.") from error
     workflow.initialize()
