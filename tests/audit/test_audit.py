@@ -96,6 +96,7 @@ def test_patients_come_from_tables_dicom_headers_and_volumes(tmp_path):
     (tmp_path / "new.csv").write_text("path,patient,slice\n1.dcm\n3.dcm,007\n4.dcm,7\nw.nii,,1\n")
     table = audited(tmp_path, dataset_dir=tmp_path / "new.csv", reference_dir=tmp_path / "seen.csv")
     assert table["link"].tolist() == ["same_patient", "same_patient", "none", "same_patient"]
+    assert [name.rpartition("/")[2] for name in table["nearest"].drop(2)] == ["0.dcm", "2.dcm", "v.nii slice 0"]
 
 
 def test_the_papers_test_set_overlaps_its_training_set(tmp_path, real_data):

@@ -6,30 +6,42 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from calfuse.audit.fingerprints import Fingerprints
-from calfuse.audit.similarity import COPY, SIMILAR, close_pairs
+from calfuse.audit.similarity import COPY, SIMILAR, close_pairs, pair_similarity
 
 LINKS = ("copy", "same_patient", "similar", "none", "unknown")
 
 
 def link_to(images: Fingerprints, reference: Fingerprints) -> pd.DataFrame:
-    """For each image, its `link` to the reference, the `nearest` row there, and their `similarity`."""
-    identities = images.identities()
-    shared = identities["image"][identities["identity"].isin(reference.identities()["identity"])]
-    return _links(close_pairs(images.thumbnails, reference.thumbnails), shared, len(images.table))
+    """For each image, its `link` to the reference, the `nearest` row there with that link, and their `similarity`."""
+    return _links(images, reference, close_pairs(images.thumbnails, reference.thumbnails))
 
 
 def link_within(images: Fingerprints, pairs: pd.DataFrame) -> pd.DataFrame:
     """The same as `link_to`, from each image to the rest of its own set, given the set's `close_pairs`."""
-    identities = images.identities()
-    return _links(pairs, identities["image"][identities["identity"].duplicated(keep=False)], len(images.table))
+    return _links(images, None, pairs)
 
 
-def _links(pairs: pd.DataFrame, sharing_a_patient: pd.Series, count: int) -> pd.DataFrame:
-    best = pairs.sort_values("similarity", ascending=False, kind="stable").drop_duplicates("image")
-    best = best.set_index("image").reindex(range(count))
-    conditions = [best["similarity"] >= COPY, best.index.isin(sharing_a_patient), best["similarity"] >= SIMILAR]
+def _links(images: Fingerprints, reference: Fingerprints | None, pairs: pd.DataFrame) -> pd.DataFrame:
+    best, related = (_best(part, len(images.table)) for part in (pairs, _same_patient(images, reference, pairs)))
+    conditions = [best["similarity"] >= COPY, related["other"].notna(), best["similarity"] >= SIMILAR]
     link = np.select(conditions, LINKS[:3], "none")
+    best = best.mask(pd.Series(link == "same_patient"), related, axis=0)
     return pd.DataFrame({"link": link, "nearest": best["other"].astype("Int64"), "similarity": best["similarity"]})
+
+
+def _best(pairs: pd.DataFrame, count: int) -> pd.DataFrame:
+    best = pairs.sort_values("similarity", ascending=False, kind="stable").drop_duplicates("image")
+    return best.set_index("image")[["other", "similarity"]].reindex(range(count)).astype(float)
+
+
+def _same_patient(images: Fingerprints, reference: Fingerprints | None, pairs: pd.DataFrame) -> pd.DataFrame:
+    """The close pairs that share an identity, and for an image that has none of those, another pair that does."""
+    ours, theirs = images.identities(), (reference or images).identities().rename(columns={"image": "other"})
+    close = pairs.merge(ours, on="image").merge(theirs, on=["other", "identity"])
+    rest = ours[~ours["image"].isin(close["image"])].merge(theirs.groupby("identity").head(2), on="identity")
+    rest = rest if reference else rest[rest["image"] != rest["other"]]
+    similarity = pair_similarity(images.thumbnails, (reference or images).thumbnails, rest)
+    return pd.concat([close, rest.assign(similarity=similarity)])
 
 
 def find_groups(images: Fingerprints, pairs: pd.DataFrame | None = None) -> np.ndarray:

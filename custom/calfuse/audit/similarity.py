@@ -42,6 +42,16 @@ def close_pairs(thumbnails: np.ndarray, reference: np.ndarray | None = None) -> 
     return both.groupby(["image", "other"], as_index=False).max()
 
 
+def pair_similarity(thumbnails: np.ndarray, reference: np.ndarray, pairs: pd.DataFrame) -> np.ndarray:
+    """The similarity of given pairs, each an `image` in `thumbnails` and an `other` in `reference`."""
+    image, other = pairs["image"].to_numpy(), pairs["other"].to_numpy()
+    parts = (
+        _best_turn(orientations(detail(thumbnails[image[part], 0])), reference[other[part], 0])
+        for part in _blocks(len(pairs))
+    )
+    return np.concatenate([np.empty(0), *parts])
+
+
 def _search(thumbnails: np.ndarray, reference: np.ndarray | None, best: int) -> pd.DataFrame:
     """Compare all pairs at 16 x 16, in blocks; then each image's `best` few, and all that score highly, in full."""
     others = thumbnails if reference is None else reference
@@ -57,12 +67,16 @@ def _search(thumbnails: np.ndarray, reference: np.ndarray | None, best: int) -> 
         shortlist = scores >= COPY
         shortlist.scatter_(1, scores.topk(min(best, len(others))).indices, True)
         image, other = (shortlist & (scores > -2)).nonzero().T.numpy()
-        turns = orientations(fine).flatten(2)
+        turns = orientations(fine)
         for part in _blocks(len(image)):
-            exact = (turns[image[part]] @ detail(others[other[part]]).flatten(1)[..., None]).amax((1, 2))
-            found.append(np.column_stack([rows[image[part]], other[part], exact.clamp(max=1).numpy()]))
+            exact = _best_turn(turns[image[part]], others[other[part]])
+            found.append(np.column_stack([rows[image[part]], other[part], exact]))
     pairs = pd.DataFrame(np.concatenate([np.empty((0, 3)), *found]), columns=["image", "other", "similarity"])
     return pairs.astype({"image": int, "other": int})
+
+
+def _best_turn(turns: Tensor, others: np.ndarray) -> np.ndarray:
+    return (turns.flatten(2) @ detail(others).flatten(1)[..., None]).amax((1, 2)).clamp(max=1).numpy()
 
 
 def _blocks(count: int) -> Iterator[np.ndarray]:

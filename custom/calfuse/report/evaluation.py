@@ -132,7 +132,9 @@ def describe_link(row: pd.Series) -> str:
 
 def _errors(predictions: Predictions, gallery: Gallery | None) -> Section | None:
     table = predictions.table
-    worst = table[table["label"] != table["prediction"]].nlargest(9, "confidence")
+    wrong = table.assign(group=predictions.groups.numpy())[table["label"] != table["prediction"]]
+    # One from each group, or the copies of a single slice could fill the section.
+    worst = wrong.sort_values("confidence", ascending=False, kind="stable").drop_duplicates("group").head(9)
     if not len(worst):
         return None
 
