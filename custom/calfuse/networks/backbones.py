@@ -15,6 +15,7 @@ from timm.models.swin_transformer import SwinTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
 
 from calfuse.errors import CalfuseError, first_line
+from calfuse.networks.linear import use_pointwise_linear
 
 Backbone = ResNet | SwinTransformer
 Weights = dict[str, Tensor]
@@ -51,6 +52,7 @@ def swin_t(pretrained: bool | str | Path, image_size: int) -> SwinTransformer:
     assert isinstance(model, SwinTransformer)
     if pretrained:
         _load(model, SWIN_REPOSITORY, pretrained, lambda weights: checkpoint_filter_fn(_rename_swin(weights), model))
+    use_pointwise_linear(model.layers)
     return model
 
 
