@@ -3,6 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from calfuse.audit.fingerprints import Fingerprints
@@ -16,7 +17,7 @@ def find_problems(
     """One text for each image, empty if nothing is wrong. `pairs` are within the set; `links` go to the reference."""
     found: dict[int, dict[str, str]] = defaultdict(dict)
     labels, volumes, names = images.table["label"], images.table["volume"], images.names()
-    for image in (~images.thumbnails.any((1, 2, 3))).nonzero()[0]:
+    for image in np.flatnonzero(~images.thumbnails.any((1, 2, 3))).tolist():
         found[image]["blank"] = "blank"
 
     def check_labels(image: int, label: str, name: str) -> None:

@@ -29,7 +29,7 @@ class Entry:
 def number_series(entries: Sequence[Entry]) -> list[Entry]:
     """Number the files of each DICOM series by position, and list them together where the first one stood."""
     by_path = {entry.path: entry for entry in entries}
-    members = {}
+    members: dict[Path, list[Entry]] = {}
     for files in find_series(path for path in by_path if file_format(path) == "dicom"):
         if len(files) > 1:
             members |= dict.fromkeys(files, [])

@@ -24,9 +24,9 @@ def thumbnail(grey: np.ndarray) -> np.ndarray:
     inside = np.clip(2 * height / threshold - 1.5, 0, 1)
     (left, right), (top, bottom) = _extent(inside.sum(0)), _extent(inside.sum(1))
     box = (left * picture.width, top * picture.height, right * picture.width, bottom * picture.height)
-    views[0] = picture.resize(THUMBNAIL_SHAPE[1:], Image.Resampling.BILINEAR, box=box)
+    views[0] = np.asarray(picture.resize(THUMBNAIL_SHAPE[1:], Image.Resampling.BILINEAR, box=box))
     if (right - left) * (bottom - top) >= _LEAST_AREA:
-        views[1] = picture.resize(THUMBNAIL_SHAPE[1:], Image.Resampling.BILINEAR)
+        views[1] = np.asarray(picture.resize(THUMBNAIL_SHAPE[1:], Image.Resampling.BILINEAR))
     return views
 
 

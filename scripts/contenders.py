@@ -1,0 +1,159 @@
+"""What benchmark.py times. Each contender sets itself up, and returns one pass over the same 512 px JPEG files."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from monai import transforms
+from monai.bundle import ConfigWorkflow
+from monai.data import DataLoader, Dataset
+from PIL import Image
+from torch import Tensor, nn
+
+from calfuse.data.batches import IMAGENET_MEAN, IMAGENET_STD, PrepareSlices, SliceDataset, batch_share, collate
+from calfuse.data.phantoms import CLASSES, phantom
+from calfuse.data.slices import load_slices
+from calfuse.data.sources import find_unlabelled
+from calfuse.export.formats import onnx_function, save_onnx
+from calfuse.handlers import FeatureInferer
+from calfuse.locations import CONFIGS
+from calfuse.networks import FusionNet
+from calfuse.networks.prediction import for_prediction
+from calfuse.processes import start
+from calfuse.runs.description import Description
+from calfuse.runs.model import Model
+
+SIZE, BATCH = 224, 16
+Pass = Callable[[], object]
+Contender = Callable[[Path, torch.device], Pass]
+
+
+def write_data(folder: Path, slices: int) -> Path:
+    """`slices` files in images/, and a table of them with one more, since training insists on a validation split."""
+    (folder / "images").mkdir()
+    rows = ["path,label,split"]
+    for k in range(slices + 1):
+        path, split = (f"images/{k}.jpg", "train") if k < slices else ("extra.jpg", "validation")
+        Image.fromarray(phantom(CLASSES[k % 4], k, size=512)).save(folder / path)
+        rows.append(f"{path},{CLASSES[k % 4]},{split}")
+    (folder / "table.csv").write_text("\n".join(rows))
+    return folder
+
+
+class PlainBlock(nn.Module):
+    def __init__(self, cnn_width: int, width: int) -> None:
+        super().__init__()
+        self.project = nn.Conv2d(cnn_width, width, 1)
+        self.query, self.key, self.value, self.out = (nn.Conv2d(width, width, 1) for _ in range(4))
+        self.alpha, self.beta = nn.Parameter(torch.tensor(1.0)), nn.Parameter(torch.tensor(0.1))
+
+    def forward(self, cnn: Tensor, swin: Tensor) -> Tensor:
+        c, s = self.project(cnn), swin.permute(0, 3, 1, 2).contiguous()
+        # Without contiguous(), PyTorch would quietly fall back from the fused kernel.
+        q, k, v = (
+            x.flatten(2).unflatten(1, (8, -1)).mT.contiguous() for x in (self.query(c), self.key(s), self.value(s))
+        )
+        attended = F.scaled_dot_product_attention(q, k, v).mT.reshape(c.shape)
+        return (self.alpha * c + self.beta * self.out(attended)).mean((2, 3))
+
+
+class PlainFusion(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cnn = timm.create_model("resnet50", features_only=True, out_indices=(1, 2, 3))
+        self.swin = timm.create_model("swin_tiny_patch4_window7_224", features_only=True, out_indices=(0, 1, 2))
+        self.blocks = nn.ModuleList(map(PlainBlock, (256, 512, 1024), (96, 192, 384)))
+        self.head = nn.Sequential(nn.Linear(672, 256), nn.ReLU(), nn.Dropout(0.5), nn.Linear(256, 4))
+
+    def forward(self, image: Tensor) -> Tensor:
+        scales = zip(self.blocks, self.cnn(image), self.swin(image), strict=True)
+        return self.head(torch.cat([block(cnn, swin) for block, cnn, swin in scales], 1))
+
+
+def _stock_loader(folder: Path, device: torch.device, augment: bool) -> DataLoader:
+    augmentations = [
+        transforms.RandFlipd("image", 0.5, 1),
+        transforms.RandAffined("image", None, 1, 0.26, None, (22, 22), (0.1, 0.1), padding_mode="zeros"),
+        transforms.RandScaleIntensityd("image", 0.2, 1),
+        transforms.RandScaleIntensityFixedMeand("image", 0.2, prob=1),
+    ]
+    steps = [
+        transforms.LoadImaged("image", ensure_channel_first=True),
+        transforms.Resized("image", (SIZE, SIZE)),
+        transforms.ScaleIntensityRanged("image", 0, 255, 0, 1),
+        *augmentations * augment,
+        transforms.RepeatChanneld("image", 3),
+        transforms.NormalizeIntensityd("image", IMAGENET_MEAN, IMAGENET_STD, channel_wise=True),  # type: ignore[arg-type]
+        transforms.EnsureTyped("image", track_meta=False),
+    ]
+    items = [{"image": path, "label": int(path.stem) % 4} for path in (folder / "images").iterdir()]
+    workers = {"num_workers": 8, "persistent_workers": True, "pin_memory": True} if device.type == "cuda" else {}
+    return DataLoader(Dataset(items, transforms.Compose(steps)), batch_size=BATCH, shuffle=augment, **workers)
+
+
+def plain_training(folder: Path, device: torch.device) -> Pass:
+    network, loader = PlainFusion().to(device), _stock_loader(folder, device, augment=True)
+    optimizer = torch.optim.AdamW(network.parameters(), 1e-4)
+
+    def epoch() -> None:
+        for batch in loader:
+            optimizer.zero_grad()
+            F.cross_entropy(network(batch["image"].to(device)), batch["label"].to(device)).backward()
+            optimizer.step()
+
+    return epoch
+
+
+def plain_prediction(folder: Path, device: torch.device) -> Pass:
+    network, loader = PlainFusion().to(device).eval(), _stock_loader(folder, device, augment=False)
+    return torch.no_grad()(lambda: [network(batch["image"].to(device)).softmax(1) for batch in loader])
+
+
+def calfuse_training(folder: Path, device: torch.device) -> Pass:
+    """The loader and the step of the trainer that train.yaml builds."""
+    settings: dict[str, Any] = {
+        "dataset_dir": folder / "table.csv",
+        "output_dir": folder / "run",
+        "device": str(device),
+    }
+    with contextlib.redirect_stdout(io.StringIO()):
+        workflow = ConfigWorkflow(str(CONFIGS / "train.yaml"), pretrained=False, **settings)
+        workflow.initialize()
+        trainer = workflow.parser.get_parsed_content("train#trainer")
+    return lambda: [trainer._iteration(trainer, batch)["loss"] for batch in trainer.data_loader]
+
+
+def _calfuse_pass(folder: Path, device: torch.device, network: Callable[[Tensor], Tensor]) -> Pass:
+    """Prediction sees each file once, so reading and decoding count."""
+
+    @torch.no_grad()
+    def predict() -> list[Tensor]:
+        dataset = SliceDataset(load_slices(find_unlabelled(folder / "images"), SIZE), [])
+        batches = (collate([dataset[row] for row in rows]) for rows in batch_share(dataset, BATCH))
+        return [network(PrepareSlices()(batch, device)[0]).softmax(1) for batch in batches]
+
+    return predict
+
+
+def _model() -> Model:
+    return Model(FusionNet(4, False, SIZE), Description("fusion", list(CLASSES), SIZE)).eval()
+
+
+def calfuse_prediction(folder: Path, device: torch.device) -> Pass:
+    start(device)
+    model = for_prediction(_model(), device)
+    inferer = FeatureInferer("bfloat16" if device.type == "cuda" else "float32")
+    return _calfuse_pass(folder, device, lambda images: inferer(images, model))
+
+
+def onnx_prediction(folder: Path, device: torch.device) -> Pass:
+    """Always on the CPU."""
+    with warnings.catch_warnings(action="ignore"):
+        save_onnx(_model(), torch.zeros(2, 3, SIZE, SIZE), folder / "model.onnx")
+    return _calfuse_pass(folder, torch.device("cpu"), onnx_function(folder / "model.onnx"))
