@@ -11,7 +11,8 @@ class PointwiseLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting() or torch.jit.is_tracing() or input.device.type != "cpu":
             return F.linear(input, self.weight, self.bias)
-        pixels = input.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
+        # The batch dimension stays: on one thread, PyTorch gives oneDNN only batches of 16 or more.
+        pixels = input.reshape(input.shape[0], 1, -1, self.in_features).permute(0, 3, 1, 2)
         kernel = self.weight.view(self.out_features, 1, 1, self.in_features).permute(0, 3, 1, 2)
         output = F.conv2d(pixels, kernel, self.bias).permute(0, 2, 3, 1)
         return output.reshape(list(input.shape[:-1]) + [self.out_features])
