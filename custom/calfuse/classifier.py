@@ -13,6 +13,7 @@ from calfuse.data.batches import normalise
 from calfuse.data.slices import SliceSet, load_slices
 from calfuse.data.sources import find_unlabelled
 from calfuse.errors import CalfuseError
+from calfuse.handlers.inferers import FeatureInferer
 from calfuse.networks.gradcam import grad_cam
 from calfuse.networks.prediction import for_prediction
 from calfuse.predictions import Predictions
@@ -53,17 +54,16 @@ class Classifier:
 
 @torch.no_grad()
 def run_model(
-    model: Model, slices: SliceSet, change: Callable[[Tensor], Tensor] | None = None
+    model: Model, slices: SliceSet, change: Callable[[Tensor], Tensor] | None = None, precision: str = "float32"
 ) -> tuple[Tensor, Tensor]:
     """Logits and features, outside any engine. `change` alters each grey slice (1, H, W) in 0..1 first."""
-    logits, features = [], []
+    logits, features, inferer = [], [], FeatureInferer(precision)
     for start in range(0, len(slices), _BATCH):
         grey = _grey(slices, np.arange(start, min(start + _BATCH, len(slices))))
         if change:
             grey = torch.stack([change(one) for one in grey])
-        views = model.features(normalise(grey.to(model.description.device)))
-        logits.append(model.classify(views).cpu())
-        features.append(views[:, 0].cpu())
+        logits.append(inferer(normalise(grey.to(model.description.device)), model).cpu())
+        features.append(inferer.features.cpu())
     return torch.cat(logits), torch.cat(features)
 
 

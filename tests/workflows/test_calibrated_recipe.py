@@ -1,3 +1,4 @@
+import json
 import sys
 
 import pytest
@@ -49,3 +50,11 @@ def test_both_ways_of_running_agree_across_a_resume(tmp_path, recipe, folder, mo
     assert "Continuing after epoch 1" in calfuse("train", **again)
     ours, theirs = (torch.load(place / "last.pt")["state"]["kept_network"] for place in (tmp_path, folder))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def test_half_precision_figures_are_those_of_the_stored_weights(tmp_path, recipe):
+    calfuse("train", **recipe, output_dir=tmp_path, half_precision=True, precision="bfloat16", temperature_scaling=True)
+    calfuse("evaluate", checkpoint=tmp_path, split="validation", output_dir=tmp_path / "check", show_images=False)
+    measured = json.loads((tmp_path / "check" / "metrics.json").read_text())["nll"]
+    assert read_description(tmp_path / "model.pt").validation["nll"] == pytest.approx(measured, abs=1e-7)
+    assert torch.load(tmp_path / "model.pt")["network.head.3.weight"].dtype == torch.float16

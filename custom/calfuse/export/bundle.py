@@ -33,6 +33,8 @@ def write_bundle(checkpoint: Path, description: Description, folder: Path) -> No
     training = COMMANDS["train"].settings()
     recipe = {name: value for name, value in description.recipe.items() if name in training}
     header = "# The settings that this model was trained with. Lay them over train.yaml.\n"
+    if wiring := description.recipe.get("changed_wiring"):
+        header += f"# An overlay also changed these parts, and must be laid over it too: {json.dumps(wiring)}\n"
     (folder / "configs" / "train_settings.yaml").write_text(header + yaml.safe_dump(recipe, sort_keys=False))
 
 

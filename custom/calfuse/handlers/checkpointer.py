@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,17 +9,12 @@ from ignite.engine import Engine, Events
 from monai.engines import SupervisedEvaluator
 
 from calfuse import processes
-from calfuse.calibration.deferral import fit_deferral
-from calfuse.calibration.familiarity import FeatureDistance, fit_unfamiliar_threshold
-from calfuse.calibration.temperature import BOUNDS, fit_temperature
 from calfuse.errors import CalfuseError, first_line
 from calfuse.handlers.recorder import Recorder
-from calfuse.metrics.scores import tally
-from calfuse.metrics.tally import HEADLINE
+from calfuse.runs.calibrating import calibrated
 from calfuse.runs.checkpoint import save_model, write_tensors
 from calfuse.runs.description import FORMAT_VERSION
 from calfuse.runs.folder import BEST, LAST
-from calfuse.runs.model import Model
 from calfuse.runs.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -57,28 +51,9 @@ class Checkpointer:
         # The best model goes first. A crash between the two repeats this epoch, where the other order would lose it.
         if improved:
             self.best = score
-            save_model(self._calibrated(epoch), self.plan.folder / BEST, self.recipe["half_precision"])
+            validated: Any = self.evaluator.network
+            model = calibrated(validated.network, self.plan, epoch, self.recorder.logits, self.recorder.features)
+            save_model(model, self.plan.folder / BEST, self.recipe["half_precision"])
         progress = {"format_version": FORMAT_VERSION, "epoch": epoch, "best": self.best, "processes": processes.count()}
         state = {name: part.state_dict() for name, part in self.state.items()}
         write_tensors({**progress, "state": state}, self.plan.folder / LAST)
-
-    def _calibrated(self, epoch: int) -> Model:
-        logits, labels, features = self.recorder.logits.double(), self.recorder.labels, self.recorder.features
-        fitted = fit_temperature(logits, labels)
-        temperature = fitted if self.recipe["temperature_scaling"] else 1.0
-        if temperature in BOUNDS:
-            logger.warning("The temperature stopped at its bound of %g: validation cannot fix it.", temperature)
-        probabilities = (logits / temperature).softmax(1)
-        total = tally(probabilities, labels)
-        groups = torch.tensor(self.plan.part("validation").table["group"].to_numpy())
-        description = replace(
-            self.plan.description,
-            epoch=epoch,
-            temperature=temperature,
-            fitted_temperature=fitted,
-            defer_below=fit_deferral(probabilities, labels, self.recipe["target_error"]),
-            unfamiliar_above=fit_unfamiliar_threshold(features, groups),
-            validation={name: float(getattr(total, name)) for name in ("n", *HEADLINE)},
-        )
-        validated: Any = self.evaluator.network
-        return Model(validated.network, description, FeatureDistance.fit(features))

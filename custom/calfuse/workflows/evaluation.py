@@ -66,7 +66,7 @@ def evaluate(
     summary = summarise(predictions) | {"unreadable": len(slices.unreadable), "engine": evaluator.state.metrics}
     summary["model"] = model.describe().identity()
     if chosen["shift"]:
-        summary["simulated_shift"] = _under_shift(model, slices, predictions)
+        summary["simulated_shift"] = _under_shift(model, slices, predictions, chosen["precision"])
     write_summary(summary, folder)
     logger.info(", ".join(f"{name} {value:.4f}" for name, value in evaluator.state.metrics.items()))
     logger.info("\n".join(findings(predictions, summary)))
@@ -95,12 +95,12 @@ def _training_images(chosen: Chosen, model: Model, bundle_root: Path) -> Fingerp
     return None
 
 
-def _under_shift(model: Model, slices: SliceSet, predictions: Predictions) -> list[Summary]:
+def _under_shift(model: Model, slices: SliceSet, predictions: Predictions, precision: str) -> list[Summary]:
     rows = []
     for change, strength, alter in simulated_changes():
         if strength == 1:
             rows.append({"change": change, "strength": 0, **headline(predictions)})
-        scores = headline(tabulate(model, slices.table, *run_model(model, slices, alter)))
+        scores = headline(tabulate(model, slices.table, *run_model(model, slices, alter, precision)))
         logger.info("Simulated %s, strength %d: accuracy %.4f", change, strength, scores["accuracy"])
         rows.append({"change": change, "strength": strength, **scores})
     return rows

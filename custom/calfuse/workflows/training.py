@@ -14,15 +14,19 @@ from torch.utils.tensorboard import SummaryWriter
 from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
+from calfuse.classifier import run_model
 from calfuse.data import public
 from calfuse.data.slices import SliceSet, load_slices
 from calfuse.data.sources import find_labelled
 from calfuse.data.splits import assign_splits
 from calfuse.data.tables import write_table
 from calfuse.errors import CalfuseError
+from calfuse.networks.prediction import for_prediction
 from calfuse.runs import folder as run
-from calfuse.runs.checkpoint import read_description, read_tensors
+from calfuse.runs.calibrating import calibrated
+from calfuse.runs.checkpoint import load_model, read_description, read_tensors, save_model
 from calfuse.runs.description import Description, check_format
+from calfuse.runs.model import Model
 from calfuse.runs.plan import Plan
 from calfuse.settings.chosen import Chosen, plain
 from calfuse.settings.commands import COMMANDS
@@ -69,8 +73,18 @@ def train(chosen: Chosen, plan: Plan, trainer: Trainer, writer: SummaryWriter | 
         logger.info("%s in %s", f"Continuing after epoch {done}" if done else "Starting a run", plan.folder)
         if done < trainer.state.max_epochs:  # Ignite would start a finished run again from its first epoch.
             trainer.run()
+        if chosen["half_precision"] and processes.is_main():
+            _calibrate_stored_weights(plan, chosen)
     processes.gather(None)
     logger.info("Finished epoch %d. The best model is %s", trainer.state.epoch, plan.folder / run.BEST)
+
+
+def _calibrate_stored_weights(plan: Plan, chosen: Chosen) -> None:
+    """Rounding changed the weights, so their validation figures and calibration are measured again."""
+    stored = load_model(plan.folder / run.BEST)
+    unscaled = for_prediction(Model(stored.network, plan.description), chosen["device"])
+    model = calibrated(stored.network, plan, stored.describe().epoch, *run_model(unscaled, plan.part("validation")))
+    save_model(model, plan.folder / run.BEST, half_precision=True)
 
 
 def _last_state(folder: Path, epochs: int) -> dict[str, Any] | None:
