@@ -1,9 +1,10 @@
-"""Run the studies behind docs/results.md through calfuse's own commands.
+"""Train and test the runs behind docs/results.md through calfuse's own commands.
 
-A run whose table is already in --results is skipped, and an interrupted one continues. Each study ends with a report.
+A test whose table is already in --results is skipped, and an interrupted run continues.
 """
 
 import argparse
+import fnmatch
 import json
 import os
 import shlex
@@ -18,23 +19,37 @@ from hardware import describe_hardware
 from calfuse.processes import choose_device
 from calfuse.runs.checkpoint import read_description
 
+NEW_PATIENTS = "--split all --test_fraction 0.2 --split_seed 43"
+NOTE = (
+    "Most tumor slices behind this model come from one hospital group, and its no-tumor slices from other sources and "
+    "sequences. No independent site was tested."
+)
+CALIBRATED = f"{NEW_PATIENTS} --overlay calibrated.yaml --half_precision --note {shlex.quote(NOTE)}"
+
 
 @dataclass(frozen=True)
-class Study:
-    """With `held_out`, each run is tested on its own test split instead of on BT-MRI."""
+class Run:
+    """`tests` names any of `held_out`, `bt_mri` and `shift`."""
 
-    architectures: tuple[str, ...]
-    seeds: tuple[int, ...]
     settings: str
-    held_out: bool
+    tests: tuple[str, ...]
 
 
-STUDIES = {
-    "new_patients": Study(
-        ("fusion", "fusion_cnn_only", "swin_t"), (43,), "--split all --test_fraction 0.2 --split_seed 43", True
-    ),
-    "paper": Study(("fusion", "resnet50", "swin_t"), (43, 356, 433), "--split_by image", False),
-}
+def plan(epochs: int, calibrated_epochs: int) -> dict[str, Run]:
+    runs = {}
+    for architecture in ("fusion", "fusion_cnn_only", "swin_t"):
+        settings = f"{NEW_PATIENTS} --architecture {architecture} --epochs {epochs}"
+        runs[f"new_patients/{architecture}-seed43"] = Run(
+            settings, ("held_out", *["shift"] * (architecture == "fusion"))
+        )
+    runs["calibrated/fusion-seed43"] = Run(
+        f"{CALIBRATED} --epochs {calibrated_epochs}", ("held_out", "bt_mri", "shift")
+    )
+    for seed in (43, 356, 433):
+        for architecture in ("fusion", "resnet50", "swin_t"):
+            settings = f"--split_by image --architecture {architecture} --seed {seed} --epochs {epochs}"
+            runs[f"paper/{architecture}-seed{seed}"] = Run(settings, ("bt_mri",))
+    return runs
 
 
 def calfuse(*words: object) -> None:
@@ -43,27 +58,38 @@ def calfuse(*words: object) -> None:
     subprocess.run([Path(sys.executable).with_name("calfuse"), *command], check=True)
 
 
-def run(study: Study, architecture: str, seed: int, table: Path, arguments: argparse.Namespace) -> None:
-    folder, cache = arguments.work / table.parent.name / table.stem, ("--cache_dir", arguments.work / "cache")
-    recipe = f"--architecture {architecture} --seed {seed} {study.settings} --resume True"
-    recipe += f" --image_size {arguments.image_size} --epochs {arguments.epochs}"
-    calfuse("train", "--dataset_dir", arguments.brisc, *recipe.split(), "--output_dir", folder, *cache)
-    predictions = folder / "evaluation" / "predictions.csv"
-    if not predictions.exists():
-        test = ("--split", "test") if study.held_out else ("--dataset_dir", arguments.bt_mri)
-        calfuse("evaluate", "--checkpoint", folder, *test, "--output_dir", predictions.parent, *cache)
-    table.parent.mkdir(parents=True, exist_ok=True)
-    hardware = describe_hardware(choose_device("auto"))
-    about = json.loads(read_description(folder / "model.pt").to_json()) | {"hardware": hardware}
-    table.with_suffix(".json").write_text(json.dumps(about, indent=1) + "\n")
-    compact(predictions, arguments.brisc if study.held_out else arguments.bt_mri, table)
+def carry_out(name: str, run: Run, arguments: argparse.Namespace) -> None:
+    """Fill RESULTS/STUDY/ with the run's description, and RESULTS/STUDY/TEST/ with a table for each test."""
+    folder, about = arguments.work / name, arguments.results / f"{name}.json"
+    tables = {test: about.parent / test / f"{about.stem}.csv" for test in run.tests}
+    if all(table.exists() for table in tables.values()):
+        return
+    cache, precision = ("--cache_dir", arguments.work / "cache"), ("--precision", arguments.precision)
+    recipe = (*shlex.split(run.settings), "--image_size", arguments.image_size, *precision)
+    calfuse("train", "--dataset_dir", arguments.brisc, *recipe, "--output_dir", folder, "--resume", *cache)
+    description = json.loads(read_description(folder / "model.pt").to_json())
+    about.parent.mkdir(parents=True, exist_ok=True)
+    about.write_text(json.dumps(description | {"hardware": describe_hardware(choose_device("auto"))}, indent=1) + "\n")
+    options = {
+        "held_out": ("--split", "test", "--precision", "float32"),
+        "bt_mri": ("--dataset_dir", arguments.bt_mri, "--precision", "float32"),
+        "shift": ("--split", "test", "--shift", *precision),
+    }
+    for test, table in tables.items():
+        if not (folder / test / "metrics.json").exists():
+            calfuse("evaluate", "--checkpoint", folder, *options[test], "--output_dir", folder / test, *cache)
+        table.parent.mkdir(exist_ok=True)
+        rows = compact(folder / test, arguments.bt_mri if test == "bt_mri" else arguments.brisc)
+        rows.to_csv(table, index=False, float_format="%.6g")
 
 
-def compact(predictions: Path, root: Path, table: Path) -> None:
-    """Keep what the results are computed from, with paths relative to the data set."""
-    rows = pd.read_csv(predictions).drop(columns=["prediction", "confidence", "nearest", "similarity", "distance"])
+def compact(evaluation: Path, root: Path) -> pd.DataFrame:
+    """The scores under simulated shift, or else the predictions, with paths relative to the data set."""
+    if shifts := json.loads((evaluation / "metrics.json").read_bytes()).get("simulated_shift"):
+        return pd.DataFrame(shifts)
+    rows = pd.read_csv(evaluation / "predictions.csv")
     rows["path"] = [Path(os.path.relpath(path, root)).as_posix() for path in rows["path"]]
-    rows.to_csv(table, index=False, float_format="%.6g")
+    return rows.drop(columns=["prediction", "confidence", "nearest", "similarity", "distance"])
 
 
 def main() -> None:
@@ -72,19 +98,18 @@ def main() -> None:
     parser.add_argument("--bt_mri", type=Path, required=True, help="The folder that holds BT-MRI's Testing.")
     parser.add_argument("--work", type=Path, default=Path("runs/reproduce"), help="Where runs and reports go.")
     parser.add_argument("--results", type=Path, default=Path(__file__).parents[1] / "results")
-    parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
+    parser.add_argument("--only", default="*", help="A pattern of run names, such as 'paper/*-seed43'.")
     parser.add_argument("--image_size", type=int, default=112)
     parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--calibrated_epochs", type=int, default=10)
+    parser.add_argument("--precision", default="bfloat16", help="For training and the simulated shifts.")
     arguments = parser.parse_args()
-    for name in arguments.studies:
-        study, tables = STUDIES[name], []
-        for seed in study.seeds:
-            for architecture in study.architectures:
-                tables.append(arguments.results / name / f"{architecture}-seed{seed}.csv")
-                if not tables[-1].exists():
-                    run(study, architecture, seed, tables[-1], arguments)
-        if not (report := arguments.work / name / "report").exists():
-            calfuse("report", "--predictions", *tables, "--output_dir", report)
+    runs = plan(arguments.epochs, arguments.calibrated_epochs)
+    names = fnmatch.filter(runs, arguments.only)
+    if not names:
+        parser.error(f"--only matches none of {', '.join(runs)}")
+    for name in names:
+        carry_out(name, runs[name], arguments)
 
 
 if __name__ == "__main__":
