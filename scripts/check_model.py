@@ -53,7 +53,9 @@ def main() -> None:
     arguments = parser.parse_args()
     masks = arguments.brisc / "segmentation_task" / "test" / "masks"
     images = [arguments.brisc / "classification_task" / path for path in pd.read_csv(arguments.held_out)["path"]]
-    hits = peaks_in_masks(arguments.checkpoint, [path for path in images if (masks / f"{path.stem}.png").exists()], masks)
+    hits = peaks_in_masks(
+        arguments.checkpoint, [path for path in images if (masks / f"{path.stem}.png").exists()], masks
+    )
     by_class = pd.concat([hits, hits.assign(label="all")]).groupby("label")
     print(by_class.mean().assign(n=by_class.size()).round(3), end="\n\n")
     with tempfile.TemporaryDirectory() as folder:
