@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/python -m calfuse.demo
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-integration: install
 	$(BIN)/python -m pytest -m integration tests/integration

@@ -127,7 +127,8 @@ train:
     - {_target_: calfuse.handlers.SeedEpochs, seed: "@seed"}
     - {_target_: calfuse.handlers.Progress}
     - {_target_: calfuse.handlers.NetworkStatistics, network: "@kept_network"}
-    - {_target_: ValidationHandler, validator: "@validate#evaluator", interval: 1, epoch_level: true}
+    # Every epoch's checkpoint needs its validation. MONAI's check_properties fails on a plain number here.
+    - {_target_: ValidationHandler, validator: "@validate#evaluator", interval: $1, epoch_level: true}
     - {_target_: TensorBoardStatsHandler, _disabled_: "$not @is_main", summary_writer: "@writer", iteration_log: false}
     - _target_: LrScheduleHandler
       lr_scheduler: "@lr_scheduler"

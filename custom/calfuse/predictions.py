@@ -41,7 +41,7 @@ class Predictions:
     def read(cls, path: Path, class_map: Mapping[str, str] | None = None) -> "Predictions":
         """Any model's table, with a `label` column and one `p_CLASS` column for each class."""
         table = read_table(path, ["label"], [*_FIRST, *_LAST])
-        columns = [name for name in table if name[:2].lower() == "p_"]
+        columns = [name for name in table if name[:2].lower() in ("p_", "p ")]
         names = class_names([column[2:] for column in columns], class_map)
         by_class = {names[column[2:]]: column for column in columns}
         if len(by_class) < max(2, len(columns)):

@@ -107,7 +107,7 @@ def test_a_bad_cell_is_named_with_its_line(tmp_path, row, message):
 def test_a_row_can_name_one_slice_of_a_volume(tmp_path):
     write_nifti(tmp_path / "v.nii", STACK)
     files = write_series(tmp_path / "series", STACK)
-    rows = f"v.nii,x,2\nseries,x,0\nv.nii,x,1.0\n{files[2]},x,2\nv.nii,x,3\n"
+    rows = f"v.nii,x,2.000000e+00\nseries,x,0\nv.nii,x,1.0\n{files[2]},x,2\nv.nii,x,3\n"
     (tmp_path / "t.csv").write_text(f"path,label,slice\n{rows}")
     slices = load_slices(find_labelled(tmp_path / "t.csv", "all"), 64)
     np.testing.assert_array_equal(slices.pixels(range(4)), [resize(STACK[k], 64) for k in (2, 0, 1, 2)])

@@ -19,5 +19,5 @@ def test_only_a_run_of_many_hours_gets_a_warning(monkeypatch, caplog, seconds_a_
         "cpu", 3, batches, network, optimizer, lambda p, y: 0 * p + y, train_handlers=[Progress()], decollate=False
     )
     trainer.run()
-    assert ("about 5 hours" in caplog.text) == warned
+    assert ("about 4 hours" in caplog.text) == warned
     assert trainer.state.metrics["train_loss"] == 2.5

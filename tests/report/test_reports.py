@@ -44,7 +44,7 @@ def test_names_stay_text(tmp_path):
 
 
 def test_a_spreadsheets_numbers_and_spellings_are_understood(tmp_path):
-    (tmp_path / "t.csv").write_text("Label;P_No Tumor;p_glioma\nhealthy;0,75;0,25\nGlioma;10%;90%\n")
+    (tmp_path / "t.csv").write_text("Label;P No Tumor;p_glioma\nhealthy;0,75;0,25\nGlioma;10%;90%\n")
     predictions = Predictions.read(tmp_path / "t.csv")
     np.testing.assert_allclose(predictions.probabilities, [[0.25, 0.75], [0.9, 0.1]])
     assert predictions.labels.tolist() == [1, 0]

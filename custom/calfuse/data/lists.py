@@ -54,12 +54,9 @@ def _entries(row: Row, base: Path, labelled: bool, list_folder: Callable[[Path],
         raise CalfuseError("the path is empty.")
     if labelled and not row.get("label"):
         raise CalfuseError("the label is empty. Fill it in or remove the row.")
-    split, number = row.get("split", "").casefold(), row.get("slice", "")
+    split, index = row.get("split", "").casefold(), _slice_number(row.get("slice", ""))
     if split and split not in SPLITS:
         raise CalfuseError(f"split is {split!r}; expected train, validation or test.")
-    if number and not re.fullmatch(r"\d{1,9}([.,]0{1,2})?", number):
-        raise CalfuseError(f"slice is {number!r}; expected a whole number, counting from 0.")
-    index = int(re.split("[.,]", number)[0]) if number else None
     entry = Entry(locate(row["path"], base), row.get("label", ""), row.get("patient", ""), SPLITS.get(split, ""), index)
     if os.path.isdir(entry.path):
         return _folder_entries(entry, list_folder(entry.path))
@@ -67,6 +64,16 @@ def _entries(row: Row, base: Path, labelled: bool, list_folder: Callable[[Path],
         # Our own tables name a slice of a series by both its file and its number.
         return [replace(entry, slice=None)] if _is_slice_of_series(entry, list_folder(entry.path.parent)) else [entry]
     return [entry]
+
+
+def _slice_number(text: str) -> int | None:
+    """14, 14.0 or 1.4e+01. Three decimals could be thousands, so 1,000 is refused."""
+    if not text:
+        return None
+    number = text.replace(",", ".")
+    if not re.fullmatch(r"\d{1,9}(\.0{1,2})?|\d(\.\d+)?[eE]\+?0?\d", number) or not float(number).is_integer():
+        raise CalfuseError(f"slice is {text!r}; expected a whole number, counting from 0.")
+    return int(float(number))
 
 
 def _is_slice_of_series(entry: Entry, siblings: list[Entry]) -> bool:

@@ -82,7 +82,7 @@ def _shown(value: object, number_format: str | None) -> object:
 
 
 def _clean(cell: object) -> str:
-    return re.sub(f"^'(?={_FORMULA_START})", "", "" if cell is None else str(cell).strip())
+    return re.sub(f"^'(?={_FORMULA_START})", "", "" if cell is None else str(cell).strip().rstrip("\0"))
 
 
 def _column_names(cells: Sequence[str], known: Sequence[str]) -> list[str]:

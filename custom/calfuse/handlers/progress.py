@@ -47,7 +47,7 @@ class Progress:
 
     def _start(self, engine: Any) -> None:
         self.every = _GPU_STEPS_UNREAD if engine.state.device.type == "cuda" else 1
-        self.steps, self.started = 0, time.monotonic()
+        self.steps, self.warmed_up = 0, 0.0
 
     def _start_epoch(self, engine: Any) -> None:
         state = engine.state
@@ -61,17 +61,22 @@ class Progress:
         self.steps += 1
         if self.steps % self.every == 0:
             loss = self._finite(float(self.loss) / self.slices, state.epoch)
-            pace = (time.monotonic() - self.started) / self.steps
-            left = pace * (state.max_epochs * state.epoch_length - state.iteration)
-            self.bar.set_postfix_str(f"loss {loss:.3f}, {tqdm.format_interval(left)} left in all", refresh=False)
-            if self.steps == self.every and left > LONG_RUN_HOURS * 3600:
-                self.bar.clear()
-                logger.warning(
-                    "Warning: at its first steps' pace this run will take about %.0f hours. A GPU, --image_size 112 or "
-                    "fewer --epochs shortens it; --resume True continues it after a stop.",
-                    left / 3600,
-                )
+            if self.steps == self.every:  # The first steps allocate and compile, so the clock starts after them.
+                self.warmed_up = time.monotonic()
+            else:
+                self._show(loss, state.max_epochs * state.epoch_length - state.iteration)
         self.bar.update()
+
+    def _show(self, loss: float, steps_left: int) -> None:
+        left = steps_left * (time.monotonic() - self.warmed_up) / (self.steps - self.every)
+        self.bar.set_postfix_str(f"loss {loss:.3f}, {tqdm.format_interval(left)} left in all", refresh=False)
+        if self.steps == 2 * self.every and left > LONG_RUN_HOURS * 3600:
+            self.bar.clear()
+            logger.warning(
+                "Warning: at its first steps' pace this run will take about %.0f hours. A GPU, --image_size 112 or "
+                "fewer --epochs shortens it; --resume True continues it after a stop.",
+                left / 3600,
+            )
 
     def _finish_epoch(self, engine: Any) -> None:
         self.bar.close()
