@@ -4,10 +4,10 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import torch
-from matplotlib import cbook
 from PIL import Image
 
 from calfuse import Classifier
@@ -33,8 +33,7 @@ def peaks_in_masks(checkpoint: Path | None, images: list[Path], masks: Path) -> 
 def write_strangers(folder: Path) -> None:
     """Blanks, noise, and the photograph that Matplotlib ships, turned four ways."""
     random = np.random.default_rng(0)
-    with cbook.get_sample_data("grace_hopper.jpg") as file:
-        photograph = np.asarray(Image.open(file))
+    photograph = np.asarray(Image.open(Path(matplotlib.get_data_path(), "sample_data", "grace_hopper.jpg")))
     kinds = {
         "blank": [np.full((256, 256), level) for level in (0, 64, 128, 192, 255)],
         "noise": [random.integers(0, 256, (side, side)) for side in (32, 64, 128, 256, 512)],
