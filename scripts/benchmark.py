@@ -68,9 +68,13 @@ def race(job: str, folder: Path, device: torch.device, rounds: int) -> dict[str,
         pipes[name].send(go_on)
         return pipes[name].recv()
 
-    # The first round warms up, and is not counted.
-    timed = [{name: ask(name, True) for name in pipes} for _ in range(rounds + 1)][1:]
-    return {name: {"seconds": [turn[name] for turn in timed], **ask(name, False)} for name in pipes}
+    try:
+        # The first round warms up, and is not counted.
+        timed = [{name: ask(name, True) for name in pipes} for _ in range(rounds + 1)][1:]
+        return {name: {"seconds": [turn[name] for turn in timed], **ask(name, False)} for name in pipes}
+    finally:  # If one contender dies, the others would wait for ever.
+        for pipe in pipes.values():
+            pipe.close()
 
 
 def matrix_rate(device: torch.device) -> float:
@@ -92,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="Where to write the results.")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
     slices = contenders.BATCH * (32 if device.type == "cuda" else 1)

@@ -153,7 +153,8 @@ def calfuse_prediction(folder: Path, device: torch.device) -> Pass:
 
 
 def onnx_prediction(folder: Path, device: torch.device) -> Pass:
-    """Always on the CPU."""
+    """Always on the CPU. The export writes attention out, about 1 GB a slice, so slices go one at a time."""
     with warnings.catch_warnings(action="ignore"):
         save_onnx(_model(), torch.zeros(2, 3, SIZE, SIZE), folder / "model.onnx")
-    return _calfuse_pass(folder, torch.device("cpu"), onnx_function(folder / "model.onnx"))
+    network = onnx_function(folder / "model.onnx")
+    return _calfuse_pass(folder, torch.device("cpu"), lambda images: torch.cat([*map(network, images.split(1))]))
