@@ -42,9 +42,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--audit", type=int, nargs="*", default=[7000, 70000], help="Sizes to audit.")
     parser.add_argument("--train", type=int, nargs="*", default=[6000, 60000], help="Sizes to train on.")
+    parser.add_argument("--precision", default="float32", help="For training.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
-        for command, settings in (("audit", ""), ("train", TRAIN)):
+        for command, settings in (("audit", ""), ("train", f"{TRAIN} --precision {arguments.precision}")):
             for count in getattr(arguments, command):
                 data, output = write_set(Path(work), count), Path(work, f"{command}-{count}")
                 result = measure(command, "--dataset_dir", data, "--output_dir", output, *settings.split())
