@@ -108,7 +108,7 @@ train:
   # Each acts on a whole batch, on the device.
   augmentations:
     - {_target_: calfuse.data.augment.Mirror, prob: 0.5}
-    - {_target_: calfuse.data.augment.Affine, degrees: 15, scale: 0.1, shift: 0.1}
+    - {_target_: calfuse.data.augment.Affine, prob: 0.5, degrees: 15, scale: 0.1, shift: 0.1}
     - {_target_: calfuse.data.augment.Jitter, brightness: 0.2, contrast: 0.2}
   dataset:
     _target_: calfuse.data.batches.SliceDataset

@@ -33,7 +33,8 @@ def test_about_half_of_a_batch_is_mirrored():
 
 
 @pytest.mark.parametrize(
-    "affine, axis, reach", [(Affine(15, 0, 0), 0, 30 * 0.2588), (Affine(0, 0.1, 0), 1, 3), (Affine(0, 0, 0.1), 0, 10.1)]
+    "affine, axis, reach",
+    [(Affine(1, 15, 0, 0), 0, 30 * 0.2588), (Affine(1, 0, 0.1, 0), 1, 3), (Affine(1, 0, 0, 0.1), 0, 10.1)],
 )
 def test_a_dot_moves_as_far_as_the_limits_allow(affine, axis, reach):
     torch.manual_seed(0)
@@ -42,6 +43,16 @@ def test_a_dot_moves_as_far_as_the_limits_allow(affine, axis, reach):
     profile = affine(dots)[:, 0].sum(2 - axis)
     moved = profile @ torch.arange(101.0) / profile.sum(1) - (50, 80)[axis]
     assert [moved.min(), moved.max()] == pytest.approx([-reach, reach], rel=0.06)
+
+
+def test_training_sees_slices_as_sharp_as_evaluation_does():
+    torch.manual_seed(0)
+    noise = 0.25 + torch.rand(1, 1, 64, 64) / 2
+    batch = Affine(0.5, 15, 0.1, 0.1)(noise.expand(200, -1, -1, -1))
+    untouched = (batch == noise).flatten(1).all(1)
+    assert 70 < untouched.sum() < 130
+    # Bilinear resampling keeps two thirds of white noise's deviation.
+    assert batch[~untouched, :, 20:44, 20:44].std() > 0.8 * noise.std()
 
 
 def test_jitter_scales_brightness_within_its_limit():

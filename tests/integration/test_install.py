@@ -1,3 +1,4 @@
+import os
 import sysconfig
 import venv
 
@@ -29,3 +30,8 @@ def test_an_installed_copy_trains_evaluates_and_predicts_elsewhere(tmp_path, pha
     for name in ("evaluate", "predict"):
         python(command, name, *flags(checkpoint="run", dataset_dir=other_phantoms, output_dir=name), **inside)
         assert len(pd.read_csv(tmp_path / name / "predictions.csv")) == 16
+
+    offline = inside | {"env": os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}}
+    picture = next(other_phantoms.parent.rglob("*.png"))
+    python(command, "predict", *flags(dataset_dir=picture, output_dir="shipped"), **offline)
+    assert pd.read_csv(tmp_path / "shipped" / "predictions.csv").filter(regex="^p_").shape == (1, 4)

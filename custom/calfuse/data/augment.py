@@ -27,8 +27,13 @@ class Mirror:
 
 @dataclass(frozen=True)
 class Affine:
-    """Rotation, zoom and shift in one resampling. `scale` and `shift` are fractions of the slice's size."""
+    """Rotation, zoom and shift in one resampling. `scale` and `shift` are fractions of the slice's size.
 
+    A network that trains only on resampled, and so blurred, slices misreads the sharp ones that it is tested on. So
+    the resampling is bicubic, and `prob` should stay under 1.
+    """
+
+    prob: float
     degrees: float
     scale: float
     shift: float
@@ -38,7 +43,8 @@ class Affine:
         cos, sin = angle.cos() / zoom, angle.sin() / zoom
         x, y = _spread(grey, 2 * self.shift), _spread(grey, 2 * self.shift)  # The grid spans -1..1.
         theta = torch.cat([cos, -sin, x, sin, cos, y], 1).view(-1, 2, 3)
-        return F.grid_sample(grey, F.affine_grid(theta, list(grey.shape), align_corners=False), align_corners=False)
+        grid = F.affine_grid(theta, list(grey.shape), align_corners=False)
+        return _sometimes(self.prob, F.grid_sample(grey, grid, "bicubic", align_corners=False).clamp(0, 1), grey)
 
 
 @dataclass(frozen=True)
