@@ -1,4 +1,4 @@
-"""How often a model's Grad-CAM peak falls inside BRISC's tumour masks, and what its `unfamiliar` flag catches."""
+"""How often a model's Grad-CAM peak falls inside BRISC's tumor masks, and what its `unfamiliar` flag catches."""
 
 import argparse
 import tempfile

@@ -120,7 +120,7 @@ def test_a_row_can_name_one_slice_of_a_volume(tmp_path):
 def test_a_labelled_volume_is_refused_with_the_reason(tmp_path, volume):
     (tmp_path / "glioma").mkdir()
     volume(tmp_path / "glioma")
-    with pytest.raises(CalfuseError, match="most slices of a volume do not show its tumour"):
+    with pytest.raises(CalfuseError, match="most slices of a volume do not show its tumor"):
         load_slices(find_labelled(tmp_path, "all"), 64)
 
 

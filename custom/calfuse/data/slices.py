@@ -97,6 +97,6 @@ def _rows(entry: Entry, file: Decoded, start: int) -> list[tuple[object, ...]]:
 
 def _labelled_volume(path: Path) -> CalfuseError:
     return CalfuseError(
-        f"{path} is a volume with one label, but most slices of a volume do not show its tumour. "
+        f"{path} is a volume with one label, but most slices of a volume do not show its tumor. "
         "Give a table with the columns path, label and slice, one row for each slice that the label is true of."
     )

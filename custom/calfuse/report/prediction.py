@@ -52,7 +52,7 @@ def _volumes(predictions: Predictions, slices: SliceSet) -> Section | None:
 def _answers(table: pd.DataFrame, gallery: Gallery | None) -> Section:
     if gallery:
         shown = table.iloc[:: -(-len(table) // _MOST_PICTURES)]
-        text = "Grad-CAM marks the regions that raised the predicted class. It is coarse, and no tumour outline."
+        text = "Grad-CAM marks the regions that raised the predicted class. It is coarse, and no tumor outline."
         more = f" These are {len(shown)} evenly spaced rows of predictions.csv." * (len(shown) < len(table))
         return Section("Slices", text + more, cards=gallery.explained(shown, describe_answer))
     rows = [(short(image_name(row)), describe_answer(row)) for _, row in table.head(MOST_ROWS).iterrows()]
