@@ -36,7 +36,7 @@ class Run:
 
 
 def plan(epochs: int, calibrated_epochs: int) -> dict[str, Run]:
-    runs = {}
+    runs = {"defaults/fusion-seed43": Run(f"--epochs {epochs}", ("bt_mri",))}
     for architecture in ("fusion", "fusion_cnn_only", "swin_t"):
         settings = f"{NEW_PATIENTS} --architecture {architecture} --epochs {epochs}"
         runs[f"new_patients/{architecture}-seed43"] = Run(
