@@ -92,6 +92,15 @@ def test_an_existing_run_is_left_alone(recipe, unbroken, change, message):
     assert {path: path.stat().st_mtime_ns for path in unbroken.iterdir()} == before
 
 
+def test_a_run_records_only_the_wiring_that_was_changed_and_resumes_from_that_record(tmp_path, recipe, unbroken):
+    assert read_description(unbroken / "model.pt").recipe["changed_wiring"] == []
+    (tmp_path / "o.yaml").write_text("lr_scheduler#patience: 2")
+    calfuse("train", **recipe | {"epochs": 1}, output_dir=tmp_path / "run", overlay=tmp_path / "o.yaml")
+    assert read_description(tmp_path / "run" / "model.pt").recipe["changed_wiring"] == ["lr_scheduler#patience"]
+    assert "after epoch 1" in calfuse("train", overlay=tmp_path / "run" / "config.yaml", resume=True, epochs=2)
+    assert torch.load(tmp_path / "run" / "last.pt")["state"]["lr_scheduler"]["patience"] == 2
+
+
 def test_resume_refuses_changed_wiring_and_a_folder_in_use(tmp_path, recipe, unbroken):
     (tmp_path / "o.yaml").write_text("lr_scheduler#patience: 2")
     again = recipe | {"output_dir": unbroken, "resume": True}

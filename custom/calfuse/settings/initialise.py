@@ -30,7 +30,7 @@ def initialise(command: str) -> None:
     workflow = _calling_workflow()
     parser = workflow.parser
     accepted = accepted_settings(command)
-    shipped = yaml.safe_load(COMMANDS[command].config.read_bytes())
+    shipped = _shipped_config(command)
     extra = {key: value for key, value in parser.get().items() if key not in (*accepted, *_MONAIS_OWN)}
     for key, value in extra.items():
         # A user's own entry is either something to run or referred to; a mistyped setting is neither.
@@ -57,6 +57,13 @@ def initialise(command: str) -> None:
     if parser.get("bundle_root") == ".":
         parser["bundle_root"] = workflow.config_root_path.absolute().parent
     parser.parse()
+
+
+def _shipped_config(command: str) -> dict[str, Any]:
+    """As MONAI holds it once parsed, with `@a#b` rewritten to `@a::b`."""
+    parser = ConfigParser(yaml.safe_load(COMMANDS[command].config.read_bytes()))
+    parser.resolve_macro_and_relative_ids()
+    return parser.get()
 
 
 def _calling_workflow() -> ConfigWorkflow:
