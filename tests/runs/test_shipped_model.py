@@ -1,0 +1,51 @@
+import hashlib
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from calfuse import Classifier
+from calfuse.data.public import public_patient
+from calfuse.runs.checkpoint import read_description
+from commands import ROOT, calfuse
+
+MODELS = ROOT / "bundle" / "models"
+COLUMNS = ["p_glioma", "p_meningioma", "p_no_tumor", "p_pituitary"]
+
+
+@pytest.fixture(scope="module")
+def held_out():
+    return pd.read_csv(MODELS / "test_set.csv", keep_default_na=False)
+
+
+@pytest.fixture(scope="module")
+def published():
+    return pd.read_csv(ROOT / "results" / "calibrated" / "held_out" / "fusion-seed43.csv")
+
+
+def test_it_is_the_default_and_flags_noise(tmp_path):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (200, 200), np.uint8)).save(tmp_path / "noise.png")
+    calfuse("predict", dataset_dir=tmp_path / "noise.png", output_dir=tmp_path / "out")
+    table = pd.read_csv(tmp_path / "out" / "predictions.csv")
+    assert list(table.filter(regex="^p_")) == COLUMNS and table["unfamiliar"].tolist() == [True]
+    assert (MODELS / "model.pt").stat().st_size < 50e6
+
+
+def test_the_published_results_are_of_its_held_out_slices(held_out, published):
+    assert held_out["label"].value_counts().to_dict() == read_description(MODELS / "model.pt").counts["test"]
+    assert published["path"].tolist() == held_out["path"].tolist()
+
+
+def test_the_stored_weights_give_the_published_probabilities(real_data, published):
+    rows = pd.concat([published.nsmallest(8, "p_no_tumor"), published[published["defer"]].head(16)]).drop_duplicates()
+    table = Classifier.load().predict([real_data / "brisc2025" / "classification_task" / path for path in rows["path"]])
+    np.testing.assert_allclose(table[COLUMNS], rows[COLUMNS], atol=1e-4)
+
+
+def test_no_held_out_patient_has_a_slice_elsewhere(real_data, held_out):
+    root, tested = real_data / "brisc2025" / "classification_task", set(held_out["path"])
+    rest = [path for path in root.rglob("*.jpg") if path.relative_to(root).as_posix() not in tested]
+    seen = {public_patient(hashlib.sha256(path.read_bytes()).hexdigest()) for path in rest} - {""}
+    assert len(rest) == 6000 - len(held_out) and len(seen) > 100
+    assert held_out["patient"].nunique() > 20 and not seen & set(held_out["patient"])
