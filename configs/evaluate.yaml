@@ -1,6 +1,6 @@
 # Score a checkpoint on a labelled set, and audit that set against the model's training data.
 
-# A model.pt, or its run folder.
+# A model.pt, or its run folder. Unset: the model that came with this bundle.
 checkpoint: null
 # Class folders, the root of a download, a CSV or xlsx table, or a JSON list. Unset: BT-MRI, from Kaggle.
 dataset_dir: null

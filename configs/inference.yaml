@@ -1,6 +1,6 @@
 # Classify slices and volumes that have no labels.
 
-# A model.pt, or its run folder. Unset: a packaged bundle's own model.
+# A model.pt, or its run folder. Unset: the model that came with this bundle.
 checkpoint: null
 # One file, a folder, or a table with a path column.
 dataset_dir: null

@@ -1,6 +1,6 @@
 # Turn a checkpoint into a bundle folder and zip in the model zoo's shape.
 
-# A model.pt, or its run folder.
+# A model.pt, or its run folder. Unset: the model that came with this bundle.
 checkpoint: null
 # The metrics.json of an evaluation of this checkpoint, for the model card.
 metrics: null

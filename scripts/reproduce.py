@@ -1,6 +1,6 @@
 """Train and test the runs behind docs/results.md through calfuse's own commands.
 
-A test whose table is already in --results is skipped, and an interrupted run continues.
+A run whose tables are already in --results is skipped, and an interrupted run continues.
 """
 
 import argparse
@@ -63,6 +63,9 @@ def carry_out(name: str, run: Run, arguments: argparse.Namespace) -> None:
     folder, about = arguments.work / name, arguments.results / f"{name}.json"
     tables = {test: about.parent / test / f"{about.stem}.csv" for test in run.tests}
     if all(table.exists() for table in tables.values()):
+        return
+    if any(table.exists() for table in tables.values()) and not folder.exists():
+        print(f"Skipping {name}: its results are of other weights than a new run's. Give --results a new folder.")
         return
     cache, precision = ("--cache_dir", arguments.work / "cache"), ("--precision", arguments.precision)
     recipe = (*shlex.split(run.settings), "--image_size", arguments.image_size, *precision)
