@@ -56,17 +56,21 @@ def _search(thumbnails: np.ndarray, reference: np.ndarray | None, best: int) -> 
     """Compare all pairs at 16 x 16, in blocks; then each image's `best` few, and all that score highly, in full."""
     others = thumbnails if reference is None else reference
     coarse = torch.cat([_coarse(detail(others[rows])) for rows in _blocks(len(others))]).flatten(1)
+    # Reused, because a process that keeps freed memory would grow by a block's worth for every block.
+    floats, chosen = torch.empty(2, _BLOCK, len(others)), torch.empty(_BLOCK, len(others), dtype=torch.bool)
     found = []
     for rows in _blocks(len(thumbnails)):
         fine = detail(thumbnails[rows])
-        scores = torch.full((len(rows), len(others)), -1.0)
+        scores, product = floats[0, : len(rows)].fill_(-1), floats[1, : len(rows)]
         for turned in orientations(_coarse(fine)).flatten(2).unbind(1):
-            torch.maximum(scores, turned @ coarse.T, out=scores)
+            torch.maximum(scores, torch.matmul(turned, coarse.T, out=product), out=scores)
         if reference is None:
             scores[range(len(rows)), rows] = -2
-        shortlist = scores >= COPY
+        shortlist = torch.ge(scores, COPY, out=chosen[: len(rows)])
         shortlist.scatter_(1, scores.topk(min(best, len(others))).indices, True)
-        image, other = (shortlist & (scores > -2)).nonzero().T.numpy()
+        if reference is None:
+            shortlist[range(len(rows)), rows] = False
+        image, other = shortlist.nonzero().T.numpy()
         turns = orientations(fine)
         for part in _blocks(len(image)):
             exact = _best_turn(turns[image[part]], others[other[part]])
