@@ -3,111 +3,118 @@
 import argparse
 import json
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 
 import pandas as pd
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from result_figures import overlap_figure, shift_figure
 
 from calfuse.predictions import Predictions
-from calfuse.report.comparison import Models, write_comparison
-from calfuse.report.summary import Summary, summarise
+from calfuse.report.comparison import write_comparison
+from calfuse.report.summary import Summary, headline, summarise
 from calfuse.report.wording import LINK_NAMES, NAMES, show, span
 
 ROOT = Path(__file__).parents[1]
+PAPER = {"Runs": "3", "Accuracy": "99.20%", "ECE": "0.0041", "Brier per class": "0.0028", "NLL": "0.0277"}
+TARGETS = {"Accuracy": "97% or more", "ECE": "0.015 or less", "NLL": "0.10 or less"}
 RECIPES = {"new_patients": "Paper's recipe", "calibrated": "Calibrated recipe"}
-SHIPPED = "fusion-seed43.csv"
+
+
+@dataclass(frozen=True)
+class Run:
+    predictions: Predictions
+    summary: Summary
+    description: Summary
+
+
+def read_runs(folder: Path, architecture: str) -> list[Run]:
+    """One architecture's runs in RESULTS/STUDY/TEST/, by seed."""
+    runs = []
+    for path in folder.glob(f"{architecture}-seed*.csv"):
+        predictions, description = Predictions.read(path), folder.parent / f"{path.stem}.json"
+        runs.append(Run(predictions, summarise(predictions), json.loads(description.read_bytes())))
+    return sorted(runs, key=lambda run: run.description["recipe"]["seed"])
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
+    lines = [f"| {' | '.join(map(str, row))} |".replace("|  |", "| |") for row in (header, *rows)]
     print(lines[0], "|---" * len(header) + "|", *lines[1:], sep="\n", end="\n\n")
 
 
-def read_models(folder: Path, prefix: str = "") -> Models:
-    models = defaultdict(list)
-    for path in sorted(folder.glob("*.csv")):
-        models[f"{prefix}`{path.stem.partition('-seed')[0]}`"].append(Predictions.read(path))
-    return models
+def column(runs: Sequence[Run], means: pd.Series) -> dict[str, str]:
+    """One model's cells, from its runs and its row of a comparison's summary.csv."""
+
+    def score(metric: str) -> str:
+        text = show(metric, means[f"{metric}_mean"])
+        if len(runs) == 1:
+            return f"{text} ({span(metric, runs[0].summary['intervals'][metric])})"
+        ends = [means[end] for end in (f"{metric}_low", f"{metric}_high") if end in means]
+        return f"{text} ± {show(metric, means[f'{metric}_std'])}" + (f" ({span(metric, ends)})" if ends else "")
+
+    familiar = [run.predictions.where(~run.predictions.table["unfamiliar"]) for run in runs]
+    return {
+        "Runs": str(len(runs)),
+        "Epoch chosen": ", ".join(str(run.description["epoch"]) for run in runs),
+        "Validation accuracy": show("share", mean(run.description["validation"]["accuracy"] for run in runs)),
+        **{NAMES[metric]: score(metric) for metric in ("accuracy", "f1", "ece")},
+        "ECE's noise floor": show("ece", means["ece_noise_floor"]),
+        **{NAMES[metric]: score(metric) for metric in ("brier", "brier_per_class", "nll")},
+        "Flagged `unfamiliar`": show("share", mean(run.summary["unfamiliar"] / run.summary["n"] for run in runs)),
+        "NLL of the rest": show("nll", mean(headline(part)["nll"] for part in familiar)),
+        "Kept at 1% error": show("share", mean(run.summary["coverage_at_1_percent_risk"] for run in runs)),
+    }
 
 
-def print_comparison(models: Models) -> None:
+def print_comparison(models: dict[str, list[Run]], quoted: dict[str, dict[str, str]]) -> None:
+    """Each model's scores beside any quoted ones, then the first model's difference from each of the others."""
+    models = {name: runs for name, runs in models.items() if runs}
     with tempfile.TemporaryDirectory() as work:
-        write_comparison(Path(work), models, "")
-        summary, differences = (pd.read_csv(Path(work, f"{name}.csv")) for name in ("summary", "differences"))
-        runs = json.loads(Path(work, "metrics.json").read_bytes())
+        write_comparison(Path(work), {name: [run.predictions for run in runs] for name, runs in models.items()}, "")
+        means = pd.read_csv(Path(work, "summary.csv"), index_col="architecture")
+        differences = pd.read_csv(Path(work, "differences.csv"))
+    columns = {name: column(runs, means.loc[name]) for name, runs in models.items()} | quoted
+    first = next(iter(models))
+    print_table(["", *columns], ([row, *(cells.get(row, "") for cells in columns.values())] for row in columns[first]))
+    rows = [
+        [other, *(f"{show(d.metric, d.difference)} ({span(d.metric, (d.low, d.high))})" for d in part.itertuples())]
+        for other, part in differences[differences["first"] == first].groupby("second", sort=False)
+    ]
+    if rows:
+        print_table([f"{first} minus", "Accuracy", "Brier", "NLL"], rows)
 
-    def cell(row: pd.Series, metric: str) -> str:
-        text = show(metric, row[f"{metric}_mean"])
-        if row["runs"] == 1:
-            return f"{text} ({span(metric, runs[row['architecture']][0]['intervals'][metric])})"
-        interval = f" ({span(metric, (row[f'{metric}_low'], row[f'{metric}_high']))})" if f"{metric}_low" in row else ""
-        return f"{text} ± {show(metric, row[f'{metric}_std'])}{interval}"
 
-    rows = [["Runs", *summary["runs"]]]
-    for metric in ("accuracy", "f1", "ece", "brier", "brier_per_class", "nll"):
-        rows.append([NAMES[metric], *(cell(row, metric) for _, row in summary.iterrows())])
-    rows.insert(4, ["ECE's noise floor", *(show("ece", floor) for floor in summary["ece_noise_floor"])])
-    kept = (pd.Series([run["coverage_at_1_percent_risk"] for run in each]).mean() for each in runs.values())
-    print_table(["", *summary["architecture"]], [*rows, ["Kept at 1% error", *(show("share", k) for k in kept)]])
-    if differences.empty:
-        return
+def print_links(runs: Sequence[Run]) -> None:
+    """Accuracy by link and class, over runs that share their links."""
+    table = pd.concat(run.predictions.table for run in runs)
+    classes = runs[0].predictions.classes
+
+    def cell(rows: pd.DataFrame) -> str:
+        accuracy = show("accuracy", (rows["label"] == rows["prediction"]).mean())
+        return f"{accuracy} of {len(rows) // len(runs)}" if len(rows) else "–"
+
+    parts = {LINK_NAMES[link]: table[table["link"] == link] for link in runs[0].summary["by_link"]}
     print_table(
-        ["Paired difference", "Accuracy", "Brier", "NLL"],
-        (
-            [" minus ".join(pair)]
-            + [f"{show(d.metric, d.difference)} ({span(d.metric, (d.low, d.high))})" for d in part.itertuples()]
-            for pair, part in differences.groupby(["first", "second"], sort=False)
-        ),
+        ["Accuracy by link", *classes, "All"],
+        ([link, *(cell(part[part["label"] == c]) for c in classes), cell(part)] for link, part in parts.items()),
     )
-
-
-def print_links(summary: Summary) -> None:
-    def cell(scores: Summary | None) -> str:
-        return f"{show('accuracy', scores['accuracy'])} of {scores['n']}" if scores else "–"
-
-    rows = (
-        [LINK_NAMES[link], *(cell(scores["by_class"].get(name)) for name in summary["classes"]), cell(scores)]
-        for link, scores in summary["by_link"].items()
-    )
-    print_table(["Accuracy by link", *summary["classes"], "All"], rows)
 
 
 def print_deferral(summary: Summary) -> None:
     parts = summary["deferral"]["by_class"] | {"All": summary["deferral"]}
     titles = {"coverage": "Slices kept", "risk": "Errors among them"}
     print_table(["", *parts], ([titles[key], *(show("share", part[key]) for part in parts.values())] for key in titles))
-    print(f"Unfamiliar: {summary['unfamiliar']} of {summary['n']}. Groups: {summary['groups']}.", end="\n\n")
 
 
-def shift_figure(tables: dict[str, pd.DataFrame]) -> Figure:
-    changes = next(iter(tables.values()))["change"].unique()
-    figure = Figure((10, 5.6), layout="constrained")
-    grid = figure.subplots(3, len(changes), sharex=True, sharey="row")
-    for panels, metric in zip(grid, ("accuracy", "ece", "nll"), strict=True):
-        panels[0].set_ylabel(NAMES[metric])
-        for axes, change in zip(panels, changes, strict=True):
-            for name, table in tables.items():
-                axes.plot("strength", metric, "o-", data=table[table["change"] == change], label=name)
-            axes.set(title=change if metric == "accuracy" else "", xticks=range(4))
-    grid[0, 0].yaxis.set_major_formatter(PercentFormatter(1, 0))
-    figure.supxlabel("Strength of the simulated change", fontsize="medium")
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
-    return figure
-
-
-def overlap_figure(predictions: Predictions) -> Figure:
-    counts = pd.crosstab(predictions.table["label"], predictions.table["link"])
-    colours = {"copy": "#b2432f", "same_patient": "#e39b4b", "similar": "#f0d9a8", "none": "#1f5f99"}
-    figure = Figure((8, 2.8), layout="constrained")
-    axes = figure.subplots()
-    counts[list(colours)].rename(columns=LINK_NAMES).plot.barh(stacked=True, color=[*colours.values()], ax=axes)
-    axes.set(xlabel="Slices", ylabel="", title="The paper's test set, by link to the training data")
-    axes.invert_yaxis()
-    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    return figure
+def print_strongest_shifts(tables: dict[str, pd.DataFrame]) -> None:
+    cells = {
+        f"{NAMES[metric]}, {name.lower()}": [show(metric, value) for value in table[table["strength"] == 3][metric]]
+        for metric in ("accuracy", "ece")
+        for name, table in tables.items()
+    }
+    changes = [change[0].upper() + change[1:] for change in next(iter(tables.values()))["change"].unique()]
+    print_table(["At strength 3", *cells], zip(changes, *cells.values(), strict=True))
 
 
 def main() -> None:
@@ -115,26 +122,30 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=ROOT / "results")
     parser.add_argument("--figures", type=Path, default=ROOT / "docs" / "figures")
     arguments = parser.parse_args()
-    results, calibrated = arguments.results, arguments.results / "calibrated"
+    results = arguments.results
     arguments.figures.mkdir(exist_ok=True)
-    print("## BRISC train to BT-MRI Testing\n")
-    defaults = read_models(results / "defaults" / "bt_mri", "Default ")
-    print_comparison({**read_models(results / "paper" / "bt_mri"), **defaults})
-    (first,) = defaults["Default `fusion`"]
-    print_links(summarise(first))
-    overlap_figure(first).savefig(arguments.figures / "overlap.png", dpi=110)
+
+    print("## The paper's protocol\n")
+    paper = {f"`{name}`": read_runs(results / "paper/bt_mri", name) for name in ("fusion", "resnet50", "swin_t")}
+    defaults = read_runs(results / "defaults/bt_mri", "fusion")
+    print_comparison(paper | {"`fusion`, split by patient": defaults}, {"The paper's fusion": PAPER})
+    print_links(paper["`fusion`"] or defaults)
+    overlap_figure(defaults[0].predictions).savefig(arguments.figures / "overlap.png", dpi=110)
+
     print("## New patients\n")
-    print_comparison(
-        {**read_models(calibrated / "held_out", "Calibrated "), **read_models(results / "new_patients" / "held_out")}
-    )
+    folder, shipped = results / "new_patients/held_out", read_runs(results / "calibrated/held_out", "fusion")
+    models = {f"`{name}`": read_runs(folder, name) for name in ("fusion", "fusion_cnn_only", "swin_t")}
+    print_comparison(models | {"Shipped model": shipped}, {"Its target": TARGETS})
+    paths = {name: results / study / "shift/fusion-seed43.csv" for study, name in RECIPES.items()}
+    if shifts := {name: pd.read_csv(path) for name, path in paths.items() if path.exists()}:
+        print_strongest_shifts(shifts)
+        shift_figure(shifts).savefig(arguments.figures / "shift.png", dpi=110)
+
     print("## The shipped model\n")
-    print_deferral(summarise(Predictions.read(calibrated / "held_out" / SHIPPED)))
-    bt_mri = read_models(calibrated / "bt_mri")
-    print_comparison(bt_mri)
-    print_links(summarise(bt_mri["`fusion`"][0]))
-    shifts = {name: results / study / "shift" / SHIPPED for study, name in RECIPES.items()}
-    if tables := {name: pd.read_csv(path) for name, path in shifts.items() if path.exists()}:
-        shift_figure(tables).savefig(arguments.figures / "shift.png", dpi=110)
+    print_deferral(shipped[0].summary)
+    bt_mri = read_runs(results / "calibrated/bt_mri", "fusion")
+    print_comparison({"On BT-MRI Testing": bt_mri}, {})
+    print_links(bt_mri)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,15 @@
+import subprocess
+import sys
+
+from commands import ROOT
+
+
+def test_the_results_page_holds_the_tables_that_the_stored_predictions_give(tmp_path):
+    command = [sys.executable, ROOT / "scripts" / "results.py", "--figures", tmp_path]
+    printed = subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stdout
+    tables = [block for block in printed.split("\n\n") if block.startswith("|")]
+    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8").split("\n\n")
+
+    assert tables
+    assert [table for table in tables if table not in page] == []
+    assert {path.name for path in tmp_path.iterdir()} == {path.name for path in (ROOT / "docs" / "figures").iterdir()}
