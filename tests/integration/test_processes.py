@@ -11,6 +11,8 @@ import torch
 from calfuse.runs.checkpoint import read_description
 from commands import TINY, bundle_run, calfuse, python
 
+pytestmark = pytest.mark.integration
+
 
 def torchrun(arguments, **options):
     with socket.create_server(("127.0.0.1", 0)) as server:
