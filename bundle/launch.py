@@ -12,11 +12,13 @@ import sys
 import sysconfig
 import tempfile
 import venv
+from functools import partial
 from pathlib import Path
 
 from calfuse.errors import CalfuseError
 from calfuse.export.bundle import BUNDLE_NAME, write_bundle
 from calfuse.runs.checkpoint import find_checkpoint, load_model
+from calfuse.settings.rules import convert
 
 HERE = Path(__file__).resolve().parent
 PACKAGES = Path(sysconfig.get_path("purelib"))
@@ -35,13 +37,17 @@ def environment(app: str) -> Path:
     wanted = "\n".join([requirements.read_text(), *BARE[app], str(PACKAGES)])
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Setting up {folder}", flush=True)
-        venv.create(folder, clear=True, symlinks=True, with_pip=True)
-        install = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
+        venv.create(folder, clear=True, symlinks=os.name != "nt", with_pip=True)
+        install = [str(_python_of(folder)), "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
         subprocess.run([*install, "--no-deps", *BARE[app]], check=True)
         (_packages_of(folder) / "zz_calfuse.pth").write_text(f"import site; site.addsitedir({str(PACKAGES)!r})\n")
         subprocess.run([*install, "-r", str(requirements)], check=True)
         stamp.write_text(wanted)
     return folder
+
+
+def _python_of(folder: Path) -> Path:
+    return folder / Path(sys.executable).relative_to(sys.prefix)
 
 
 def _packages_of(folder: Path) -> Path:
@@ -52,34 +58,37 @@ def label(arguments: argparse.Namespace) -> int:
     source = arguments.checkpoint
     packaged = source and (source / "configs" / "inference.json").is_file()
     checkpoint = source / "models" / "model.pt" if packaged else find_checkpoint(source)
-    description = load_model(checkpoint).describe()
+    description = load_model(checkpoint, trust_code=arguments.trust_code).describe()
     folder = environment("label")
     with tempfile.TemporaryDirectory() as work:
         app, studies = Path(work, "app"), arguments.studies or Path(work, "studies")
         stock = folder / "monailabel" / "sample-apps" / "monaibundle"
         shutil.copytree(stock if arguments.stock else HERE / "label", app)
-        if packaged:
+        if packaged and not arguments.trust_code:
             shutil.copytree(source, app / "model" / BUNDLE_NAME)
         else:
-            write_bundle(checkpoint, description, app / "model" / BUNDLE_NAME)
+            write_bundle(checkpoint, description, app / "model" / BUNDLE_NAME, arguments.trust_code)
         # Label's defaults would listen on every interface and contact the model zoo.
         options = {"models": BUNDLE_NAME, "zoo_source": "ngc", "sam2": "false", "skip_trainers": "true"}
         command = ["-m", "monailabel.main", "start_server", "--app", app, "--studies", studies]
         command += ["--host", "127.0.0.1", "--port", str(arguments.port)]
         command += [word for option in options.items() for word in ("--conf", *option)]
-        return subprocess.call([folder / "bin" / "python", *map(str, command)])
+        return subprocess.call([_python_of(folder), *map(str, command)])
 
 
 def deploy(arguments: argparse.Namespace) -> int:
     checkpoint = find_checkpoint(arguments.checkpoint)
-    load_model(checkpoint)  # A bad checkpoint gets its one line here, not a traceback from inside Holoscan.
+    load_model(
+        checkpoint, trust_code=arguments.trust_code
+    )  # A bad checkpoint gets its one line here, not a traceback from inside Holoscan.
     if not arguments.input.is_dir():
         raise CalfuseError(f"{arguments.input} is not a folder. Name the folder of a DICOM study.")
-    python = environment("deploy") / "bin" / "python"
+    python = _python_of(environment("deploy"))
     libraries = [str(PACKAGES / "nvidia" / "cu13" / "lib"), os.environ.get("LD_LIBRARY_PATH")]
     variables = {
         "HOLOSCAN_LOG_LEVEL": "ERROR",
         **os.environ,
+        "CALFUSE_TRUST_CODE": str(int(arguments.trust_code)),
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
     }
     options = ["--input", arguments.input, "--output", arguments.output, "--model", checkpoint]
@@ -100,6 +109,11 @@ def main() -> int | str:
     app.add_argument("--input", type=Path, required=True, help="The study's folder.")
     app.add_argument("--output", type=Path, required=True, help="Where the reports go.")
     app.set_defaults(run=deploy)
+    for each in (server, app):
+        about = "Allow the checkpoint to run a network or transform from outside calfuse, MONAI and timm."
+        each.add_argument(
+            "--trust_code", nargs="?", const=True, type=partial(convert, "trust_code"), default=False, help=about
+        )
     arguments = parser.parse_args()
     try:
         return arguments.run(arguments)

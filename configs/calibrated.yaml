@@ -13,16 +13,16 @@ lr_scheduler:
   optimizer: "@optimizer"
   steps: $@epochs * len(@train#dataloader)
   warmup: 0.05
-train#handlers#5: {_target_: LrScheduleHandler, lr_scheduler: "@lr_scheduler", print_lr: false, epoch_level: false}
+handlers#schedule: {_target_: LrScheduleHandler, lr_scheduler: "@lr_scheduler", print_lr: false, epoch_level: false}
 
 # What is validated and saved is a moving average of about the last 100 steps' weights.
 averaging: {_target_: ignite.handlers.EMAHandler, model: "@network", momentum: 0.01, handle_buffers: update}
 kept_network: $@averaging.ema_model
 +train#handlers: ["@averaging"]
-train#handlers#6#state#kept_network: "@kept_network"
+handlers#checkpoints#state#kept_network: "@kept_network"
 
 +train#augmentations:
-  - {_target_: calfuse.data.augment.BiasField, prob: 0.3, strength: 0.3}
-  - {_target_: calfuse.data.augment.Gamma, prob: 0.3, limit: 1.5}
-  - {_target_: calfuse.data.augment.Blur, prob: 0.2, width: 0.01}
-  - {_target_: calfuse.data.augment.RicianNoise, prob: 0.2, deviation: 0.05}
+  - {_target_: calfuse.transforms.augment.BiasField, prob: 0.3, strength: 0.3}
+  - {_target_: calfuse.transforms.augment.Gamma, prob: 0.3, limit: 1.5}
+  - {_target_: calfuse.transforms.augment.Blur, prob: 0.2, width: 0.01}
+  - {_target_: calfuse.transforms.augment.RicianNoise, prob: 0.2, deviation: 0.05}

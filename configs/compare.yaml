@@ -6,7 +6,7 @@ dataset_dir: null
 test_dir: null
 # Which part of test_dir to use, if it has splits; auto means test.
 test_split: auto
-# Any of fusion, resnet50, swin_t and fusion_cnn_only, separated by commas.
+# Any that train's architecture takes, separated by commas.
 architectures: [fusion, resnet50, swin_t]
 # One run of each architecture for each of these.
 seeds: [43, 356, 433]
@@ -18,7 +18,7 @@ output_dir: null
 shift: false
 # false leaves every patient's image out of the reports.
 show_images: true
-# auto, cpu, cuda or cuda:N.
+# auto, cpu, cuda, cuda:N, or mps for Apple's GPUs.
 device: auto
 
 # Wiring

@@ -2,6 +2,8 @@
 
 # A model.pt, or its run folder. Unset: the model that came with this bundle.
 checkpoint: null
+# Allow a checkpoint to run a network or transform from outside calfuse, MONAI and timm.
+trust_code: false
 # Class folders, the root of a download, a CSV or xlsx table, or a JSON list. Unset: BT-MRI, from Kaggle.
 dataset_dir: null
 # Which part of a set that has splits to use; auto means test. With no dataset_dir, test is the run's own test split.
@@ -18,10 +20,10 @@ shift: false
 show_images: true
 # Slices in each step.
 batch_size: 16
-# auto, cpu, cuda or cuda:N.
+# auto, cpu, cuda, cuda:N, or mps for Apple's GPUs.
 device: auto
-# float32, bfloat16, or auto for bfloat16 on a GPU that has it and float32 elsewhere.
-precision: auto
+# float32 is what the calibration was fitted in; bfloat16, or auto for that on a GPU that has it, differs slightly.
+precision: float32
 # A folder that keeps decoded slices for later runs. Unset: a temporary file.
 cache_dir: null
 
@@ -44,19 +46,23 @@ run: "@evaluation"
 finalize:
   - _target_: calfuse.processes.finish
 
-network_def: {_target_: calfuse.runs.load_model, checkpoint: "@checkpoint", bundle_root: "@bundle_root"}
-network: {_target_: calfuse.networks.prediction.for_prediction, network: "@network_def", device: "@device"}
+network_def:
+  _target_: calfuse.runs.load_model
+  checkpoint: "@checkpoint"
+  bundle_root: "@bundle_root"
+  trust_code: "@trust_code"
+network: {_target_: calfuse.networks.folding.for_prediction, network: "@network_def", device: "@device"}
 slices:
   _target_: calfuse.workflows.evaluation.read_test_set
   chosen: "@chosen"
   model: "@network"
   bundle_root: "@bundle_root"
-dataset: {_target_: calfuse.data.batches.SliceDataset, slices: "@slices", classes: $@network.describe().classes}
+dataset: {_target_: calfuse.datasets.batches.SliceDataset, slices: "@slices", classes: $@network.describe().classes}
 dataloader:
   _target_: torch.utils.data.DataLoader
   dataset: "@dataset"
-  batch_sampler: {_target_: calfuse.data.batches.batch_share, dataset: "@dataset", batch_size: "@batch_size"}
-  collate_fn: {_target_: calfuse.data.batches.collate, _mode_: callable}
+  batch_sampler: {_target_: calfuse.datasets.batches.batch_share, dataset: "@dataset", batch_size: "@batch_size"}
+  collate_fn: {_target_: calfuse.datasets.batches.collate, _mode_: callable}
   pin_memory: $@device.type == 'cuda'
 inferer: {_target_: calfuse.handlers.FeatureInferer, precision: "@precision"}
 recorder: {_target_: calfuse.handlers.Recorder}
@@ -72,7 +78,7 @@ evaluator:
   _target_: SupervisedEvaluator
   device: "@device"
   val_data_loader: "@dataloader"
-  prepare_batch: {_target_: calfuse.data.batches.PrepareSlices}
+  prepare_batch: {_target_: calfuse.datasets.batches.PrepareSlices}
   network: "@network"
   inferer: "@inferer"
   key_val_metric: "@key_metric"

@@ -2,6 +2,8 @@
 
 # A model.pt, or its run folder. Unset: the model that came with this bundle.
 checkpoint: null
+# Allow a checkpoint to run a network or transform from outside calfuse, MONAI and timm.
+trust_code: false
 # One file, a folder, or a table with a path column.
 dataset_dir: null
 # Where the results go. Unset: a new folder under runs/.
@@ -10,7 +12,7 @@ output_dir: null
 show_images: true
 # Slices in each step.
 batch_size: 16
-# auto, cpu, cuda or cuda:N.
+# auto, cpu, cuda, cuda:N, or mps for Apple's GPUs.
 device: auto
 # float32 gives the same probabilities everywhere; bfloat16 is faster on a GPU and differs slightly.
 precision: float32
@@ -29,19 +31,32 @@ inference:
     slices: "@slices"
     evaluator: "@evaluator"
     recorder: "@recorder"
+    postprocessing: "@postprocessing"
 run: "@inference"
 finalize:
   - _target_: calfuse.processes.finish
 
-network_def: {_target_: calfuse.runs.load_model, checkpoint: "@checkpoint", bundle_root: "@bundle_root"}
-network: {_target_: calfuse.networks.prediction.for_prediction, network: "@network_def", device: "@device"}
-slices: {_target_: calfuse.workflows.prediction.read_inputs, chosen: "@chosen", model: "@network"}
-dataset: {_target_: calfuse.data.batches.SliceDataset, slices: "@slices", classes: []}
+network_def:
+  _target_: calfuse.runs.load_model
+  checkpoint: "@checkpoint"
+  bundle_root: "@bundle_root"
+  trust_code: "@trust_code"
+network: {_target_: calfuse.networks.folding.for_prediction, network: "@network_def", device: "@device"}
+slices:
+  _target_: calfuse.workflows.prediction.read_inputs
+  chosen: "@chosen"
+  model: "@network"
+  preprocessing: "@preprocessing"
+dataset:
+  _target_: calfuse.datasets.batches.SliceDataset
+  slices: "@slices"
+  classes: []
+  transform: {_target_: calfuse.workflows.prediction.uncached, preprocessing: "@preprocessing", model: "@network"}
 dataloader:
   _target_: torch.utils.data.DataLoader
   dataset: "@dataset"
-  batch_sampler: {_target_: calfuse.data.batches.batch_share, dataset: "@dataset", batch_size: "@batch_size"}
-  collate_fn: {_target_: calfuse.data.batches.collate, _mode_: callable}
+  batch_sampler: {_target_: calfuse.datasets.batches.batch_share, dataset: "@dataset", batch_size: "@batch_size"}
+  collate_fn: {_target_: calfuse.datasets.batches.collate, _mode_: callable}
   pin_memory: $@device.type == 'cuda'
 inferer: {_target_: calfuse.handlers.FeatureInferer, precision: "@precision"}
 recorder: {_target_: calfuse.handlers.Recorder}
@@ -50,18 +65,18 @@ evaluator:
   _target_: SupervisedEvaluator
   device: "@device"
   val_data_loader: "@dataloader"
-  prepare_batch: {_target_: calfuse.data.batches.PrepareSlices}
+  prepare_batch: {_target_: calfuse.datasets.batches.PrepareSlices}
   network: "@network"
   inferer: "@inferer"
   val_handlers: "@handlers"
   non_blocking: true
   decollate: false
 
-# For servers such as MONAI Label, which run one file through these in place of the evaluator.
+# From a file to the network's input, by the checkpoint's own steps. `predict` and MONAI Label both run these two.
 preprocessing:
   _target_: Compose
   transforms:
-    - {_target_: calfuse.data.transforms.LoadSliced, keys: image, size: $@network_def.describe().image_size}
+    - {_target_: calfuse.transforms.LoadSliced, keys: image, steps: $@network_def.steps()}
 postprocessing:
   _target_: Compose
   transforms:

@@ -2,6 +2,8 @@
 
 # A model.pt, or its run folder. Unset: the model that came with this bundle.
 checkpoint: null
+# Allow a checkpoint to run a network or transform from outside calfuse, MONAI and timm.
+trust_code: false
 # The metrics.json of an evaluation of this checkpoint, for the model card.
 metrics: null
 # Where the bundle goes. Unset: a new folder under runs/.

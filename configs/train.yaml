@@ -10,7 +10,7 @@ class_map: null
 output_dir: null
 # Continue the run in output_dir from its last finished epoch, or extend it to more epochs.
 resume: false
-# fusion, resnet50, swin_t or fusion_cnn_only.
+# fusion, fusion_cnn_only, swin_t, any timm model such as resnet50, or two to fuse, as in convnext_tiny+swin_t.
 architecture: fusion
 # true for ImageNet weights from the Hugging Face hub, a folder that holds them, or false for a random start.
 pretrained: true
@@ -18,12 +18,20 @@ pretrained: true
 image_size: 224
 # Passes over the training split.
 epochs: 50
+# Stop this many epochs after the best one; 0 never stops early.
+patience: 0
 # Slices in each step, for each process.
 batch_size: 16
 # AdamW's starting learning rate.
 learning_rate: 1.0e-4
 # AdamW's weight decay.
 weight_decay: 1.0e-2
+# Weight the loss so that every class counts equally.
+balance_classes: false
+# The class that means there is nothing to find, and that a volume's slices have outside its mask.
+absent_class: no_tumor
+# Read the masks, for a loss that uses them, as locate.yaml's does.
+use_masks: false
 # Seeds the new weights, the order of slices and the augmentation.
 seed: 43
 # Seeds the splits. Runs to be compared or ensembled share it.
@@ -34,7 +42,7 @@ split_by: patient
 validation_fraction: 0.1
 # The share of the set held out for `evaluate --split test`.
 test_fraction: 0.0
-# The validation metric that chooses the best epoch: accuracy or nll.
+# What chooses the best epoch: validation accuracy, with nll breaking ties; nll; or last.
 select_by: accuracy
 # Average the logits of each slice and its mirror image when predicting.
 mirror_average: false
@@ -46,12 +54,14 @@ target_error: 0.01
 half_precision: false
 # A sentence for this model's reports and model card.
 note: ""
-# auto, cpu, cuda or cuda:N.
+# auto, cpu, cuda, cuda:N, or mps for Apple's GPUs.
 device: auto
-# float32, bfloat16, or auto for bfloat16 on a GPU that has it and float32 elsewhere.
+# For training steps: float32, bfloat16, or auto for bfloat16 on a GPU that has it. Validation is always float32.
 precision: auto
 # Compile the network with torch.compile.
 compile: false
+# Processes that load training batches. They help only with slow transforms in train#dataset#transform.
+num_workers: 0
 # A folder that keeps decoded slices for later runs. Unset: a temporary file.
 cache_dir: null
 
@@ -81,6 +91,12 @@ writer:
   _target_: calfuse.handlers.summary_writer
   folder: $@plan.folder
 
+# From a slice as read to a grey square in 0..1. The checkpoint stores this and network_def, so both run everywhere.
+preprocessing:
+  _target_: Compose
+  transforms:
+    - {_target_: calfuse.transforms.ScaleToUnitd, keys: image}
+    - {_target_: calfuse.transforms.Stretchd, keys: image, size: "@image_size"}
 network_def:
   _target_: calfuse.networks.build_network
   architecture: "@architecture"
@@ -90,7 +106,8 @@ network_def:
 network: $@network_def.to(@device, memory_format=torch.channels_last)
 # The weights that are validated and saved.
 kept_network: "@network"
-loss: {_target_: torch.nn.CrossEntropyLoss}
+class_weights: $@plan.class_weights(@device) if @balance_classes else None
+loss: {_target_: torch.nn.CrossEntropyLoss, weight: "@class_weights"}
 optimizer:
   _target_: torch.optim.AdamW
   params: $@network.parameters()
@@ -104,52 +121,62 @@ lr_scheduler:
   factor: 0.1
   patience: 5
 
+# They run in this order at the end of an epoch. An overlay changes one as handlers#NAME, or adds one with a new name.
+handlers:
+  seeding: &seeding {_target_: calfuse.handlers.SeedEpochs, seed: "@seed"}
+  progress: &progress {_target_: calfuse.handlers.Progress}
+  statistics: &statistics {_target_: calfuse.handlers.NetworkStatistics, network: "@kept_network"}
+  # Every epoch's checkpoint needs its validation. MONAI's check_properties fails on a plain number here.
+  validation: &validation {_target_: ValidationHandler, validator: "@validate#evaluator", interval: $1, epoch_level: true}
+  tensorboard: &tensorboard
+    {_target_: TensorBoardStatsHandler, _disabled_: "$not @is_main", summary_writer: "@writer", iteration_log: false}
+  schedule: &schedule
+    _target_: LrScheduleHandler
+    lr_scheduler: "@lr_scheduler"
+    print_lr: false
+    step_transform: "$lambda engine: @validate#evaluator.state.metrics['val_accuracy']"
+  checkpoints: &checkpoints
+    _target_: calfuse.handlers.Checkpointer
+    plan: "@plan"
+    state: {network: "@network", optimizer: "@optimizer", lr_scheduler: "@lr_scheduler"}
+    evaluator: "@validate#evaluator"
+    recorder: "@validate#recorder"
+
 train:
   # Each acts on a whole batch, on the device.
   augmentations:
-    - {_target_: calfuse.data.augment.Mirror, prob: 0.5}
-    - {_target_: calfuse.data.augment.Affine, prob: 0.5, degrees: 15, scale: 0.1, shift: 0.1}
-    - {_target_: calfuse.data.augment.Jitter, brightness: 0.2, contrast: 0.2}
+    - {_target_: calfuse.transforms.augment.Mirror, prob: 0.5}
+    - {_target_: calfuse.transforms.augment.Affine, prob: 0.5, degrees: 15, scale: 0.1, shift: 0.1}
+    - {_target_: calfuse.transforms.augment.Jitter, brightness: 0.2, contrast: 0.2}
   dataset:
-    _target_: calfuse.data.batches.SliceDataset
+    _target_: calfuse.datasets.batches.SliceDataset
     slices: $@plan.part('train')
     classes: $@plan.classes
+    # Random MONAI transforms of single slices, with the keys image and, where masks are used, mask.
     transform: null
   dataloader:
     _target_: torch.utils.data.DataLoader
     dataset: "@train#dataset"
     batch_size: "@batch_size"
-    sampler: {_target_: calfuse.data.batches.shuffled_share, dataset: "@train#dataset", seed: "@seed"}
+    sampler: {_target_: calfuse.datasets.batches.shuffled_share, dataset: "@train#dataset", seed: "@seed"}
+    num_workers: "@num_workers"
     pin_memory: "@on_gpu"
   inferer: {_target_: calfuse.handlers.AutocastInferer, precision: "@precision"}
-  # They run in this order at the end of an epoch.
-  handlers:
-    - {_target_: calfuse.handlers.SeedEpochs, seed: "@seed"}
-    - {_target_: calfuse.handlers.Progress}
-    - {_target_: calfuse.handlers.NetworkStatistics, network: "@kept_network"}
-    # Every epoch's checkpoint needs its validation. MONAI's check_properties fails on a plain number here.
-    - {_target_: ValidationHandler, validator: "@validate#evaluator", interval: $1, epoch_level: true}
-    - {_target_: TensorBoardStatsHandler, _disabled_: "$not @is_main", summary_writer: "@writer", iteration_log: false}
-    - _target_: LrScheduleHandler
-      lr_scheduler: "@lr_scheduler"
-      print_lr: false
-      step_transform: "$lambda engine: @validate#evaluator.state.metrics['val_accuracy']"
-    - _target_: calfuse.handlers.Checkpointer
-      plan: "@plan"
-      state: {network: "@network", optimizer: "@optimizer", lr_scheduler: "@lr_scheduler"}
-      evaluator: "@validate#evaluator"
-      recorder: "@validate#recorder"
+  guard: {_target_: calfuse.handlers.StopIfNotFinite}
+  handlers: [*seeding, *progress, *statistics, *validation, *tensorboard, *schedule, *checkpoints]
+  log: {_target_: calfuse.handlers.EpochLog, evaluator: "@validate#evaluator"}
+  early_stopping: {_target_: calfuse.handlers.StopEarly, patience: "@patience"}
   trainer:
     _target_: SupervisedTrainer
     device: "@device"
     max_epochs: "@epochs"
     train_data_loader: "@train#dataloader"
-    prepare_batch: {_target_: calfuse.data.batches.PrepareSlices, augmentations: "@train#augmentations"}
+    prepare_batch: {_target_: calfuse.datasets.batches.PrepareSlices, augmentations: "@train#augmentations"}
     network: {_target_: calfuse.processes.parallel, network: "@network"}
     inferer: "@train#inferer"
     loss_function: "@loss"
     optimizer: "@optimizer"
-    train_handlers: "@train#handlers"
+    train_handlers: $[@train#guard, *@train#handlers, @train#log, @train#early_stopping]
     compile: "@compile"
     non_blocking: true
     optim_set_to_none: true
@@ -157,16 +184,17 @@ train:
 
 validate:
   dataset:
-    _target_: calfuse.data.batches.SliceDataset
+    _target_: calfuse.datasets.batches.SliceDataset
     slices: $@plan.part('validation')
     classes: $@plan.classes
   dataloader:
     _target_: torch.utils.data.DataLoader
     dataset: "@validate#dataset"
-    batch_sampler: {_target_: calfuse.data.batches.batch_share, dataset: "@validate#dataset", batch_size: "@batch_size"}
-    collate_fn: {_target_: calfuse.data.batches.collate, _mode_: callable}
+    batch_sampler: {_target_: calfuse.datasets.batches.batch_share, dataset: "@validate#dataset", batch_size: "@batch_size"}
+    collate_fn: {_target_: calfuse.datasets.batches.collate, _mode_: callable}
     pin_memory: "@on_gpu"
-  inferer: {_target_: calfuse.handlers.FeatureInferer, precision: "@precision"}
+  # In the precision that predictions have, since its outputs fit the calibration.
+  inferer: {_target_: calfuse.handlers.FeatureInferer, precision: float32}
   recorder: {_target_: calfuse.handlers.Recorder}
   handlers:
     - "@validate#recorder"
@@ -187,8 +215,8 @@ validate:
     _target_: SupervisedEvaluator
     device: "@device"
     val_data_loader: "@validate#dataloader"
-    prepare_batch: {_target_: calfuse.data.batches.PrepareSlices}
-    network: {_target_: calfuse.runs.model.Model, network: "@kept_network", description: $@plan.description}
+    prepare_batch: {_target_: calfuse.datasets.batches.PrepareSlices}
+    network: {_target_: calfuse.inference.model.Model, network: "@kept_network", description: $@plan.description}
     inferer: "@validate#inferer"
     key_val_metric: "@validate#key_metric"
     additional_metrics: "@validate#additional_metrics"

@@ -12,8 +12,8 @@ from PIL import Image
 
 from calfuse import Classifier
 from calfuse.classifier import explain
-from calfuse.data.entries import Entry
-from calfuse.data.slices import load_slices
+from calfuse.datasets.entries import Entry
+from calfuse.datasets.slices import load_slices
 from calfuse.runs.checkpoint import load_model
 
 

@@ -16,18 +16,18 @@ from monai.data import DataLoader, Dataset
 from PIL import Image
 from torch import Tensor, nn
 
-from calfuse.data.batches import IMAGENET_MEAN, IMAGENET_STD, PrepareSlices, SliceDataset, batch_share, collate
-from calfuse.data.phantoms import CLASSES, phantom
-from calfuse.data.slices import load_slices
-from calfuse.data.sources import find_unlabelled
+from calfuse.datasets.batches import IMAGENET_MEAN, IMAGENET_STD, PrepareSlices, SliceDataset, batch_share, collate
+from calfuse.datasets.phantoms import CLASSES, phantom
+from calfuse.datasets.slices import load_slices
+from calfuse.datasets.sources import find_unlabelled
 from calfuse.export.formats import onnx_function, save_onnx
 from calfuse.handlers import FeatureInferer
+from calfuse.inference.description import Description
+from calfuse.inference.model import Model
 from calfuse.locations import CONFIGS
 from calfuse.networks import FusionNet
-from calfuse.networks.prediction import for_prediction
+from calfuse.networks.folding import for_prediction
 from calfuse.processes import start
-from calfuse.runs.description import Description
-from calfuse.runs.model import Model
 
 SIZE, BATCH = 224, 16
 Pass = Callable[[], object]

@@ -55,7 +55,7 @@ def plan(epochs: int, calibrated_epochs: int) -> dict[str, Run]:
 def calfuse(*words: object) -> None:
     command = [str(word) for word in words]
     print("calfuse", shlex.join(command), flush=True)
-    subprocess.run([Path(sys.executable).with_name("calfuse"), *command], check=True)
+    subprocess.run([sys.executable, "-m", "calfuse", *command], check=True)
 
 
 def carry_out(name: str, run: Run, arguments: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from calfuse.data.phantoms import CLASSES, phantom
+from calfuse.datasets.phantoms import CLASSES, phantom
 
 # The cheapest network and size, so that what grows with the data is not hidden behind the steps.
 TRAIN = "--architecture fusion_cnn_only --pretrained false --image_size 64 --epochs 1"

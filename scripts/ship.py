@@ -1,25 +1,145 @@
-"""Make the calibrated run of scripts/reproduce.py the model that calfuse ships, and list its held-out slices."""
+"""Train the model that calfuse ships, or the short trials behind its recipe, through calfuse's own commands.
+
+A trial is scored on validation rows only. Finished work is skipped, and an interrupted run continues.
+"""
 
 import argparse
+import fnmatch
+import json
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+import yaml
+from hardware import describe_hardware
 
-MODELS = Path(__file__).parents[1] / "bundle" / "models"
+from calfuse.audit.fingerprints import Fingerprints
+from calfuse.audit.links import find_groups
+from calfuse.datasets.slices import load_slices
+from calfuse.datasets.sources import find_labelled
+from calfuse.datasets.splits import assign_splits
+from calfuse.locations import CONFIGS
+from calfuse.processes import choose_device
+from calfuse.runs.checkpoint import read_description
+from calfuse.workflows.launch import launch
+
+ROOT = Path(__file__).parents[1]
+NOTE = "Made for contrast T1. Its tumor slices come mostly from one hospital group."
+SHIPPED = {"architecture": "efficientnet_b0.ra_in1k", "image_size": 160, "epochs": 12, "note": NOTE}
+SHIPPED |= {"half_precision": True}
+TRIAL = {"architecture": "efficientnet_b0.ra_in1k", "image_size": 112, "epochs": 2}
+# The four tumor-free volumes are the only source of normal skull bases and vertices, so each epoch repeats them.
+REPEATS = 4
+
+
+def recipes() -> dict[str, dict[str, Any]]:
+    """Each run's overlay. A trial leaves one part out, or changes the network."""
+    locate = yaml.safe_load((CONFIGS / "locate.yaml").read_bytes())
+
+    def without(*names: str) -> dict[str, Any]:
+        kept = [step for step in locate["train#augmentations"] if not step["_target_"].endswith(names)]
+        return locate | TRIAL | {"train#augmentations": kept}
+
+    def lacking(*starts: str) -> dict[str, Any]:
+        return {key: value for key, value in (locate | TRIAL).items() if not key.startswith(starts)}
+
+    return {
+        "shipped": locate | SHIPPED,
+        "trials/whole_recipe": locate | TRIAL,
+        "trials/no_map": lacking("network_def", "loss", "train#trainer"),
+        "trials/no_dim_tumors": without("FadeEnhancement", "DarkLesion"),
+        "trials/no_real_negatives": locate | TRIAL,
+        "trials/no_mirrored_halves": without("HealthyHalf"),
+        "trials/no_crop_or_window": lacking("preprocessing"),
+        "trials/no_intensity_changes": without("Highlights", "Jitter", "BiasField", "Gamma", "Blur", "RicianNoise"),
+        "trials/swin_t": locate | TRIAL | {"architecture": "swin_t", "learning_rate": 2e-4, "epochs": 1},
+        "trials/fusion": locate | TRIAL | {"architecture": "fusion", "learning_rate": 3e-4, "epochs": 1},
+    }
+
+
+def write_tables(brisc: Path, outside: Path, work: Path) -> None:
+    """BRISC split by patient, with and without the tumor-free volumes that may train."""
+    slices = load_slices(find_labelled(brisc, "all"), 1)
+    groups = find_groups(Fingerprints.of(slices))
+    splits = assign_splits(slices.table, groups, {"test": 0.2, "validation": 0.1}, seed=43)
+    table = slices.table[["path", "label", "patient"]].assign(split=splits)
+    free = pd.read_csv(outside / "tumor_free" / "volumes.csv").query("split == 'train'")
+    free["path"] = [outside / "tumor_free" / path for path in free["path"]]
+    work.mkdir(parents=True, exist_ok=True)
+    table.to_csv(work / "brisc.csv", index=False)
+    pd.concat([table, *[free] * REPEATS]).to_csv(work / "with_negatives.csv", index=False)
+
+
+def train(name: str, recipe: dict[str, Any], arguments: argparse.Namespace) -> Path:
+    folder, work = arguments.work / name, arguments.work
+    overlay = work / f"{folder.name}.yaml"
+    overlay.write_text(yaml.safe_dump(recipe, sort_keys=False))
+    table = work / ("brisc.csv" if name.endswith("no_real_negatives") else "with_negatives.csv")
+    settings = {"dataset_dir": table, "output_dir": folder, "cache_dir": work / "cache"}
+    launch("train", settings | {"overlay": overlay, "resume": True})
+    about = json.loads(read_description(folder / "model.pt").to_json())
+    (arguments.results / name).mkdir(parents=True, exist_ok=True)
+    about["hardware"] = describe_hardware(choose_device("auto"))
+    (arguments.results / name / "run.json").write_text(json.dumps(about, indent=1) + "\n")
+    return folder
+
+
+def score(checkpoint: Path, name: str, split: str, arguments: argparse.Namespace) -> None:
+    """Fill RESULTS/NAME/SPLIT/ with a table of predictions for each set."""
+    outside = arguments.outside
+    sets = {
+        "brisc": (arguments.work / "brisc.csv", arguments.brisc),
+        "lgg": (outside / "lgg" / "slices.csv", outside / "lgg"),
+        "tumor_free": (outside / "tumor_free" / "volumes.csv", outside / "tumor_free"),
+    }
+    if split == "test":
+        sets["teaching"] = (outside / "teaching" / "slices.csv", outside / "teaching")
+    for title, (table, root) in sets.items():
+        folder, stored = arguments.work / name / split / title, arguments.results / name / split / f"{title}.csv"
+        if stored.exists():
+            continue
+        if not (folder / "report.html").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            settings = {"checkpoint": checkpoint, "dataset_dir": table, "split": split, "output_dir": folder}
+            launch("evaluate", settings | {"cache_dir": arguments.work / "cache"})
+        rows = pd.read_csv(folder / "predictions.csv")
+        rows["path"] = [Path(os.path.relpath(path, root)).as_posix() for path in rows["path"]]
+        stored.parent.mkdir(parents=True, exist_ok=True)
+        dropped = ["prediction", "confidence", "nearest", "similarity", "distance"]
+        rows.drop(columns=dropped, errors="ignore").to_csv(stored, index=False, float_format="%.6g")
+
+
+def install(folder: Path, brisc: Path) -> None:
+    held_out = pd.read_csv(folder / "split.csv").query("split == 'test'")
+    held_out["path"] = [Path(os.path.relpath(path, brisc)).as_posix() for path in held_out["path"]]
+    held_out[["path", "label", "patient"]].to_csv(ROOT / "bundle" / "models" / "test_set.csv", index=False)
+    shutil.copyfile(folder / "model.pt", ROOT / "bundle" / "models" / "model.pt")
 
 
 def main() -> None:
+    def path(text: str) -> Path:
+        return Path(text).absolute()
+
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--brisc", type=Path, required=True, help="BRISC2025's classification_task folder.")
-    parser.add_argument("--run", type=Path, default=Path("runs/reproduce/calibrated/fusion-seed43"))
+    parser.add_argument("--brisc", type=path, required=True, help="BRISC2025's classification_task folder.")
+    parser.add_argument("--outside", type=path, required=True, help="The folder with lgg, teaching and tumor_free.")
+    parser.add_argument("--work", type=path, default="runs/ship", help="Where runs and reports go.")
+    parser.add_argument("--results", type=path, default=ROOT / "results" / "locating")
+    parser.add_argument("--only", default="shipped", help="A pattern of run names, such as 'trials/*'.")
+    parser.add_argument("--final", action="store_true", help="Install the shipped run, and score the test rows.")
     arguments = parser.parse_args()
-    held_out = pd.read_csv(arguments.run / "split.csv").query("split == 'test'")
-    held_out["path"] = [Path(os.path.relpath(path, arguments.brisc)).as_posix() for path in held_out["path"]]
-    MODELS.mkdir(exist_ok=True)
-    held_out[["path", "label", "patient"]].to_csv(MODELS / "test_set.csv", index=False)
-    shutil.copyfile(arguments.run / "model.pt", MODELS / "model.pt")
+    if not (names := fnmatch.filter(recipes(), arguments.only)):
+        parser.error(f"--only matches none of {', '.join(recipes())}")
+    if not (arguments.work / "with_negatives.csv").exists():
+        write_tables(arguments.brisc, arguments.outside, arguments.work)
+    for name in names:
+        folder = train(name, recipes()[name], arguments)
+        score(folder, name, "validation", arguments)
+        if arguments.final and name == "shipped":
+            install(folder, arguments.brisc)
+            score(folder, name, "test", arguments)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 from calfuse.cli import main
 
 ROOT = Path(__file__).parents[1]
-TINY = {"architecture": "fusion_cnn_only", "pretrained": False, "image_size": 64, "epochs": 1, "device": "cpu"}
+TINY = {"architecture": "test_resnet", "pretrained": False, "image_size": 64, "epochs": 1, "device": "cpu"}
 
 
 def flags(**settings):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from calfuse.data.phantoms import write_phantoms
+from calfuse.datasets.phantoms import write_phantoms
 from commands import TINY, calfuse
 
 settings.register_profile(
@@ -35,7 +35,13 @@ def other_phantoms(tmp_path_factory):
 def trained(tmp_path_factory, phantoms):
     """The folder of a small fusion run that has a test split, a temperature and mirror averaging."""
     folder = tmp_path_factory.mktemp("trained") / "run"
-    recipe = TINY | {"architecture": "fusion", "test_fraction": 0.17, "validation_fraction": 0.3, "batch_size": 4}
+    recipe = TINY | {
+        "architecture": "test_resnet+test_convnext",
+        "test_fraction": 0.17,
+        "validation_fraction": 0.3,
+        "batch_size": 4,
+    }
+    recipe |= {"epochs": 4, "learning_rate": 1e-3}
     calfuse("train", **recipe, dataset_dir=phantoms, output_dir=folder, temperature_scaling=True, mirror_average=True)
     return folder
 

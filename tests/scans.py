@@ -5,9 +5,9 @@ import numpy as np
 from pydicom import Dataset
 from pydicom.uid import EnhancedMRImageStorage, MRImageStorage, generate_uid
 
-from calfuse.data.phantoms import phantom
-from calfuse.data.reader import read_scan
-from calfuse.data.scan import to_8_bit
+from calfuse.datasets.phantoms import phantom
+from calfuse.reading.reader import read_scan
+from calfuse.reading.scan import to_8_bit
 
 AXIAL = [1, 0, 0, 0, 1, 0]
 

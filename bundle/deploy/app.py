@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from monai.deploy.operators.dicom_data_loader_operator import DICOMDataLoaderOpe
 from structured_report import structured_report
 
 from calfuse import CalfuseError, Classifier
-from calfuse.data.dicom import find_series
 from calfuse.files import atomic_file, write_text
+from calfuse.reading.dicom import find_series
 from calfuse.runs.folder import check_unused
 
 
@@ -76,7 +77,9 @@ class CalfuseApp(Application):
         loader = DICOMDataLoaderOperator(
             self, CountCondition(self, 1), input_folder=study, must_load=False, name="load"
         )
-        classify = ClassifySeries(self, Classifier.load(model), output, self.mistakes)
+        classify = ClassifySeries(
+            self, Classifier.load(model, trust_code=os.environ.get("CALFUSE_TRUST_CODE") == "1"), output, self.mistakes
+        )
         self.add_flow(loader, classify, {("dicom_study_list", "studies")})
 
 

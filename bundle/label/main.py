@@ -11,8 +11,9 @@ from monailabel.interfaces.tasks.infer_v2 import InferType
 from monailabel.tasks.infer.bundle import BundleInferTask
 
 from calfuse import CalfuseError
-from calfuse.data.reader import read_scan
 from calfuse.export.bundle import BUNDLE_NAME
+from calfuse.reading.reader import read_scan
+from calfuse.transforms.head import Survey
 
 Data = dict[str, Any]
 
@@ -24,9 +25,11 @@ class ClassifySlices(BundleInferTask):
     def __call__(self, request: Data, callbacks: Any = None) -> tuple[None, Data]:
         """One answer for an image or a named `slice`; for a whole volume, a list of them under `slices`."""
         try:
-            slices = read_scan(Path(request["image"])).slices
+            scan = read_scan(Path(request["image"]))
         except CalfuseError as error:
             raise HTTPException(400, f"The image {error}.") from error
+        slices = scan.slices
+        request = {**request, "survey": Survey(list(slices.values())), "spacing": scan.spacing}
         wanted = [number for number in slices if request.get("slice") is None or str(number) == str(request["slice"])]
         if not wanted:
             raise HTTPException(400, f"The image has slices 0 to {len(slices) - 1}, and no slice {request['slice']}.")
@@ -37,9 +40,9 @@ class ClassifySlices(BundleInferTask):
     @torch.no_grad()
     def run_inferer(self, data: Data, convert_to_batch: bool = True, device: str = "cpu") -> Data:
         model = self._get_network(device, data)
-        features = model.features(data["image"].as_tensor()[None].to(device))
-        logits = model.classify(features)[0]
-        flags = model.describe().flags(logits.double().softmax(0).max(), model.distance(features[:, 0]))
+        outputs = model.outputs(data["image"].as_tensor()[None].to(device))
+        logits = outputs["logits"][0]
+        flags = model.describe().flags(logits.double().softmax(0).max(), model.distance(outputs["features"]))
         return data | {"pred": MetaTensor(logits), "flags": {name: bool(flag) for name, flag in flags.items()}}
 
     def writer(self, data: Data, extension: Any = None, dtype: Any = None) -> tuple[None, Data]:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from calfuse.audit.links import LINKS
-from calfuse.data.classes import class_names
-from calfuse.data.tables import read_table, write_table
+from calfuse.datasets.classes import class_names
+from calfuse.datasets.tables import read_table, write_table
 from calfuse.errors import CalfuseError
 
 _FIRST = ("path", "slice", "label")
-_LAST = ("patient", "link", "defer", "unfamiliar", "group", "nearest", "similarity", "distance")
+_FLAGS = ("defer", "unfamiliar")
+_LAST = ("patient", "link", *_FLAGS, "group", "nearest", "similarity", "distance", "peak_in_mask", "left_out")
 # Four classes rounded to two decimals can miss 1 by this much.
 _ROUNDING = 0.021
 
@@ -92,12 +93,14 @@ def _require(valid: pd.Series, path: Path, problem: str) -> None:
 
 
 def _typed(table: pd.DataFrame, path: Path) -> pd.DataFrame:
-    for name in {"defer", "unfamiliar"} & set(table):
+    for name in set(_FLAGS) & set(table):
         text = table[name].str.lower()
         _require(text.isin(["true", "yes", "1", "false", "no", "0"]), path, f"{name} must be true or false")
         table[name] = text.isin(["true", "yes", "1"])
     for name in {"similarity", "distance"} & set(table):
         table[name] = _numbers(table[name])
+    if "peak_in_mask" in table:
+        table["peak_in_mask"] = table["peak_in_mask"].str.lower().map({"true": True, "false": False}).astype("boolean")
     if "slice" in table:
         _require(table["slice"].str.fullmatch(r"(\d{1,9}(\.0)?)?"), path, "slice must be a whole number")
         table["slice"] = _numbers(table["slice"]).astype("Int64")

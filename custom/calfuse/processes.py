@@ -4,6 +4,8 @@ import ctypes
 import logging
 import os
 import platform
+from collections.abc import Callable
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -13,6 +15,8 @@ from torch import nn
 from calfuse.errors import CalfuseError
 
 T = TypeVar("T")
+# The others wait while the first process downloads, audits or writes a report. torchrun ends them all if one dies.
+_PATIENCE = timedelta(hours=24)
 
 
 def rank() -> int:
@@ -36,9 +40,20 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def first_on_each_machine(fetch: Callable[[], T]) -> T:
+    """Let one process on each machine fill a cache, and the others then read it."""
+    first = int(os.environ.get("LOCAL_RANK", 0)) == 0
+    fetched = [fetch()] if first else []
+    gather(None)
+    return fetched[0] if first else fetch()
+
+
 def parallel(network: nn.Module) -> nn.Module:
     """The network itself in a lone process, or else one that averages gradients with the others."""
-    return nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True) if count() > 1 else network
+    if count() == 1:
+        return network
+    # Some timm models keep layers that their feature maps do not pass through.
+    return nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, find_unused_parameters=True)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -47,10 +62,13 @@ def choose_device(name: str | torch.device) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda":
-        if device.index is None:
+        # One named GPU cannot be meant for several processes.
+        if device.index is None or int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device.index >= torch.cuda.device_count():
             raise CalfuseError(f"device is {device}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use cpu.")
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise CalfuseError("device is mps, but PyTorch sees no Apple GPU. Use cpu.")
     return device
 
 
@@ -63,7 +81,7 @@ def start(device: torch.device) -> None:
     else:
         keep_freed_memory()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     if not is_main():
         logging.disable(logging.WARNING)
 

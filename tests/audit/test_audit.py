@@ -9,8 +9,8 @@ from PIL import Image, ImageEnhance, ImageOps
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
 from calfuse.audit.similarity import COPY, close_pairs
-from calfuse.data.phantoms import CLASSES, phantom
-from calfuse.data.thumbnails import thumbnail
+from calfuse.audit.thumbnails import thumbnail
+from calfuse.datasets.phantoms import CLASSES, phantom
 from commands import calfuse
 from scans import dicom, save, write_nifti
 

@@ -1,16 +1,20 @@
 import json
 import os
 import sysconfig
+import tomllib
 import zipfile
 
+import jsonschema
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from calfuse import Classifier
 from calfuse.export import formats
 from calfuse.runs import load_model
+from calfuse.transforms import LoadSliced
 from commands import ROOT, python, refusal
 
 
@@ -56,13 +60,20 @@ def test_another_models_results_stay_off_the_card(tmp_path, trained, packaged):
     )
 
 
+def test_the_metadata_fits_the_zoos_schema_and_lists_every_dependency(packaged, real_data):
+    metadata = packaged / "configs" / "metadata.json"
+    schema = json.loads((real_data / "meta_schema_20240725.json").read_bytes())
+    jsonschema.validate(json.loads(metadata.read_bytes()), schema)
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    listed = {*json.loads(metadata.read_bytes())["required_packages_version"], "monai", "numpy", "torch"}
+    assert listed == {Requirement(line).name for line in declared}
+
+
 ZOO_CHECKS = """
 import os, sys, torch
 from monai import bundle
-out, data, *schema = sys.argv[1:]
+out, data = sys.argv[1:]
 files = {"meta_file": "configs/metadata.json", "config_file": "configs/inference.json"}
-if schema:
-    bundle.verify_metadata(files["meta_file"], filepath=schema[0])
 bundle.verify_net_in_out("network_def", device="cpu", **files)
 bundle.ckpt_export("network_def", filepath=f"{out}/exported.ts", ckpt_file="models/model.pt", **files)
 assert bundle.create_workflow(workflow_type="inference", **files).check_properties() == []
@@ -70,18 +81,21 @@ root = os.getcwd()
 os.chdir(out)
 bundle.run("inference", config_file=f"{root}/configs/inference.json", dataset_dir=data, output_dir=out)
 loaded = bundle.load(os.path.basename(root), bundle_dir=os.path.dirname(root), workflow_type="inference", device="cpu")
-torch.save(loaded.eval()(torch.ones(1, 3, 64, 64)), "loaded.pt")
+torch.save(loaded.eval()(torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))), "loaded.pt")
 assert sys.modules["calfuse"].__file__.startswith(root)
 """
 
 
 def test_monais_own_tools_work_with_calfuse_not_installed(tmp_path, packaged, trained, other_phantoms):
-    schema = [f"{os.environ['CALFUSE_DATA']}/meta_schema_20240725.json"] if os.environ.get("CALFUSE_DATA") else []
     # -S skips the .pth file through which the checkout is installed.
     bare = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
-    python("-B", "-S", "-c", ZOO_CHECKS, tmp_path, other_phantoms, *schema, cwd=packaged, env=bare)
+    python("-B", "-S", "-c", ZOO_CHECKS, tmp_path, other_phantoms, cwd=packaged, env=bare)
     expected = Classifier.load(trained).predict(other_phantoms).filter(like="p_")
     np.testing.assert_allclose(pd.read_csv(tmp_path / "predictions.csv").filter(like="p_"), expected, atol=1e-4)
-    ones = torch.ones(1, 3, 64, 64)
-    for logits in (torch.load(tmp_path / "loaded.pt"), torch.jit.load(tmp_path / "exported.ts")(ones)):
-        assert logits[0].tolist() == pytest.approx(load_model(trained)(ones)[0].tolist(), abs=1e-4)
+    image = LoadSliced("image", 64)({"image": pd.read_csv(tmp_path / "predictions.csv")["path"][0]})[
+        "image"
+    ].as_tensor()
+    scripted = torch.jit.load(tmp_path / "exported.ts")(image[None]).softmax(1)
+    assert scripted[0].tolist() == pytest.approx(expected.iloc[0].tolist(), abs=1e-4)
+    noise = torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(torch.load(tmp_path / "loaded.pt"), load_model(trained)(noise), atol=1e-4, rtol=0)

@@ -1,7 +1,11 @@
 import re
+from pathlib import Path
 
+import matplotlib
 import pytest
+import timm.data
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 from calfuse import CalfuseError
@@ -52,9 +56,26 @@ def test_weights_that_lack_a_tensor_are_an_error(tmp_path):
 
 
 def test_a_failed_download_is_an_error_with_the_remedy(monkeypatch):
-    def offline(*arguments):
+    def offline(*arguments, revision):
+        assert len(revision) == 40
         raise ConnectionError("no route")
 
     monkeypatch.setattr(backbones, "hf_hub_download", offline)
     with pytest.raises(CalfuseError, match="no route.*--pretrained FOLDER"):
         backbones.resnet50(True)
+
+
+@pytest.mark.integration
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["resnet50", "swin_t", "efficientnet_b0"])
+def test_the_pinned_downloads_recognise_a_photograph(name):
+    """This needs no knowledge of the files' layout, so it catches a renaming that is wrong in both directions."""
+    build = {
+        "resnet50": lambda: backbones.resnet50(True),
+        "swin_t": lambda: backbones.swin_t(True, 224),
+        "efficientnet_b0": lambda: backbones._from_timm(name, True, 224),
+    }
+    photograph = Image.open(Path(matplotlib.get_data_path(), "sample_data", "grace_hopper.jpg"))
+    image = timm.data.create_transform(224)(photograph)[None]
+    military_uniform = 652
+    assert military_uniform in build[name]().eval()(image).topk(3).indices

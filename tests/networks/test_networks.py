@@ -4,11 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from calfuse.networks import FusionNet, build_network
+from calfuse import CalfuseError
+from calfuse.networks import FusionNet, build_locator, build_network
 from calfuse.networks.architectures import ARCHITECTURES
+from calfuse.networks.folding import for_prediction
 from calfuse.networks.fusion import FusionBlock
 from calfuse.networks.gradcam import grad_cam
-from calfuse.networks.prediction import for_prediction
 
 
 def equations(block, cnn, swin):
@@ -113,3 +114,24 @@ def test_flash_attention_serves_every_scale(width):
     ):
         output = block(*inputs)
     torch.testing.assert_close(output.float(), equations(block, *inputs), atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("name", ["test_convnext", "test_efficientnet", "densenet121", "test_vit"])
+@pytest.mark.parametrize("use", ["alone", "local branch", "context branch", "locating"])
+def test_any_timm_model_trains_and_folds_to_the_same_function(name, use):
+    torch.manual_seed(0)
+    architecture = {"local branch": f"{name}+test_resnet", "context branch": f"test_resnet+{name}"}.get(use, name)
+    network = build_locator(name, 3, False, 64, 1) if use == "locating" else build_network(architecture, 3, False, 64)
+    images = IMAGES[:2, :, :64, :64]
+    F.cross_entropy(network(images), torch.arange(2)).backward()
+    assert next(p for p in network.parameters() if p.ndim == 4).grad.any()
+    folded = for_prediction(network, "cpu")
+    torch.testing.assert_close(folded.outputs(images), network.eval().outputs(images), atol=1e-4, rtol=1e-3)
+    assert grad_cam(folded, images, torch.arange(2)).shape == (2, 64, 64)
+    if use == "alone" and name == "test_efficientnet":
+        assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in folded.modules())
+
+
+def test_a_mistyped_architecture_gets_a_suggestion():
+    with pytest.raises(CalfuseError, match="Did you mean convnext_tiny"):
+        build_network("convnext_tinny", 2, False, 64)

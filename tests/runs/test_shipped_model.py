@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from calfuse import Classifier
-from calfuse.data.public import public_patient
+from calfuse.datasets.public import public_patient
 from calfuse.runs.checkpoint import read_description
 from commands import ROOT, calfuse
 

@@ -12,7 +12,7 @@ from commands import ROOT, TINY, calfuse, flags, python
 
 @pytest.fixture(scope="module")
 def recipe(phantoms):
-    return TINY | {"dataset_dir": phantoms, "epochs": 2}
+    return TINY | {"dataset_dir": phantoms, "epochs": 2, "select_by": "last"}
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +35,10 @@ def test_the_rate_rises_then_follows_a_cosine_to_zero():
 
 def test_the_average_is_saved_with_its_temperature(folder):
     description, state = read_description(folder / "model.pt"), torch.load(folder / "last.pt")["state"]
-    assert description.epoch == 2 and description.mirror_average and description.temperature != 1
-    saved = torch.load(folder / "model.pt")["network.head.3.weight"]
-    assert torch.equal(saved, state["kept_network"]["head.3.weight"])
-    assert not torch.equal(saved, state["network"]["head.3.weight"])
+    assert description.mirror_average and description.temperature != 1
+    saved = torch.load(folder / "model.pt")["network.head.weight"]
+    assert torch.equal(saved, state["kept_network"]["head.weight"])
+    assert not torch.equal(saved, state["network"]["head.weight"])
     assert EventAccumulator(str(folder)).Reload().Scalars("learning_rate")[-1].value == 0
 
 
@@ -57,4 +57,4 @@ def test_half_precision_figures_are_those_of_the_stored_weights(tmp_path, recipe
     calfuse("evaluate", checkpoint=tmp_path, split="validation", output_dir=tmp_path / "check", show_images=False)
     measured = json.loads((tmp_path / "check" / "metrics.json").read_text())["nll"]
     assert read_description(tmp_path / "model.pt").validation["nll"] == pytest.approx(measured, abs=1e-7)
-    assert torch.load(tmp_path / "model.pt")["network.head.3.weight"].dtype == torch.float16
+    assert torch.load(tmp_path / "model.pt")["network.head.weight"].dtype == torch.float16

@@ -9,9 +9,9 @@ from PIL import Image, ImageOps
 from sklearn import metrics as reference
 
 from calfuse import Classifier
-from calfuse.data.phantoms import CLASSES, phantom
-from calfuse.data.transforms import LoadSliced
+from calfuse.datasets.phantoms import CLASSES, phantom
 from calfuse.runs import load_model
+from calfuse.transforms import LoadSliced
 from commands import calfuse, refusal
 from scans import asymmetric, write_nifti
 
@@ -86,11 +86,14 @@ def test_a_runs_own_test_split_under_simulated_shift_and_without_images(tmp_path
 
 
 def test_calibration_was_fitted_on_the_validation_split(tmp_path, trained):
-    _, metrics = evaluated(tmp_path, checkpoint=trained, split="validation", show_images=False)
+    table, metrics = evaluated(tmp_path, checkpoint=trained, split="validation", show_images=False)
     description = load_model(trained).describe()
     assert description.temperature != 1
     assert metrics["nll"] == pytest.approx(description.validation["nll"], abs=1e-4)
-    assert (metrics["deferral"]["risk"] or 0) <= 0.01
+    # With so few slices, 1% allows no error: exactly those more confident than the most confident error are kept.
+    wrong = table["label"] != table["prediction"]
+    assert 0 < table["defer"].sum() < len(table)
+    assert table["defer"].tolist() == (table["confidence"] <= table["confidence"][wrong].max()).tolist()
 
 
 def test_predict_python_and_the_bare_model_agree_and_a_bad_file_stops_nothing(tmp_path, trained):

@@ -6,10 +6,13 @@ import time
 import pandas as pd
 import pytest
 import torch
+import yaml
 from PIL import Image
+from sklearn.metrics import log_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from calfuse import Classifier
+from calfuse.datasets.phantoms import write_phantoms
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
 from commands import TINY, bundle_run, calfuse, refusal
@@ -53,20 +56,64 @@ def test_tensorboard_gets_the_curves_and_pictures(trained):
 
 
 def test_the_best_epoch_is_kept(unbroken):
-    accuracy = [event.value for event in EventAccumulator(str(unbroken)).Reload().Scalars("val_accuracy")]
-    assert len(accuracy) == 3
-    assert read_description(unbroken / "model.pt").epoch == accuracy.index(max(accuracy)) + 1
+    events = EventAccumulator(str(unbroken)).Reload()
+    scores = [
+        (a.value, -n.value) for a, n in zip(events.Scalars("val_accuracy"), events.Scalars("val_nll"), strict=True)
+    ]
+    assert len(scores) == 3
+    assert read_description(unbroken / "model.pt").epoch == scores.index(max(scores)) + 1
 
 
-def test_a_killed_run_resumes_to_the_same_weights(tmp_path, recipe, unbroken):
-    command = [sys.executable, *bundle_run("training", "train.yaml", **recipe, output_dir=tmp_path)]
+def test_training_learns(tmp_path):
+    source, others = (
+        write_phantoms(tmp_path / name, patients) for name, patients in (("a", range(80)), ("b", range(80, 100)))
+    )
+    calfuse("train", **TINY | {"epochs": 12}, learning_rate=3e-3, dataset_dir=source, output_dir=tmp_path / "run")
+    predicted = Classifier.load(tmp_path / "run").predict(others)["prediction"]
+    assert (predicted == pd.read_csv(others)["label"]).mean() > 0.8  # Chance is 0.25.
+
+
+def test_a_run_stops_early_and_stays_stopped(tmp_path, recipe):
+    (tmp_path / "o.yaml").write_text("validate#additional_metrics#val_nll: {_target_: calfuse.handlers.Accuracy}")
+    frozen = recipe | {"learning_rate": 1e-12, "epochs": 9, "patience": 2, "overlay": tmp_path / "o.yaml"}
+    for _ in range(2):
+        assert "Finished epoch 3" in calfuse("train", **frozen, output_dir=tmp_path / "run", resume=True)
+
+
+def test_a_run_records_the_device_and_precision_as_they_were_asked_for(tmp_path, recipe):
+    calfuse("train", **recipe | {"device": "auto", "epochs": 1}, output_dir=tmp_path)
+    stored = yaml.safe_load((tmp_path / "config.yaml").read_bytes())
+    assert (stored["device"], stored["precision"]) == ("auto", "auto")
+
+
+def test_calibration_is_fitted_in_the_precision_of_prediction(tmp_path, recipe):
+    calfuse("train", **recipe | {"epochs": 1}, precision="bfloat16", output_dir=tmp_path)
+    rows = pd.read_csv(tmp_path / "split.csv").query("split == 'validation'")
+    table = Classifier.load(tmp_path).predict(rows["path"])
+    nll = log_loss(rows["label"], table.filter(regex="^p_"))
+    assert read_description(tmp_path / "model.pt").validation["nll"] == pytest.approx(nll, abs=1e-6)
+
+
+def test_workers_change_nothing_even_across_a_resume(tmp_path, recipe):
+    (tmp_path / "o.yaml").write_text("train#dataset#transform: {_target_: RandGaussianNoised, keys: image, prob: 0.5}")
+    noisy = recipe | {"overlay": tmp_path / "o.yaml", "resume": True}
+    calfuse("train", **noisy, output_dir=tmp_path / "alone")
+    for epochs in (1, 3):
+        calfuse("train", **noisy | {"epochs": epochs}, num_workers=2, output_dir=tmp_path / "workers")
+    assert_same_run(tmp_path / "workers", tmp_path / "alone")
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path, recipe):
+    endless = recipe | {"epochs": 1000}
+    command = [sys.executable, *bundle_run("training", "train.yaml", **endless, output_dir=tmp_path / "killed")]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not (tmp_path / "last.pt").exists():
+        while process.poll() is None and not (tmp_path / "killed" / "last.pt").exists():
             time.sleep(0.01)
         process.kill()
-    assert torch.load(tmp_path / "last.pt")["epoch"] < 3
-    calfuse("train", **recipe, output_dir=tmp_path, resume=True)
-    assert_same_run(tmp_path, unbroken)
+    longer = recipe | {"epochs": torch.load(tmp_path / "killed" / "last.pt")["epoch"] + 2, "resume": True}
+    for name in ("killed", "whole"):
+        calfuse("train", **longer, output_dir=tmp_path / name)
+    assert_same_run(tmp_path / "killed", tmp_path / "whole")
 
 
 def test_a_stop_between_the_two_saves_and_an_extension_change_nothing(tmp_path, recipe, unbroken, monkeypatch):
@@ -124,12 +171,11 @@ def test_a_loss_that_is_not_finite_saves_nothing(tmp_path, recipe):
     assert not list(tmp_path.glob("*.pt"))
 
 
-@pytest.mark.parametrize("architecture", ["resnet50", "swin_t"])
-def test_any_two_classes_train_and_unreadable_files_are_counted(tmp_path, phantoms, architecture):
+def test_any_two_classes_train_and_unreadable_files_are_counted(tmp_path, phantoms):
     shutil.copytree(phantoms.parent / "glioma", tmp_path / "set" / "High grade")
     shutil.copytree(phantoms.parent / "pituitary", tmp_path / "set" / "=low#1")
     (tmp_path / "set" / "High grade" / "broken.png").touch()
-    recipe = TINY | {"architecture": architecture, "split_by": "image", "select_by": "nll"}
+    recipe = TINY | {"split_by": "image", "select_by": "nll"}
     assert "broken.png is empty" in calfuse(
         "train", **recipe, dataset_dir=tmp_path / "set", output_dir=tmp_path / "run"
     )

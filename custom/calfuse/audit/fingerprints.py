@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from calfuse.data.public import public_patient
-from calfuse.data.slices import SliceSet
+from calfuse.datasets.public import public_patient
+from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import atomic_file
 
@@ -21,7 +21,7 @@ class Fingerprints:
 
     @classmethod
     def of(cls, slices: SliceSet) -> "Fingerprints":
-        return cls(slices.table.drop(columns="record"), slices.thumbnails())
+        return cls(slices.table.drop(columns=["record", "mask"]), slices.thumbnails())
 
     def where(self, mask: pd.Series) -> "Fingerprints":
         return Fingerprints(self.table[mask].reset_index(drop=True), self.thumbnails[mask.to_numpy()])

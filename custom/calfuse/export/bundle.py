@@ -1,34 +1,34 @@
 """The bundle's folder: weights, configs, code and licence."""
 
 import json
+import re
 import shutil
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from calfuse.inference.description import Description
 from calfuse.locations import CONFIGS, PACKAGE, ROOT
-from calfuse.runs.description import Description
 from calfuse.settings.commands import COMMANDS
 
 # MONAI Label takes a bundle's task from its folder's name.
 BUNDLE_NAME = "calfuse_classification"
-_REQUIRED = (
-    "charset-normalizer filelock fire huggingface-hub imagecodecs jinja2 matplotlib nibabel openpyxl pandas pillow "
-    "pydicom pylibjpeg pylibjpeg-libjpeg pylibjpeg-openjpeg pytorch-ignite pyyaml safetensors scipy tensorboard "
-    "tifffile timm tqdm"
-)
 
 
-def write_bundle(checkpoint: Path, description: Description, folder: Path) -> None:
-    """Everything that running the bundle needs. `package` adds the exports and the model card."""
+def write_bundle(checkpoint: Path, description: Description, folder: Path, trust_code: bool = False) -> None:
+    """Everything that running the bundle needs. `package` adds the exports and the model card.
+
+    `trust_code` is for a server on this machine. Whoever receives a bundle decides that for themselves.
+    """
     shutil.copytree(PACKAGE, folder / "calfuse", ignore=shutil.ignore_patterns("__pycache__", "shipped"))
     shutil.copytree(CONFIGS, folder / "configs")
     shutil.copyfile(ROOT / "LICENSE", folder / "LICENSE")
     (folder / "models").mkdir()
     shutil.copyfile(checkpoint, folder / "models" / "model.pt")
-    for name, content in (("inference", _inference(description)), ("metadata", _metadata(description))):
+    inference = yaml.safe_load(COMMANDS["predict"].config.read_bytes()) | {"trust_code": trust_code}
+    for name, content in (("inference", inference), ("metadata", _metadata(description))):
         (folder / "configs" / f"{name}.json").write_text(json.dumps(content, indent=4) + "\n")
     training = COMMANDS["train"].settings()
     recipe = {name: value for name, value in description.recipe.items() if name in training}
@@ -38,10 +38,13 @@ def write_bundle(checkpoint: Path, description: Description, folder: Path) -> No
     (folder / "configs" / "train_settings.yaml").write_text(header + yaml.safe_dump(recipe, sort_keys=False))
 
 
-def _inference(description: Description) -> dict[str, Any]:
-    config = yaml.safe_load(COMMANDS["predict"].config.read_bytes())
-    config["preprocessing"]["transforms"][0]["size"] = description.image_size
-    return config
+def _requirements() -> dict[str, str]:
+    """The installed version of each dependency in pyproject.toml. A packaged bundle passes on its own list."""
+    try:
+        names = [re.split(r"[^\w.-]", line)[0] for line in requires("calfuse") or [] if "extra ==" not in line]
+    except PackageNotFoundError:
+        return json.loads((CONFIGS / "metadata.json").read_bytes())["required_packages_version"]
+    return {name: version(name) for name in names if name not in ("monai", "numpy", "torch")}  # These have own keys.
 
 
 def _metadata(description: Description) -> dict[str, Any]:
@@ -56,7 +59,7 @@ def _metadata(description: Description) -> dict[str, Any]:
         "monai_version": version("monai"),
         "pytorch_version": version("torch").partition("+")[0],
         "numpy_version": version("numpy"),
-        "required_packages_version": {name: version(name) for name in _REQUIRED.split()},
+        "required_packages_version": _requirements(),
         "data_source": "See docs/README.md.",
         "eval_metrics": {f"validation_{name}": value for name, value in description.validation.items()},
     }

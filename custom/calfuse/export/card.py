@@ -8,10 +8,10 @@ import jinja2
 
 from calfuse import __version__
 from calfuse.errors import CalfuseError, first_line
+from calfuse.inference.description import Description
 from calfuse.metrics.tally import HEADLINE
 from calfuse.report.summary import Summary
 from calfuse.report.wording import LINK_NAMES, NAMES, show, span
-from calfuse.runs.description import Description
 
 
 def write_docs(description: Description, test: Summary | None, folder: Path) -> None:

@@ -11,9 +11,9 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from calfuse.data.batches import normalise
-from calfuse.data.phantoms import CLASSES, phantom
-from calfuse.errors import CalfuseError
+from calfuse.datasets.phantoms import CLASSES, phantom
+from calfuse.errors import CalfuseError, first_line
+from calfuse.transforms.steps import normalise
 
 TOLERANCE = 1e-4
 
@@ -22,10 +22,13 @@ def export_formats(model: nn.Module, image_size: int, folder: Path) -> dict[str,
     """Write `model.ts` and `model.onnx`. Returns each one's largest difference in logits from `model`."""
     grey = torch.from_numpy(np.stack([phantom(label, k, size=image_size) for k, label in enumerate(CLASSES)]))
     images = normalise(grey[:, None] / 255).contiguous()
-    with warnings.catch_warnings(action="ignore"):
-        save_torchscript(model, folder / "model.ts")
-        scripted = torch.jit.load(folder / "model.ts")
-        save_onnx(model, images[:2], folder / "model.onnx")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            save_torchscript(model, folder / "model.ts")
+            scripted = torch.jit.load(folder / "model.ts")
+            save_onnx(model, images[:2], folder / "model.onnx")
+    except (RuntimeError, torch.jit.frontend.FrontendError) as error:
+        raise CalfuseError(f"This network cannot be exported: {first_line(error)} Nothing was packaged.") from error
     loaded = {"model.ts": scripted, "model.onnx": onnx_function(folder / "model.onnx")}
     return {name: check_export(name, exported, model, images) for name, exported in loaded.items()}
 

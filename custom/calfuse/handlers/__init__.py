@@ -1,9 +1,11 @@
 """The Ignite metrics, inferers and handlers that the configs name."""
 
+from calfuse.handlers.best import StopEarly
 from calfuse.handlers.checkpointer import Checkpointer
+from calfuse.handlers.guard import StopIfNotFinite
 from calfuse.handlers.inferers import AutocastInferer, FeatureInferer
 from calfuse.handlers.metrics import Accuracy, BrierScore, ExpectedCalibrationError, MacroF1, NegativeLogLikelihood
-from calfuse.handlers.progress import PassProgress, Progress
+from calfuse.handlers.progress import EpochLog, PassProgress, Progress
 from calfuse.handlers.recorder import Recorder
 from calfuse.handlers.schedule import warmup_cosine
 from calfuse.handlers.seeding import SeedEpochs
@@ -15,6 +17,7 @@ __all__ = [
     "AutocastInferer",
     "BrierScore",
     "Checkpointer",
+    "EpochLog",
     "ExpectedCalibrationError",
     "FeatureInferer",
     "MacroF1",
@@ -24,6 +27,8 @@ __all__ = [
     "Progress",
     "Recorder",
     "SeedEpochs",
+    "StopEarly",
+    "StopIfNotFinite",
     "TensorBoardFigures",
     "summary_writer",
     "warmup_cosine",

@@ -1,10 +1,11 @@
-"""Inferers that run in the chosen precision and return float32 logits."""
+"""Inferers that run in the chosen precision and return float32."""
 
 from typing import Any
 
-import torch
 from monai.inferers import Inferer
 from torch import Tensor
+
+from calfuse.inference.predictor import Outputs, autocast
 
 
 class AutocastInferer(Inferer):
@@ -13,21 +14,24 @@ class AutocastInferer(Inferer):
     def __init__(self, precision: str = "float32") -> None:
         self.precision = precision
 
-    def autocast(self, inputs: Tensor) -> torch.autocast:
-        return torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.precision == "bfloat16")
-
-    def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Tensor:
-        with self.autocast(inputs):
-            return network(inputs).float()
+    def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Any:
+        with autocast(inputs.device, self.precision):
+            result = network(inputs)
+        return result.float() if isinstance(result, Tensor) else result
 
 
 class FeatureInferer(AutocastInferer):
-    """Runs a `Model` with its head in float32, and keeps the latest batch's `features`."""
+    """Gives a `Model`'s logits, and keeps all of the latest batch's `outputs`."""
 
-    features: Tensor
+    outputs: Outputs
 
     def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Tensor:
-        with self.autocast(inputs):
-            views = network.features(inputs) if len(inputs) else inputs.new_empty(0, 1, network.network.num_features)
-        self.features = views[:, 0].float()
-        return network.classify(views.float())
+        # An idle process's empty batch has no size to run on, and still needs outputs of the right widths.
+        images = inputs if len(inputs) else inputs.new_zeros(1, 3, *[network.describe().image_size] * 2)
+        with autocast(inputs.device, self.precision):
+            self.outputs = {name: values[: len(inputs)] for name, values in network.outputs(images).items()}
+        return self.outputs["logits"]
+
+    @property
+    def features(self) -> Tensor:
+        return self.outputs["features"]

@@ -16,7 +16,10 @@ from calfuse.metrics.tally import Tally
 
 def probabilities_and_labels(output: Any) -> Any:
     """From a MONAI engine's output, whose `pred` is logits. A pair is taken as probabilities and labels already."""
-    return (output["pred"].double().softmax(1), output["label"]) if isinstance(output, dict) else output
+    if not isinstance(output, dict):
+        return output
+    place = "cpu" if output["pred"].device.type == "mps" else output["pred"].device  # Apple's GPUs have no float64.
+    return output["pred"].to(place).double().softmax(1), output["label"].to(place)
 
 
 class TallyMetric(Metric):

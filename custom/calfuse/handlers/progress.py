@@ -1,7 +1,6 @@
 """The training loss and the time left."""
 
 import logging
-import math
 import sys
 import time
 from typing import Any
@@ -11,13 +10,11 @@ from ignite.engine import Engine, Events
 from tqdm import tqdm
 
 from calfuse import processes
-from calfuse.errors import CalfuseError
+from calfuse.handlers.guard import GPU_STEPS_UNREAD
 
 logger = logging.getLogger(__name__)
 
 LONG_RUN_HOURS = 2
-# Reading the loss makes the host wait for a GPU, so there it is read only this often.
-_GPU_STEPS_UNREAD = 50
 
 
 def _bar(title: str, steps: int) -> tqdm:
@@ -37,7 +34,7 @@ class PassProgress:
 
 
 class Progress:
-    """Show a bar, warn of a run of many hours, record each epoch's `train_loss`, and stop if it is not finite."""
+    """Show a bar, warn of a run of many hours, and record each epoch's `train_loss`."""
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.STARTED, self._start)
@@ -46,21 +43,21 @@ class Progress:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._finish_epoch)
 
     def _start(self, engine: Any) -> None:
-        self.every = _GPU_STEPS_UNREAD if engine.state.device.type == "cuda" else 1
+        self.every = 1 if engine.state.device.type == "cpu" else GPU_STEPS_UNREAD
         self.steps, self.warmed_up = 0, 0.0
 
     def _start_epoch(self, engine: Any) -> None:
         state = engine.state
-        self.loss, self.slices = torch.zeros((), dtype=torch.float64, device=state.device), 0
+        self.loss, self.slices = torch.zeros((), device=state.device), 0
         self.bar = _bar(f"Epoch {state.epoch}/{state.max_epochs}", state.epoch_length)
 
     def _step(self, engine: Any) -> None:
         state = engine.state
-        self.loss += state.output["loss"].detach() * len(state.output["label"])
-        self.slices += len(state.output["label"])
+        self.loss += state.output["loss"].detach() * len(state.output["image"])
+        self.slices += len(state.output["image"])
         self.steps += 1
         if self.steps % self.every == 0:
-            loss = self._finite(float(self.loss) / self.slices, state.epoch)
+            loss = float(self.loss) / self.slices
             if self.steps == self.every:  # The first steps allocate and compile, so the clock starts after them.
                 self.warmed_up = time.monotonic()
             else:
@@ -81,15 +78,22 @@ class Progress:
     def _finish_epoch(self, engine: Any) -> None:
         self.bar.close()
         losses, slices = zip(*processes.gather((float(self.loss), self.slices)), strict=True)
-        engine.state.metrics["train_loss"] = self._finite(sum(losses) / sum(slices), engine.state.epoch)
-        weights = torch.stack([tensor.isfinite().all() for tensor in engine.network.state_dict().values()])
-        self._finite(0.0 if weights.all() else math.nan, engine.state.epoch)
+        engine.state.metrics["train_loss"] = sum(losses) / sum(slices)
 
-    def _finite(self, value: float, epoch: int) -> float:
-        if not math.isfinite(value):
-            self.bar.close()
-            raise CalfuseError(
-                f"The loss or the weights stopped being finite in epoch {epoch}, so that epoch was not saved. "
-                "Try a lower learning_rate, or --precision float32."
-            )
-        return value
+
+class EpochLog:
+    """One line for each epoch, once it is validated and saved."""
+
+    def __init__(self, evaluator: Engine) -> None:
+        self.evaluator = evaluator
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._log)
+
+    def _log(self, engine: Any) -> None:
+        state = engine.state
+        scores = {
+            name: value for name, value in state.metrics.items() if name == "train_loss"
+        } | self.evaluator.state.metrics
+        listed = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+        logger.info("Epoch %d: %s%s", state.epoch, listed, " (best)" * (getattr(state, "best_epoch", 0) == state.epoch))

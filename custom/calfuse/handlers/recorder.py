@@ -2,16 +2,17 @@
 
 from typing import Any
 
-import torch
 from ignite.engine import Engine, Events
 from torch import Tensor
 
 from calfuse import processes
+from calfuse.inference.predictor import Outputs, joined
 
 
 class Recorder:
-    """After each pass it holds `logits`, `features` and `labels` on the CPU. The engine needs a `FeatureInferer`."""
+    """After each pass it holds the `outputs` and `labels` on the CPU. The engine needs a `FeatureInferer`."""
 
+    outputs: Outputs
     logits: Tensor
     features: Tensor
     labels: Tensor
@@ -22,14 +23,19 @@ class Recorder:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._gather)
 
     def _start(self) -> None:
-        self._batches: list[tuple[Tensor, ...]] = []
+        self._batches: list[Outputs] = []
 
     def _add(self, engine: Any) -> None:
-        batch = engine.state.batch
-        self._batches.append((batch["row"], engine.state.output["pred"], engine.inferer.features, batch["label"]))
+        known = {name: engine.state.batch[name] for name in ("row", "label")}
+        self._batches.append(engine.inferer.outputs | known | {"logits": engine.state.output["pred"]})
 
     def _gather(self) -> None:
-        own = [torch.cat(column).cpu() for column in zip(*self._batches, strict=True)]
-        rows, *columns = (torch.cat(column) for column in zip(*processes.gather(own), strict=True))
-        self.logits, self.features, self.labels = (column[rows.argsort()] for column in columns)
+        everything = joined(processes.gather({name: values.cpu() for name, values in joined(self._batches).items()}))
+        order = everything.pop("row").argsort()
+        self.outputs = {name: values[order] for name, values in everything.items()}
+        self.labels, self.logits, self.features = (
+            self.outputs.pop("label"),
+            self.outputs["logits"],
+            self.outputs["features"],
+        )
         self._batches = []

@@ -1,9 +1,12 @@
-"""timm's ResNet50 and Swin-T, with ImageNet weights that load in full or not at all."""
+"""timm's models by name, with ImageNet weights that load in full or not at all."""
 
+import logging
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -16,12 +19,22 @@ from torch import Tensor, nn
 
 from calfuse.errors import CalfuseError, first_line
 from calfuse.networks.linear import use_pointwise_linear
+from calfuse.settings.rules import unknown
 
-Backbone = ResNet | SwinTransformer
+logger = logging.getLogger(__name__)
+
+Pretrained = bool | str | Path
 Weights = dict[str, Tensor]
 
 RESNET_REPOSITORY = "timm/resnet50.a1_in1k"
 SWIN_REPOSITORY = "microsoft/swin-tiny-patch4-window7-224"
+# Every download that calfuse's own configs can start.
+REVISIONS = {
+    RESNET_REPOSITORY: "767268603ca0cb0bfe326fa87277f19c419566ef",
+    SWIN_REPOSITORY: "d00d478bfaf1f417d34a1186673ad4b4be264c51",
+    "timm/convnext_pico.d1_in1k": "0d879cb0cfd9b851a13f007d3ed170dd049f1476",
+    "timm/efficientnet_b0.ra_in1k": "1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a",
+}
 
 # From the names in Microsoft's file to those of the first Swin release, which timm converts further.
 _SWIN_NAMES = {
@@ -39,7 +52,7 @@ _SWIN_NAMES = {
 }
 
 
-def resnet50(pretrained: bool | str | Path) -> ResNet:
+def resnet50(pretrained: Pretrained) -> ResNet:
     model = timm.create_model("resnet50")
     assert isinstance(model, ResNet)
     if pretrained:
@@ -47,7 +60,7 @@ def resnet50(pretrained: bool | str | Path) -> ResNet:
     return model
 
 
-def swin_t(pretrained: bool | str | Path, image_size: int) -> SwinTransformer:
+def swin_t(pretrained: Pretrained, image_size: int) -> SwinTransformer:
     model = timm.create_model("swin_tiny_patch4_window7_224", img_size=image_size)
     assert isinstance(model, SwinTransformer)
     if pretrained:
@@ -56,30 +69,83 @@ def swin_t(pretrained: bool | str | Path, image_size: int) -> SwinTransformer:
     return model
 
 
-def resnet50_stages(pretrained: bool | str | Path) -> nn.Module:
-    """ResNet50 as far as layer3, returning the outputs of layers 1 to 3."""
-    return FeatureListNet(resnet50(pretrained), out_indices=(1, 2, 3))
+def whole(name: str, pretrained: Pretrained, image_size: int) -> nn.Module:
+    """A classifier with its last layer removed, so that it gives features (B, D)."""
+    if name not in ("resnet50", "swin_t"):
+        return _from_timm(name, pretrained, image_size, num_classes=0)
+    model = resnet50(pretrained) if name == "resnet50" else swin_t(pretrained, image_size)
+    model.reset_classifier(0)
+    return model
 
 
-def swin_t_stages(pretrained: bool | str | Path, image_size: int) -> nn.Module:
-    """Swin-T's first three stages, returning each one's output."""
-    return FeatureListNet(swin_t(pretrained, image_size), (0, 1, 2), output_fmt="NHWC", flatten_sequential=True)
+def stages(name: str, pretrained: Pretrained, image_size: int, deepest: int = 16) -> Any:
+    """A backbone that gives its last three maps whose stride is at most `deepest`, and has nothing beyond them."""
+    first = 0 if deepest <= 16 else 1
+    if name == "resnet50":
+        return FeatureListNet(resnet50(pretrained), out_indices=(first + 1, first + 2, first + 3))
+    if name == "swin_t":
+        indices = (first, first + 1, first + 2)
+        return FeatureListNet(swin_t(pretrained, image_size), indices, output_fmt="NHWC", flatten_sequential=True)
+    with torch.device("meta"):
+        levels = _from_timm(name, False, image_size, features_only=True).feature_info
+    kept = [index for index in levels.out_indices if levels.reduction(index) <= deepest][-3:]
+    if len(kept) < 3:
+        raise CalfuseError(f"{name} has fewer than three stages up to a stride of {deepest}. Choose another model.")
+    return _from_timm(name, pretrained, image_size, features_only=True, out_indices=kept)
 
 
-def _load(model: nn.Module, repository: str, source: bool | str | Path, convert: Callable[[Weights], Weights]) -> None:
+def channels_last(model: nn.Module) -> bool:
+    """Whether its maps are (B, H, W, C), as Swin's are."""
+    return getattr(model, "output_fmt", "NCHW") == "NHWC"
+
+
+def channels_first(maps: list[Tensor], permute: bool) -> list[Tensor]:
+    return [level.permute(0, 3, 1, 2) if permute else level for level in maps]
+
+
+def _from_timm(name: str, pretrained: Pretrained, image_size: int, **options: Sequence[int] | int) -> Any:
+    if not timm.is_model(name):
+        raise unknown("architecture", name, ["fusion", "fusion_cnn_only", "swin_t", *timm.list_models()])
+    try:
+        about = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise CalfuseError(f"timm has no weights called {name}. Leave out the part after the dot.") from error
+    settings: dict[str, Any] = {**options, **({"img_size": image_size} if about and about.fixed_input_size else {})}
+    if not pretrained:
+        return timm.create_model(name, **settings)
+    repository = about and about.hf_hub_id
+    if not repository:
+        raise CalfuseError(f"timm has no pretrained weights for {name}. Pass --pretrained false for a random start.")
+    with _weights_file(repository, pretrained) as file:
+        logging.getLogger("timm.models._builder").setLevel(logging.ERROR)  # It lists the unused stages' weights.
+        overlay = {"file": str(file), "custom_load": False}
+        return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **settings)
+
+
+@contextmanager
+def _weights_file(repository: str, source: Pretrained) -> Iterator[Path]:
     in_folder = Path(repository.split("/")[1], "model.safetensors")
     try:
-        file = hf_hub_download(repository, in_folder.name) if isinstance(source, bool) else Path(source, in_folder)
+        if isinstance(source, bool):
+            file = Path(hf_hub_download(repository, in_folder.name, revision=REVISIONS.get(repository)))
+            logger.info("Starting from %s at revision %s.", repository, file.parent.name)
+        else:
+            file = Path(source, in_folder)
         with warnings.catch_warnings(action="ignore"):  # timm warns about its own indexing as it resizes windows.
-            weights = convert(load_file(file))
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
-            raise ValueError("it holds values that are not finite")
-        model.load_state_dict(weights)
+            yield file
     except Exception as error:  # The hub, safetensors and torch share no error type.
         raise CalfuseError(
             f"Cannot load the weights of {repository}: {first_line(error)} Save that model's file as "
             f"FOLDER/{in_folder} and pass --pretrained FOLDER, or pass --pretrained false for a random start."
         ) from error
+
+
+def _load(model: nn.Module, repository: str, source: Pretrained, convert: Callable[[Weights], Weights]) -> None:
+    with _weights_file(repository, source) as file:
+        weights = convert(load_file(file))
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise ValueError("it holds values that are not finite")
+        model.load_state_dict(weights)
 
 
 def _rename_swin(weights: Weights) -> Weights:

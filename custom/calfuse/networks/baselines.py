@@ -1,41 +1,31 @@
-"""The paper's two baselines, and the fusion network without its Swin branch."""
+"""Single backbones, such as the paper's two baselines, and the fusion network without its Swin branch."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from calfuse.networks import backbones
 from calfuse.networks.base import SliceNetwork
-from calfuse.networks.fusion import CNN_WIDTHS, WIDTHS, fusion_head
+from calfuse.networks.fusion import WIDTHS, fusion_head
 
 
 class WholeBackbone(SliceNetwork):
     """A timm classifier with a new linear head."""
 
-    def __init__(self, backbone: backbones.Backbone, num_classes: int) -> None:
-        super().__init__(backbone.num_features, nn.Linear(backbone.num_features, num_classes))
-        backbone.reset_classifier(0)
-        self.backbone = backbone
+    def __init__(self, name: str, num_classes: int, pretrained: bool | str | Path, image_size: int) -> None:
+        backbone: Any = backbones.whole(name, pretrained, image_size)
+        width = getattr(backbone, "head_hidden_size", backbone.num_features)
+        super().__init__(width, nn.Linear(width, num_classes))
+        self.backbone, self.name = backbone, name
 
     def embed(self, image: Tensor) -> Tensor:
         return self.backbone(image)
 
-
-class ResNet50(WholeBackbone):
-    def __init__(self, num_classes: int, pretrained: bool | str | Path, image_size: int) -> None:
-        super().__init__(backbones.resnet50(pretrained), num_classes)
-
-    def last_map(self) -> tuple[nn.Module, int]:
-        return self.backbone.get_submodule("layer4"), 1
-
-
-class SwinT(WholeBackbone):
-    def __init__(self, num_classes: int, pretrained: bool | str | Path, image_size: int) -> None:
-        super().__init__(backbones.swin_t(pretrained, image_size), num_classes)
-
-    def last_map(self) -> tuple[nn.Module, int]:
-        return self.backbone.get_submodule("norm"), 3
+    def last_map(self) -> tuple[nn.Module, int] | None:
+        known = {"resnet50": ("layer4", 1), "swin_t": ("norm", 3)}.get(self.name)
+        return known and (self.backbone.get_submodule(known[0]), known[1])
 
 
 class CnnOnlyBlock(nn.Module):
@@ -55,15 +45,18 @@ class FusionCnnOnly(SliceNetwork):
 
     def __init__(self, num_classes: int, pretrained: bool | str | Path, image_size: int) -> None:
         super().__init__(sum(WIDTHS), fusion_head(num_classes))
-        self.cnn = backbones.resnet50_stages(pretrained)
-        self.blocks = nn.ModuleList(map(CnnOnlyBlock, CNN_WIDTHS, WIDTHS))
+        self.cnn = backbones.stages("resnet50", pretrained, image_size)
+        self.blocks = nn.ModuleList(map(CnnOnlyBlock, self.cnn.feature_info.channels(), WIDTHS))
+
+    def maps(self, image: Tensor) -> list[Tensor]:
+        cnn = self.cnn(image)
+        scaled = []
+        for scale, block in enumerate(self.blocks):
+            scaled.append(block(cnn[scale]))
+        return scaled
 
     def embed(self, image: Tensor) -> Tensor:
-        cnn = self.cnn(image)
-        pooled = []
-        for scale, block in enumerate(self.blocks):
-            pooled.append(block(cnn[scale]).mean((2, 3)))
-        return torch.cat(pooled, 1)
+        return torch.cat([scaled.mean((2, 3)) for scaled in self.maps(image)], 1)
 
     def last_map(self) -> tuple[nn.Module, int]:
         return self.blocks[-1], 1

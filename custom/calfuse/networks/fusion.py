@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from calfuse.networks.backbones import resnet50_stages, swin_t_stages
+from calfuse.networks.backbones import channels_first, channels_last, stages
 from calfuse.networks.base import SliceNetwork
 
-CNN_WIDTHS = (256, 512, 1024)
 WIDTHS = (96, 192, 384)
 
 
@@ -41,15 +40,16 @@ class CrossAttention(nn.Module):
 class FusionBlock(nn.Module):
     """M = alpha C + beta A at one scale."""
 
-    def __init__(self, cnn_width: int, width: int) -> None:
+    def __init__(self, cnn_width: int, width: int, context_width: int | None = None) -> None:
         super().__init__()
         self.project = nn.Conv2d(cnn_width, width, 1)
+        self.adapt = nn.Conv2d(context_width, width, 1) if context_width and context_width != width else nn.Identity()
         self.attention = CrossAttention(width)
         self.alpha = nn.Parameter(torch.tensor(1.0))
         self.beta = nn.Parameter(torch.tensor(0.1))
 
     def forward(self, cnn: Tensor, swin: Tensor) -> Tensor:
-        local = self.project(cnn)
+        local, swin = self.project(cnn), self.adapt(swin)
         if swin.shape[2:] != local.shape[2:]:
             swin = F.interpolate(swin, size=local.shape[2:], mode="bilinear")
         return self.alpha * local + self.beta * self.attention(local, swin)
@@ -62,22 +62,33 @@ def fusion_head(num_classes: int) -> nn.Module:
 class FusionNet(SliceNetwork):
     """Normalised slices (B, 3, image_size, image_size) to logits (B, num_classes).
 
-    `pretrained` is True for ImageNet weights from the Hugging Face hub, a folder that holds them, or False.
+    `pretrained` is True for ImageNet weights from the Hugging Face hub, a folder that holds them, or False. Any timm
+    model can take the place of either branch.
     """
 
-    def __init__(self, num_classes: int = 4, pretrained: bool | str | Path = True, image_size: int = 224) -> None:
+    def __init__(
+        self,
+        num_classes: int = 4,
+        pretrained: bool | str | Path = True,
+        image_size: int = 224,
+        local: str = "resnet50",
+        context: str = "swin_t",
+    ) -> None:
         super().__init__(sum(WIDTHS), fusion_head(num_classes))
-        self.cnn = resnet50_stages(pretrained)
-        self.swin = swin_t_stages(pretrained, image_size)
-        self.blocks = nn.ModuleList(map(FusionBlock, CNN_WIDTHS, WIDTHS))
+        self.cnn, self.swin = (stages(name, pretrained, image_size) for name in (local, context))
+        self.permute = channels_last(self.cnn), channels_last(self.swin)
+        widths = self.cnn.feature_info.channels(), WIDTHS, self.swin.feature_info.channels()
+        self.blocks = nn.ModuleList(map(FusionBlock, *widths))
+
+    def maps(self, image: Tensor) -> list[Tensor]:
+        cnn, swin = channels_first(self.cnn(image), self.permute[0]), channels_first(self.swin(image), self.permute[1])
+        fused = []
+        for scale, block in enumerate(self.blocks):
+            fused.append(block(cnn[scale], swin[scale]))
+        return fused
 
     def embed(self, image: Tensor) -> Tensor:
-        cnn, swin = self.cnn(image), self.swin(image)
-        pooled = []
-        for scale, block in enumerate(self.blocks):
-            fused = block(cnn[scale], swin[scale].permute(0, 3, 1, 2))  # timm's Swin maps are (B, H, W, C).
-            pooled.append(fused.mean((2, 3)))
-        return torch.cat(pooled, 1)
+        return torch.cat([fused.mean((2, 3)) for fused in self.maps(image)], 1)
 
     def last_map(self) -> tuple[nn.Module, int]:
         return self.blocks[-1], 1

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from calfuse.data.tables import write_table
+from calfuse.datasets.tables import write_table
 from calfuse.errors import CalfuseError
 from calfuse.metrics.intervals import headline_intervals, paired_difference
 from calfuse.metrics.tally import HEADLINE, Tally

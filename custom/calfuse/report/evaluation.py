@@ -142,8 +142,7 @@ def _errors(predictions: Predictions, gallery: Gallery | None) -> Section | None
         return f"Labelled {row['label']}, predicted {row['prediction']} at {row['confidence']:.1%}"
 
     if gallery and (cards := gallery.explained(worst, describe)):
-        text = "Grad-CAM marks the regions that raised the predicted class. It is coarse, and no tumor outline."
-        return Section("Most confident errors", text if gallery.explain else "", cards=cards)
+        return Section("Most confident errors", gallery.legend, cards=cards)
     rows = [(short(row.get("path", f"row {index + 1}")), describe(row)) for index, row in worst.iterrows()]
     return Section("Most confident errors", tables=[pd.DataFrame(rows, columns=["Image", "Error"])])
 

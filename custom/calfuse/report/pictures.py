@@ -1,18 +1,20 @@
 """Patients' images in a report. Each is read afresh from its file, and skipped if that is gone."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
-from PIL import Image
+from PIL import Image, ImageOps
+from scipy.ndimage import binary_dilation
 
-from calfuse.data.reader import read_scan, resize
-from calfuse.data.scan import to_8_bit
 from calfuse.errors import CalfuseError
+from calfuse.reading.reader import read_scan
+from calfuse.reading.scan import Scan, to_8_bit
 from calfuse.report.page import Card
 
 _SIZE = 224
@@ -30,43 +32,68 @@ def short(name: str) -> str:
 
 @dataclass(frozen=True)
 class Gallery:
-    """Relative paths start at `base`. `explain` gives Grad-CAM maps for rows of the predictions table."""
+    """Relative paths start at `base`. `mark` takes a row of the predictions table and its slice's shape, and gives a
+    Grad-CAM map on that grid, or with `outlines` a mask."""
 
     base: Path = Path()
-    explain: Callable[[np.ndarray], np.ndarray] | None = None
+    mark: Callable[[int, tuple[int, ...]], np.ndarray] | None = None
+    outlines: bool = False
+
+    @property
+    def legend(self) -> str:
+        if self.outlines:
+            return (
+                "The outline is where the model sees a tumor. It is coarse, and no segmentation to measure or plan by."
+            )
+        return "Grad-CAM marks the regions that raised the predicted class. It is coarse, and no tumor outline." * bool(
+            self.mark
+        )
+
+    @cached_property
+    def _read(self) -> Callable[[Path], Scan]:
+        """Rows of one volume follow each other, and it is decoded once for them."""
+        return lru_cache(1)(read_scan)
 
     def pairs(self, rows: pd.DataFrame, describe: Callable[[pd.Series], str]) -> list[Card]:
         """Each row's image beside its `nearest`."""
         cards = []
         for _, row in rows.iterrows():
             names = image_name(row), row["nearest"]
-            if all(both := [self._load(name) for name in names]):
-                lines = [describe(row), f"Left: {short(names[0])}", f"Right: {short(names[1])}"]
-                cards.append(Card([picture for picture in both if picture], lines))
+            pictures = [_small(grey) for grey in map(self._load, names) if grey is not None]
+            if len(pictures) == 2:
+                cards.append(Card(pictures, [describe(row), f"Left: {short(names[0])}", f"Right: {short(names[1])}"]))
         return cards
 
     def explained(self, rows: pd.DataFrame, describe: Callable[[pd.Series], str]) -> list[Card]:
-        """Each row's image beside its Grad-CAM map, if there is a network to ask."""
-        maps: Sequence[np.ndarray | None] = [None] * len(rows)
-        if self.explain and len(rows):
-            maps = list(self.explain(rows.index.to_numpy()))
+        """Each row's image, and beside it the same with its mark, if there is a network to ask."""
         cards = []
-        for (_, row), heat in zip(rows.iterrows(), maps, strict=True):
-            if picture := self._load(image_name(row)):
-                pictures = [picture] if heat is None else [picture, _overlay(picture, heat)]
+        for index, row in rows.iterrows():
+            if (grey := self._load(image_name(row))) is not None:
+                pictures = [_small(grey)]
+                if self.mark:
+                    marked = _small((255 * self.mark(index, grey.shape)).astype(np.uint8))
+                    pictures.append((_outlined if self.outlines else _heated)(pictures[0], np.asarray(marked)))
                 cards.append(Card(pictures, [describe(row), short(image_name(row))]))
         return cards
 
-    def _load(self, name: str) -> Image.Image | None:
+    def _load(self, name: str) -> np.ndarray | None:
         path, number = match.groups() if (match := re.fullmatch(r"(.*) slice (\d+)", name)) else (name, 0)
         try:
-            slices = read_scan(self.base / path).slices
-            return Image.fromarray(resize(to_8_bit(slices[int(number) if len(slices) > 1 else 0]), _SIZE))
+            slices = self._read(self.base / path).slices
+            return to_8_bit(slices[int(number) if len(slices) > 1 else 0])
         except (CalfuseError, KeyError):
             return None
 
 
-def _overlay(picture: Image.Image, heat: np.ndarray) -> Image.Image:
-    heat = resize((255 * heat).astype(np.uint8), _SIZE)
+def _small(grey: np.ndarray) -> Image.Image:
+    return ImageOps.pad(Image.fromarray(grey), (_SIZE, _SIZE), Image.Resampling.BILINEAR)
+
+
+def _heated(picture: Image.Image, heat: np.ndarray) -> Image.Image:
     colours = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
     return Image.composite(colours, picture.convert("RGB"), Image.fromarray((0.7 * heat).astype(np.uint8)))
+
+
+def _outlined(picture: Image.Image, mask: np.ndarray) -> Image.Image:
+    edge = binary_dilation(mask > 127, iterations=2) & (mask <= 127)
+    return Image.composite(Image.new("RGB", picture.size, "#ffb000"), picture.convert("RGB"), Image.fromarray(edge))

@@ -48,6 +48,9 @@ def summarise(predictions: Predictions) -> Summary:
         summary["deferral"] = _with_classes(predictions, _deferral)
     if "unfamiliar" in table:
         summary["unfamiliar"] = int(table["unfamiliar"].sum())
+    if "peak_in_mask" in table:
+        hits = table["peak_in_mask"].dropna()
+        summary["peak_in_mask"] = {"n": len(hits), "share": float(hits.mean())}
     return summary
 
 

@@ -45,6 +45,10 @@ def findings(predictions: Predictions, summary: Summary) -> list[str]:
     sentences = [_accuracy(predictions, summary), overlap(predictions.table), _calibration(summary)]
     if deferral := summary.get("deferral"):
         sentences.append(_deferral(deferral))
+    if peaks := summary.get("peak_in_mask"):
+        sentences.append(
+            f"The map's peak lies in the mask on {peaks['share']:.1%} of {count(peaks['n'], 'outlined slice')}."
+        )
     if summary.get("unfamiliar"):
         sentences.append(
             f"{summary['unfamiliar'] / summary['n']:.1%} of the slices are flagged as unlike the validation data; "

@@ -1,4 +1,4 @@
-"""Reading and writing checkpoints. None can run code, and none is ever half written."""
+"""Reading and writing checkpoints. None runs code that its user has not trusted, and none is ever half written."""
 
 import io
 import warnings
@@ -9,10 +9,10 @@ import torch
 
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import atomic_file
+from calfuse.inference import parts
+from calfuse.inference.description import Description
+from calfuse.inference.model import Model
 from calfuse.locations import BUNDLE, ROOT
-from calfuse.networks import build_network
-from calfuse.runs.description import Description
-from calfuse.runs.model import Model
 
 
 def find_checkpoint(checkpoint: str | Path | None, bundle_root: str | Path = ROOT) -> Path:
@@ -25,20 +25,24 @@ def find_checkpoint(checkpoint: str | Path | None, bundle_root: str | Path = ROO
     raise CalfuseError("This copy of calfuse has no model of its own. Pass --checkpoint RUN/model.pt.")
 
 
-def load_model(checkpoint: str | Path | None = None, bundle_root: str | Path = ROOT) -> Model:
-    """Load `model.pt` strictly, in float32 and evaluation mode, with no download."""
+def load_model(checkpoint: str | Path | None = None, bundle_root: str | Path = ROOT, trust_code: bool = False) -> Model:
+    """Load `model.pt` strictly, in float32 and evaluation mode, with no download.
+
+    A network or transform from outside calfuse, MONAI and timm is built only with `trust_code`.
+    """
     path = find_checkpoint(checkpoint, bundle_root)
     weights = read_tensors(path)
     description = _description(weights, path)
     try:
-        network = build_network(description.architecture, len(description.classes), False, description.image_size)
-        model = Model(network, description)
+        if not trust_code:
+            parts.refuse_foreign([description.network, description.transforms])
+        model = Model(parts.build(description.network), description)
         model.description = weights["description"]
         model.load_state_dict(weights)
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise ValueError("its weights are not finite")
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise CalfuseError(f"Cannot load {path}: {first_line(error).rstrip(':')}.") from error
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise CalfuseError(f"Cannot load {path}: {first_line(error).rstrip(':.')}.") from error
     return model.eval()
 
 

@@ -13,9 +13,10 @@ import yaml
 from filelock import FileLock, Timeout
 
 from calfuse import processes
-from calfuse.data.tables import write_table
+from calfuse.datasets.tables import write_table
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import write_text
+from calfuse.released import with_current_names
 
 BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"
 PREDICTIONS = "predictions.csv"
@@ -57,6 +58,9 @@ def check_same_settings(path: Path, now: Mapping[str, Any], defaults: Mapping[st
     except (OSError, TypeError, yaml.YAMLError) as error:
         raise CalfuseError(f"Cannot read {path}: {first_line(error)}") from error
     now = {**defaults, **now}
+    stored, now = with_current_names(stored), with_current_names(now)
+    # On another device, auto may come to another precision anyway.
+    free = [*free, *["precision"] * ("auto" in (stored["precision"], now["precision"]))]
     changed = [name for name in stored | now if name not in free and stored.get(name) != now.get(name)]
     if changed:
         listed = "; ".join(f"{name} was {stored.get(name)} and is now {now.get(name)}" for name in changed)

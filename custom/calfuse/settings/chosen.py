@@ -1,24 +1,30 @@
 """The record of what a user chose for one command."""
 
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Chosen:
-    """The converted settings, and every entry of the wiring that differs from the shipped config, by its id."""
+    """The converted settings, and every entry of the wiring that differs from the shipped config, by its id.
+
+    `requested` has `device` and `precision` as they were given, where `settings` has what they came to in this process.
+    `written` gives any entry of the config as plain data.
+    """
 
     settings: Mapping[str, Any]
     wiring: Mapping[str, Any]
+    requested: Mapping[str, Any]
+    written: Callable[[str], Any]
 
     def __getitem__(self, name: str) -> Any:
         return self.settings[name]
 
     def as_config(self) -> dict[str, Any]:
         """Plain values that, laid over the shipped config, make the same choices."""
-        return plain({**self.settings, **self.wiring})
+        return plain({**self.settings, **self.requested, **self.wiring})
 
 
 def plain(value: Any) -> Any:

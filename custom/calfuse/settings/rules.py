@@ -89,7 +89,7 @@ def _optional(rule: Rule) -> Rule:
 
 def _path(value: Any) -> Path:
     if not isinstance(value, str | Path | int) or isinstance(value, bool) or value == "":
-        raise _Expected("one path")
+        raise _Expected("one path (start it with ./ if it has a comma)")
     return Path(os.path.expanduser(str(value))).absolute()
 
 
@@ -103,8 +103,8 @@ def _pretrained(value: Any) -> bool | Path:
 
 
 def _device(value: Any) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
-        raise _Expected("auto, cpu, cuda or cuda:N")
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(value)):
+        raise _Expected("auto, cpu, mps, cuda or cuda:N")
     return str(value)
 
 
@@ -120,10 +120,21 @@ def _class_map(value: Any) -> Mapping[str, str]:
     return UserDict(pairs)
 
 
-_ARCHITECTURE = _one_of("fusion", "resnet50", "swin_t", "fusion_cnn_only")
+def _architecture(value: Any) -> str:
+    if not re.fullmatch(r"[\w.-]+(\+[\w.-]+)?", str(value)):
+        raise _Expected("fusion, fusion_cnn_only, swin_t, a timm model's name, or two joined by +")
+    return str(value)
+
+
+def _text(value: Any) -> UserString:
+    """MONAI's command line reads words with commas between them as a tuple."""
+    return UserString(", ".join(map(str, value)) if isinstance(value, tuple) else value)
+
+
 _SEED = _whole(0, 2**32 - 1)
 _PATHS = "dataset_dir output_dir cache_dir checkpoint reference_dir test_dir overlay metrics"
 _FLAGS = "resume mirror_average temperature_scaling half_precision compile shift show_images"
+_FLAGS += " trust_code balance_classes use_masks"
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_PATHS.split(), _optional(_path)),
@@ -131,8 +142,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["split", "reference_split", "test_split"], _one_of("auto", "train", "validation", "test", "all")),
     "predictions": _optional(_several(_path)),
     "class_map": _optional(_class_map),
-    "architecture": _ARCHITECTURE,
-    "architectures": _several(_ARCHITECTURE),
+    "architecture": _architecture,
+    "architectures": _several(_architecture),
     "pretrained": _pretrained,
     "image_size": _whole(64, 1024, step=16),
     "epochs": _whole(1, 100_000),
@@ -145,9 +156,12 @@ RULES: dict[str, Rule] = {
     "split_by": _one_of("patient", "image"),
     "validation_fraction": _number(0.001, 0.5),
     "test_fraction": _number(0, 0.5),
-    "select_by": _one_of("accuracy", "nll"),
+    "select_by": _one_of("accuracy", "nll", "last"),
     "target_error": _number(0, 1),
-    "note": UserString,
+    "note": _text,
+    "absent_class": _text,
+    "patience": _whole(0, 100_000),
+    "num_workers": _whole(0, 256),
     "device": _device,
     "precision": _one_of("auto", "float32", "bfloat16"),
 }

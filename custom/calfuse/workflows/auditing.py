@@ -10,10 +10,10 @@ from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups, link_to, link_within, name_nearest
 from calfuse.audit.problems import find_problems
 from calfuse.audit.similarity import close_pairs
-from calfuse.data import public
-from calfuse.data.slices import load_slices
-from calfuse.data.sources import find_labelled
-from calfuse.data.tables import write_table
+from calfuse.datasets import public
+from calfuse.datasets.slices import load_slices
+from calfuse.datasets.sources import find_labelled
+from calfuse.datasets.tables import write_table
 from calfuse.report.audit import audit_findings, link_counts, write_audit_report
 from calfuse.report.page import REPORT
 from calfuse.report.pictures import Gallery, short

@@ -8,10 +8,10 @@ import pandas as pd
 
 from calfuse import processes
 from calfuse.calibration.ensemble import ensemble
-from calfuse.data import public
-from calfuse.data.slices import load_slices
-from calfuse.data.sources import find_labelled
-from calfuse.data.tables import read_table, write_table
+from calfuse.datasets import public
+from calfuse.datasets.slices import load_slices
+from calfuse.datasets.sources import find_labelled
+from calfuse.datasets.tables import read_table, write_table
 from calfuse.errors import CalfuseError
 from calfuse.predictions import Predictions
 from calfuse.report.comparison import write_comparison
@@ -57,8 +57,9 @@ def _settings(chosen: Chosen) -> tuple[dict[str, Any], dict[str, Any]]:
     settled = {name: convert(name, training.get(name, setting.default)) for name, setting in known.items()}
     source = settled["dataset_dir"] or public.download(public.BRISC)
     training |= {"dataset_dir": source, "cache_dir": settled["cache_dir"] or chosen["output_dir"] / "cache"}
-    testing = {name: training.get(name, settled[name]) for name in ("device", "precision", "cache_dir", "class_map")}
-    testing |= {"show_images": chosen["show_images"], "shift": chosen["shift"]}
+    testing = {name: training.get(name, settled[name]) for name in ("device", "cache_dir", "class_map")}
+    # The checkpoints are this command's own, so whatever code they name came from the user's overlay.
+    testing |= {"show_images": chosen["show_images"], "shift": chosen["shift"], "trust_code": True}
     if chosen["test_dir"] is None and settled["test_fraction"]:
         return training, testing | {"split": "test", "class_map": None}
     if chosen["test_dir"] is None and settled["dataset_dir"]:
@@ -79,7 +80,10 @@ def _check_unchanged(folder: Path, training: dict[str, Any], testing: dict[str, 
         classes = sorted({entry.label for entry in entries})
         sets.append(find_labelled(testing["dataset_dir"], testing["split"].replace("auto", "test"), class_map, classes))
     columns = ["path", "digest", "slice", "label", "patient"]
-    images = pd.concat([load_slices(part, size, cache).table[columns] for part in sets], ignore_index=True)
+    images = pd.concat(
+        [load_slices(part, size, cache, absent=str(settings["absent_class"])).table[columns] for part in sets],
+        ignore_index=True,
+    )
     if any(folder.glob(f"*/{run.BEST}")) and (folder / _CONFIG).exists():
         run.check_same_settings(folder / _CONFIG, plain(training), defaults, LOCAL_SETTINGS)
         run.check_same_data(folder, read_table(folder / _IMAGES, columns), images)

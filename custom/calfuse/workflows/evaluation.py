@@ -9,13 +9,14 @@ from monai.engines import SupervisedEvaluator
 from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups, link_to, name_nearest
-from calfuse.classifier import run_model, tabulate
-from calfuse.data import public
-from calfuse.data.shifts import simulated_changes
-from calfuse.data.slices import SliceSet, load_slices
-from calfuse.data.sources import find_labelled
+from calfuse.datasets import public
+from calfuse.datasets.slices import SliceSet, load_slices
+from calfuse.datasets.sources import find_labelled
 from calfuse.errors import CalfuseError
 from calfuse.handlers import Recorder
+from calfuse.inference.maps import peak_in_mask
+from calfuse.inference.model import Model
+from calfuse.inference.predictor import run_model, tabulate
 from calfuse.predictions import Predictions
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.page import REPORT
@@ -23,8 +24,8 @@ from calfuse.report.summary import METRICS, Summary, headline, summarise, write_
 from calfuse.report.wording import findings
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import find_checkpoint
-from calfuse.runs.model import Model
 from calfuse.settings.chosen import Chosen
+from calfuse.transforms.shifts import simulated_changes
 from calfuse.workflows.auditing import read_fingerprints
 from calfuse.workflows.prediction import about_model, gallery_for
 
@@ -43,7 +44,8 @@ def read_test_set(chosen: Chosen, model: Model, bundle_root: Path) -> SliceSet:
             )
     source = source or public.download(public.BT_MRI)
     entries = find_labelled(source, "test" if split == "auto" else split, chosen["class_map"], description.classes)
-    return load_slices(entries, description.image_size, chosen["cache_dir"])
+    absent = description.absent if description.absent in description.classes else None
+    return load_slices(entries, model.pipeline(), chosen["cache_dir"], masks=model.locates(), absent=absent)
 
 
 def evaluate(
@@ -60,7 +62,8 @@ def evaluate(
     if audit is None:
         return
     folder = chosen["output_dir"]
-    predictions = tabulate(model, slices.table.assign(**audit), recorder.logits, recorder.features)
+    rows = slices.rows().assign(**audit, peak_in_mask=peak_in_mask(slices, recorder.outputs))
+    predictions = tabulate(model, rows, recorder.outputs)
     predictions.write(folder / run.PREDICTIONS)
     run.write_unreadable(slices.unreadable, folder)
     summary = summarise(predictions) | {"unreadable": len(slices.unreadable), "engine": evaluator.state.metrics}
@@ -70,7 +73,7 @@ def evaluate(
     write_summary(summary, folder)
     logger.info(", ".join(f"{name} {value:.4f}" for name, value in evaluator.state.metrics.items()))
     logger.info("\n".join(findings(predictions, summary)))
-    gallery = gallery_for(chosen, model, slices, predictions)
+    gallery = gallery_for(chosen, model, slices, predictions, recorder.outputs)
     about, note = about_model(model, chosen), model.describe().note
     logger.info(
         "Report: %s", write_evaluation_report(folder, predictions, summary, about, gallery, slices.unreadable, note)
@@ -100,7 +103,7 @@ def _under_shift(model: Model, slices: SliceSet, predictions: Predictions, preci
     for change, strength, alter in simulated_changes():
         if strength == 1:
             rows.append({"change": change, "strength": 0, **headline(predictions)})
-        scores = headline(tabulate(model, slices.table, *run_model(model, slices, alter, precision)))
+        scores = headline(tabulate(model, slices.table, run_model(model, slices, alter, precision)))
         logger.info("Simulated %s, strength %d: accuracy %.4f", change, strength, scores["accuracy"])
         rows.append({"change": change, "strength": strength, **scores})
     return rows

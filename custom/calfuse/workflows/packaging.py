@@ -20,7 +20,7 @@ def package(chosen: Chosen, bundle_root: Path) -> None:
     folder, names = chosen["output_dir"], (BUNDLE_NAME, f"{BUNDLE_NAME}.zip")
     check_unused(folder, names)
     checkpoint = find_checkpoint(chosen["checkpoint"], bundle_root)
-    model = load_model(checkpoint)
+    model = load_model(checkpoint, trust_code=chosen["trust_code"])
     description = model.describe()
     test = read_test_results(chosen["metrics"], description) if chosen["metrics"] else None
     try:

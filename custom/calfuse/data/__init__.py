@@ -1,1 +1,0 @@
-"""Finding, reading, labelling, splitting and augmenting images. Nothing here knows a model."""

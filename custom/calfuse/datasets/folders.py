@@ -1,0 +1,67 @@
+"""Images in folders: loose, in class folders, or in the split folders of a download."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from calfuse.datasets.entries import SPLITS, Entry, number_series
+from calfuse.datasets.masks import MASK_FOLDERS, MaskFinder
+from calfuse.errors import CalfuseError
+from calfuse.reading.reader import file_format
+
+_LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir", "icon\r", "$recycle.bin"}
+_SIDE_FILES = {".txt", ".md", ".csv", ".tsv", ".xlsx", ".json", ".xml", ".yaml", ".pdf", ".html", ".bval", ".bvec"}
+
+
+def files_in(folder: Path) -> list[Entry]:
+    """Every file below a folder but the masks, with no labels."""
+    return number_series([Entry(path) for path in _walk(folder, (), MaskFinder())])
+
+
+def labelled_files_in(folder: Path) -> list[Entry]:
+    """Files labelled by their class folder, which may lie in a split folder. Files outside any have no label."""
+    if splits := _split_folders(folder):
+        return [replace(entry, split=SPLITS[split.name.casefold()]) for split in splits for entry in _by_class(split)]
+    return _by_class(folder)
+
+
+def _by_class(folder: Path) -> list[Entry]:
+    entries = []
+    for entry in files_in(folder):
+        parts = [part for part in entry.path.relative_to(folder).parts if part.casefold() not in MASK_FOLDERS]
+        # DICOM files put straight into a class folder were chosen one by one; a folder of them is a whole volume.
+        chosen = replace(entry, slice=None, series="") if len(parts) == 2 else entry
+        entries.append(replace(chosen, label=parts[0] if len(parts) > 1 else ""))
+    return entries
+
+
+def _split_folders(folder: Path) -> list[Path]:
+    """The train, validation and test folders, however deep an archive has wrapped them."""
+    children = {child.name.casefold(): child for child in _children(folder) if child.is_dir()}
+    children = {name: child for name, child in children.items() if name != "masks" or "images" not in children}
+    if splits := [child for name, child in children.items() if name in SPLITS]:
+        return splits
+    if "classification_task" in children:
+        return _split_folders(children["classification_task"])
+    return _split_folders(*children.values()) if len(children) == 1 else []
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise CalfuseError(f"Cannot list {folder}: {error.strerror}.") from error
+    return [folder / name for name in names if not name.startswith((".", "~$")) and name.casefold() not in _LITTER]
+
+
+def _walk(folder: Path, above: tuple[Path, ...], masks: MaskFinder) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # A link back to a parent.
+        return
+    for child in _children(folder):
+        if masks.is_mask(child):
+            continue
+        if child.is_dir():
+            yield from _walk(child, (*above, real), masks)
+        elif child.suffix.lower() not in _SIDE_FILES or file_format(child):
+            yield child

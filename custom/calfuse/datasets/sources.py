@@ -1,0 +1,101 @@
+"""From whatever `dataset_dir` names to the entries that a command should use."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from calfuse.datasets.classes import class_names
+from calfuse.datasets.entries import Entry
+from calfuse.datasets.folders import files_in, labelled_files_in
+from calfuse.datasets.lists import listed_files
+from calfuse.datasets.masks import OUTLINED, MaskFinder
+from calfuse.datasets.tables import TABLE_SUFFIXES
+from calfuse.errors import CalfuseError
+from calfuse.reading.reader import file_format
+
+logger = logging.getLogger(__name__)
+
+
+def find_unlabelled(source: Path, must_exist: bool = True) -> list[Entry]:
+    """One file, a folder's files or a table's rows."""
+    source = _existing(source) if must_exist else source.absolute()
+    entries = (
+        listed_files(source, False) if _is_list(source) else files_in(source) if source.is_dir() else [Entry(source)]
+    )
+    return [replace(entry, label="") for entry in _some(entries, source)]
+
+
+def find_labelled(
+    source: Path,
+    split: str,
+    class_map: Mapping[str, str] | None = None,
+    classes: Sequence[str] | None = None,
+    labels_required: bool = True,
+    with_held_out: Collection[str] = (),
+) -> list[Entry]:
+    """The labelled entries of a set. Where it has splits, `split` picks one, or `all` pools them.
+
+    `train` brings along the splits in `with_held_out`, though never a download's test folder.
+    """
+    source = _existing(source)
+    if (source / "split.csv").is_file() and (source / "config.yaml").is_file():
+        source /= "split.csv"
+    if _is_list(source):
+        entries = listed_files(source, labelled=labels_required and source.suffix.lower() != ".json")
+    else:
+        entries = labelled_files_in(source) if source.is_dir() else [Entry(source)]
+    entries = _of_split(_some(entries, source), split, with_held_out, source)
+    entries = _with_masks(entries)
+    if labels_required:
+        entries = _with_labels(entries, source)
+    names = class_names((entry.label for entry in entries if entry.label), class_map, classes)
+    return [replace(entry, label=names.get(entry.label, "")) for entry in entries]
+
+
+def _existing(source: Path) -> Path:
+    source = Path(source).expanduser().absolute()
+    if not source.exists():
+        raise CalfuseError(f"{source} does not exist. Name a folder, a table or an image file.")
+    return source
+
+
+def _is_list(source: Path) -> bool:
+    return source.is_file() and source.suffix.lower() in (*TABLE_SUFFIXES, ".json") and not file_format(source)
+
+
+def _some(entries: list[Entry], source: Path) -> list[Entry]:
+    if not entries:
+        raise CalfuseError(f"{source} holds no image files.")
+    return entries
+
+
+def _of_split(entries: list[Entry], split: str, with_held_out: Collection[str], source: Path) -> list[Entry]:
+    found = sorted({entry.split for entry in entries} - {""})
+    if split == "all" or not found:
+        return [replace(entry, split="") for entry in entries]
+    if split not in found:
+        raise CalfuseError(f"{source} has no {split} split, only {', '.join(found)}. Choose with --split, or pass all.")
+    if unassigned := [entry for entry in entries if not entry.split]:
+        raise CalfuseError(f"{source} gives no split for {unassigned[0].path}. Fill it in, or pass --split all.")
+    wanted = {split, *with_held_out} - ({"test"} if source.is_dir() else set()) if split == "train" else {split}
+    logger.info("Using the %s split of %s.", " and ".join(name for name in found if name in wanted), source)
+    return [entry if split == "train" else replace(entry, split="") for entry in entries if entry.split in wanted]
+
+
+def _with_masks(entries: list[Entry]) -> list[Entry]:
+    """In a set with no labels at all, a mask says where there is a tumor."""
+    finder = MaskFinder()
+    entries = [replace(entry, mask=entry.mask or finder.mask_of(entry.path)) for entry in entries]
+    if any(entry.label for entry in entries):
+        return entries
+    return [replace(entry, label=OUTLINED, label_from_mask=True) if entry.mask else entry for entry in entries]
+
+
+def _with_labels(entries: list[Entry], source: Path) -> list[Entry]:
+    labelled = [entry for entry in entries if entry.label]
+    if not labelled:
+        raise CalfuseError(f"{source} has no labels. Put each class in a folder, or give a table of path and label.")
+    if loose := [entry for entry in entries if not entry.label]:
+        logger.warning("Leaving out %d files that have no class, such as %s.", len(loose), loose[0].path)
+    return labelled

@@ -1,0 +1,111 @@
+"""Reading tables as people save them, and writing tables that a spreadsheet shows as they are."""
+
+import csv
+import io
+import re
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+
+import charset_normalizer
+import openpyxl
+import pandas as pd
+
+from calfuse.errors import CalfuseError, first_line
+from calfuse.files import write_text
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
+MAX_TABLE_BYTES = 500_000_000
+_HEADER_WITHIN = 50
+_FORMULA_START = r"'*[=+\-@\t\r]"
+_OTHER_NAMES = {
+    "path": ("file", "filename", "filepath", "image", "imagepath"),
+    "label": ("class",),
+    "mask": ("maskpath", "maskfile", "segmentation"),
+    "patient": ("patientid",),
+}
+Rows = Iterable[Sequence[object]]
+
+
+def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
+    """Every cell as stripped text, indexed by its line in the file. Required and optional columns get our names."""
+    try:
+        for rows in _readings(path):
+            numbered = enumerate(([_clean(cell) for cell in row] for row in rows), 1)
+            for _, cells in islice(numbered, _HEADER_WITHIN):
+                header = _column_names(cells, [*required, *optional])
+                if set(required) <= set(header):
+                    return _frame(
+                        path, header, [*required, *optional], {line: row for line, row in numbered if any(row)}
+                    )
+    except CalfuseError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
+        raise CalfuseError(f"Cannot read the table {path}: {first_line(error)}. Save it as CSV or xlsx.") from error
+    raise CalfuseError(f"{path} has no header row with the columns {' and '.join(required)}. Add one above the data.")
+
+
+def write_table(table: pd.DataFrame, path: Path) -> None:
+    """Write CSV. Text that a spreadsheet would run gets a leading apostrophe, which `read_table` removes."""
+    text = table.select_dtypes(exclude=["number", "bool"])
+    safe = table.assign(**{name: text[name].map(_as_text) for name in text}).rename(columns=_as_text)
+    write_text(path, safe.to_csv(index=False, lineterminator="\r\n"))
+
+
+def _as_text(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA_START, cell) else cell
+
+
+def _readings(path: Path) -> Iterator[Rows]:
+    """Each way to read the file as rows: a workbook's sheets, or text under each separator."""
+    if path.suffix.lower() == ".xlsx":
+        with zipfile.ZipFile(path) as archive:
+            _check_bytes(path, sum(member.file_size for member in archive.infolist()))
+        for sheet in openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True):
+            yield ([_shown(cell.value, cell.number_format) for cell in row] for row in sheet.iter_rows())
+        return
+    _check_bytes(path, path.stat().st_size)
+    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
+    for separator in ",;\t|":
+        yield csv.reader(io.StringIO(str(text or ""), newline=""), delimiter=separator, skipinitialspace=True)
+
+
+def _check_bytes(path: Path, size: int) -> None:
+    if size > MAX_TABLE_BYTES:
+        raise CalfuseError(f"{path} is past the limit of {MAX_TABLE_BYTES // 10**6} MB a table. Split it.")
+
+
+def _shown(value: object, number_format: str | None) -> object:
+    """Excel stores a patient shown as 007 as the number 7 with the format 000."""
+    padded = isinstance(value, int) and number_format and set(number_format) == {"0"}
+    return str(value).zfill(len(number_format or "")) if padded else value
+
+
+def _clean(cell: object) -> str:
+    return re.sub(f"^'(?={_FORMULA_START})", "", "" if cell is None else str(cell).strip().rstrip("\0"))
+
+
+def _column_names(cells: Sequence[str], known: Sequence[str]) -> list[str]:
+    names = [re.sub(r"[\W_]", "", cell).casefold() for cell in cells]
+    ours = {other: name for name in known if name not in names for other in _OTHER_NAMES.get(name, ())}
+    ours |= {name: name for name in known}
+    return [ours.get(name, cell) for name, cell in zip(names, cells, strict=True)]
+
+
+def _frame(path: Path, header: list[str], known: Sequence[str], rows: Mapping[int, list[str]]) -> pd.DataFrame:
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise CalfuseError(f"{path} has more than one {repeated[0]} column. Rename or remove all but one.")
+    for line, row in rows.items():
+        if any(row[len(header) :]):
+            raise CalfuseError(
+                f"{path}, line {line}, has more cells than the header. Quote cells that hold a separator."
+            )
+        if any("\n" in cell for name, cell in zip(header, row, strict=False) if name in known):
+            raise CalfuseError(
+                f"{path}, line {line}, has a cell that runs over several lines. Close its quotation mark."
+            )
+    if not rows:
+        raise CalfuseError(f"{path} has a header but no rows.")
+    cells = [(row + [""] * len(header))[: len(header)] for row in rows.values()]
+    return pd.DataFrame(cells, index=list(rows), columns=header, dtype=str).drop(columns="", errors="ignore")

@@ -1,0 +1,54 @@
+"""Keeping the best epoch's model, and stopping once there has been none for a while."""
+
+import math
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from calfuse import processes
+from calfuse.handlers.recorder import Recorder
+from calfuse.runs.checkpoint import save_model
+from calfuse.runs.folder import BEST
+from calfuse.runs.plan import Plan
+
+
+class BestModel:
+    """Save `model.pt` whenever validation improves, and set the trainer's `state.best_epoch`. NLL breaks a tie."""
+
+    def __init__(self, plan: Plan, evaluator: Any, recorder: Recorder) -> None:
+        self.plan, self.evaluator, self.recorder = plan, evaluator, recorder
+        stored = plan.resumed or {}
+        # A last.pt of format 1 has the score alone, so there the earlier epoch keeps a tie.
+        usual = {"best": -math.inf, "best_nll": 0.0, "best_epoch": stored.get("epoch", 0)}
+        self.record = {name: stored.get(name, value) for name, value in usual.items()}
+
+    def attach(self, engine: Any) -> None:
+        engine.state.best_epoch = self.record["best_epoch"]
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._consider)
+
+    def _consider(self, engine: Any) -> None:
+        metrics, recipe = self.evaluator.state.metrics, self.plan.description.recipe
+        scores = {"accuracy": metrics["val_accuracy"], "nll": -metrics["val_nll"], "last": engine.state.epoch}
+        score = scores[recipe["select_by"]]
+        if (score, -metrics["val_nll"]) <= (self.record["best"], -self.record["best_nll"]):
+            return
+        epoch = engine.state.best_epoch = engine.state.epoch
+        self.record = {"best": score, "best_nll": metrics["val_nll"], "best_epoch": epoch}
+        if processes.is_main():
+            model = self.plan.calibrated(self.evaluator.network.network, epoch, self.recorder.outputs)
+            save_model(model, self.plan.folder / BEST, recipe["half_precision"])
+
+
+class StopEarly:
+    """End the run `patience` epochs after its best one. Unlike Ignite's handler, it keeps count across a resume."""
+
+    def __init__(self, patience: int) -> None:
+        self.patience = patience
+
+    def attach(self, engine: Engine) -> None:
+        if self.patience:
+            engine.add_event_handler(Events.STARTED | Events.EPOCH_COMPLETED, self._check)
+
+    def _check(self, engine: Any) -> None:
+        if engine.state.epoch - engine.state.best_epoch >= self.patience:
+            engine.terminate()

@@ -1,0 +1,1 @@
+"""What a checkpoint describes, and the one way to run it."""

@@ -1,0 +1,91 @@
+"""What a checkpoint says about itself."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from torch import Tensor
+
+from calfuse.errors import CalfuseError
+from calfuse.transforms.pipeline import papers_steps
+
+FORMAT_VERSION = 2
+PREPROCESSING = "8-bit grey, bilinear resize to a square, 0..1, three channels, ImageNet mean and deviation"
+
+
+@dataclass(frozen=True)
+class Description:
+    """It holds no path, patient number or thumbnail, so a checkpoint can be shared.
+
+    `network` and `transforms` are MONAI configs with every reference filled in. Format 1 had neither, and meant the
+    named architecture after the paper's preprocessing. `preprocessing` says the latter in words.
+    """
+
+    architecture: str
+    classes: list[str]
+    image_size: int
+    preprocessing: str = PREPROCESSING
+    mirror_average: bool = False
+    temperature: float = 1.0
+    # What validation called for, whether or not `temperature` applies it. Ensembles use it.
+    fitted_temperature: float = 1.0
+    # None where no threshold was fitted.
+    defer_below: float | None = None
+    unfamiliar_above: float | None = None
+    epoch: int = 0
+    note: str = ""
+    # Ties the checkpoint to its run's fingerprints.
+    split_digest: str = ""
+    recipe: dict[str, Any] = field(default_factory=dict)
+    # Slices by split and class.
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    # How many of them are files of the public sets, whose licences ask for credit.
+    public_slices: int = 0
+    validation: dict[str, float] = field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
+    network: dict[str, Any] = field(default_factory=dict)
+    transforms: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        named = {"architecture": self.architecture, "num_classes": len(self.classes), "image_size": self.image_size}
+        network = self.network or {"_target_": "calfuse.networks.build_network", **named, "pretrained": False}
+        object.__setattr__(self, "network", network)
+        object.__setattr__(self, "transforms", self.transforms or papers_steps(self.image_size))
+        if self.transforms != papers_steps(self.image_size):
+            steps = ", ".join(str(step.get("_target_")).rpartition(".")[2] for step in self.transforms)
+            object.__setattr__(self, "preprocessing", f"grey, {steps}, three channels, ImageNet mean and deviation")
+
+    @property
+    def absent(self) -> str:
+        """The class that means there is nothing to find. The model need not have it."""
+        return self.recipe.get("absent_class", "no_tumor")
+
+    def flags(self, confidence: Tensor, distance: Tensor) -> dict[str, Tensor]:
+        """`defer` and `unfamiliar`, as far as their thresholds were fitted."""
+        flags = {}
+        if self.defer_below is not None:
+            # The threshold is one validation slice's own confidence, which rounding must not push under it.
+            flags["defer"] = confidence < self.defer_below - 1e-6
+        if self.unfamiliar_above is not None:
+            flags["unfamiliar"] = distance > self.unfamiliar_above
+        return flags
+
+    def identity(self) -> str:
+        """Ties a `metrics.json` to the checkpoint that it measured."""
+        return hashlib.sha256(repr((self.split_digest, self.epoch, self.validation)).encode()).hexdigest()[:16]
+
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def from_json(cls, data: bytes) -> "Description":
+        stored = json.loads(data)
+        check_format(stored["format_version"])
+        known = {part.name: stored[part.name] for part in fields(cls) if part.name in stored}
+        return cls(**known | {"format_version": FORMAT_VERSION})
+
+
+def check_format(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise CalfuseError(f"it has format {version}, and this calfuse reads up to {FORMAT_VERSION}; upgrade calfuse")

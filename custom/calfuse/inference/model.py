@@ -1,0 +1,77 @@
+"""A network together with its preprocessing and calibration: what `model.pt` holds."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from calfuse.calibration.familiarity import FeatureDistance
+from calfuse.inference import parts
+from calfuse.inference.description import Description
+from calfuse.networks.base import feature_count, outputs_of
+from calfuse.networks.locating import Locator
+from calfuse.transforms.pipeline import Pipeline
+
+
+class Model(nn.Module):
+    """Normalised slices (B, 3, H, W) to calibrated logits (B, C).
+
+    Calibration and mirror averaging happen in `forward`, so every export and server applies them.
+    """
+
+    description: Tensor
+
+    def __init__(self, network: nn.Module, description: Description, distance: FeatureDistance | None = None):
+        super().__init__()
+        self.network = network
+        self.num_features = feature_count(network, len(description.classes))
+        self.distance = distance or FeatureDistance(self.num_features)
+        self.mirror_average = description.mirror_average
+        self.temperature = float(description.temperature)
+        self.register_buffer("description", torch.tensor(list(description.to_json()), dtype=torch.uint8))
+
+    def forward(self, image: Tensor) -> Tensor:
+        logits = self.network(image)
+        if self.mirror_average:
+            logits = (logits + self.network(image.flip(3))) / 2
+        return self._calibrate(logits)
+
+    def outputs(self, image: Tensor) -> dict[str, Tensor]:
+        """The one predictor: `forward`'s `logits`, `features`, and from a locating network the `map`'s logits."""
+        found = {name: values.float() for name, values in outputs_of(self.network, image).items()}
+        if self.mirror_average:
+            mirrored = outputs_of(self.network, image.flip(3))
+            found["logits"] = (found["logits"] + mirrored["logits"]) / 2
+            if "map" in found:
+                found["map"] = (found["map"] + mirrored["map"].flip(3)) / 2
+        return found | {"logits": self._calibrate(found["logits"])}
+
+    def _calibrate(self, logits: Tensor) -> Tensor:
+        return logits / self.temperature
+
+    def describe(self) -> Description:
+        return Description.from_json(bytes(self.description.tolist()))
+
+    def locates(self) -> bool:
+        return isinstance(self.network, Locator)
+
+    def steps(self) -> list[Any]:
+        """The checkpoint's own preprocessing, from a slice as read to a grey square."""
+        return parts.build(self.describe().transforms)
+
+    def pipeline(self) -> Pipeline:
+        return pipeline_of(self.describe().transforms, self.describe().image_size)
+
+    def features(self, image: Tensor) -> Tensor:
+        """(B, views, D), the slice itself first. With `classify`, this is `forward` for a network that has a `head`."""
+        views = [image, image.flip(3)] if self.mirror_average else [image]
+        return torch.stack([outputs_of(self.network, view)["features"] for view in views], 1)
+
+    def classify(self, features: Tensor) -> Tensor:
+        return self._calibrate(self.network.get_submodule("head")(features).mean(1))
+
+
+def pipeline_of(transforms: list[dict[str, Any]], size: int) -> Pipeline:
+    """A user's own transform may change between runs under the same name, so its results are not kept."""
+    return Pipeline(parts.build(transforms), size, None if parts.foreign(transforms) else json.dumps(transforms))

@@ -1,0 +1,46 @@
+"""Where the modules of release 0.1.0 went. Their old names still import, and still work as a `_target_`."""
+
+import importlib.machinery
+import re
+import sys
+from typing import Any
+
+_READING = "dicom nifti orientation pictures reader scan"
+_DATASETS = "batches cache classes entries folders lists phantoms public slices sources splits tables"
+MOVED = {
+    **{f"calfuse.data.{name}": f"calfuse.reading.{name}" for name in _READING.split()},
+    **{f"calfuse.data.{name}": f"calfuse.datasets.{name}" for name in _DATASETS.split()},
+    "calfuse.data.augment": "calfuse.transforms.augment",
+    "calfuse.data.shifts": "calfuse.transforms.shifts",
+    "calfuse.data.thumbnails": "calfuse.audit.thumbnails",
+    "calfuse.data.transforms": "calfuse.transforms",
+    "calfuse.data": "calfuse.datasets",
+    "calfuse.networks.prediction": "calfuse.networks.folding",
+    "calfuse.report.prediction": "calfuse.report.answers",
+    "calfuse.runs.description": "calfuse.inference.description",
+    "calfuse.runs.model": "calfuse.inference.model",
+}
+
+
+class OldNames:
+    """An import hook, so that an old name costs nothing until it is used."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        return importlib.machinery.ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
+
+
+def with_current_names(config: Any) -> Any:
+    """A config in which each old `_target_` has today's name, so that two spellings of one run compare equal."""
+    if isinstance(config, dict):
+        return {key: with_current_names(value) for key, value in config.items()}
+    if isinstance(config, list):
+        return [with_current_names(value) for value in config]
+    if isinstance(config, str) and (match := re.fullmatch(r"([\w.]+)(\.\w+)", config)):
+        return MOVED.get(match[1], match[1]) + match[2]
+    return config

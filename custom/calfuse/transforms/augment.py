@@ -1,0 +1,142 @@
+"""Augmentations of a whole batch of grey slices (B, 1, H, W) in 0..1, each slice with its own random draw.
+
+One that moves pixels or changes labels has `on_batch`, which takes the masks and labels along.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`mask` has `grey`'s shape, and is empty where a slice has none."""
+
+    grey: Tensor
+    mask: Tensor
+    label: Tensor
+
+
+def uniform(grey: Tensor, low: float, high: float) -> Tensor:
+    """One value for each slice, shaped (B, 1, 1, 1)."""
+    return low + (high - low) * torch.rand(len(grey), 1, 1, 1, device=grey.device)
+
+
+def chance(grey: Tensor, prob: float) -> Tensor:
+    return uniform(grey, 0, 1) < prob
+
+
+def blur(grey: Tensor, deviation: Tensor | float) -> Tensor:
+    """A Gaussian whose deviation is a share of the square slice's side."""
+    places = torch.linspace(0, 1, grey.shape[3], device=grey.device)
+    distance = 0.5 * ((places[:, None] - places) / deviation) ** 2
+    weights = (-distance.clamp(max=30)).softmax(-1)  # Smaller weights would be denormal, which is slow on a CPU.
+    return weights @ grey @ weights.mT
+
+
+def _spread(grey: Tensor, limit: float) -> Tensor:
+    return uniform(grey, -1, 1) * limit
+
+
+def _sometimes(prob: float, changed: Tensor, grey: Tensor) -> Tensor:
+    return torch.where(chance(grey, prob), changed, grey)
+
+
+class _Geometric:
+    def __call__(self, grey: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def on_batch(self, batch: Batch) -> Batch:
+        grey, mask = self(torch.cat([batch.grey, batch.mask], 1)).split(1, 1)
+        return Batch(grey, mask, batch.label)
+
+
+@dataclass(frozen=True)
+class Mirror(_Geometric):
+    prob: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        return _sometimes(self.prob, grey.flip(3), grey)
+
+
+@dataclass(frozen=True)
+class Affine(_Geometric):
+    """Rotation, zoom and shift in one resampling. `scale` and `shift` are fractions of the slice's size.
+
+    A network that trains only on resampled, and so blurred, slices misreads the sharp ones that it is tested on. So
+    the resampling is bicubic, and `prob` should stay under 1.
+    """
+
+    prob: float
+    degrees: float
+    scale: float
+    shift: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        angle, zoom = _spread(grey, math.radians(self.degrees)), 1 + _spread(grey, self.scale)
+        cos, sin = angle.cos() / zoom, angle.sin() / zoom
+        x, y = _spread(grey, 2 * self.shift), _spread(grey, 2 * self.shift)  # The grid spans -1..1.
+        theta = torch.cat([cos, -sin, x, sin, cos, y], 1).view(-1, 2, 3)
+        grid = F.affine_grid(theta, list(grey.shape), align_corners=False)
+        return _sometimes(self.prob, F.grid_sample(grey, grid, "bicubic", align_corners=False).clamp(0, 1), grey)
+
+
+@dataclass(frozen=True)
+class Jitter:
+    brightness: float
+    contrast: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        grey = (grey * (1 + _spread(grey, self.brightness))).clamp(0, 1)
+        mean = grey.mean((2, 3), keepdim=True)
+        return (mean + (grey - mean) * (1 + _spread(grey, self.contrast))).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class BiasField:
+    """A coil's uneven sensitivity: a smooth gain between exp(-strength) and exp(strength)."""
+
+    prob: float
+    strength: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        knots = (torch.rand(len(grey), 1, 3, 3, device=grey.device) * 2 - 1) * self.strength
+        gain = F.interpolate(knots, grey.shape[2:], mode="bilinear", align_corners=True).exp()
+        return _sometimes(self.prob, (grey * gain).clamp(0, 1), grey)
+
+
+@dataclass(frozen=True)
+class Gamma:
+    """Another display window: a power between 1 / limit and limit."""
+
+    prob: float
+    limit: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        return _sometimes(self.prob, grey ** (self.limit ** _spread(grey, 1)), grey)
+
+
+@dataclass(frozen=True)
+class Blur:
+    """A coarser acquisition: a Gaussian whose deviation is up to `width` of the square slice's side."""
+
+    prob: float
+    width: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        return _sometimes(self.prob, blur(grey, _spread(grey, self.width).abs() + 1e-6).clamp(0, 1), grey)
+
+
+@dataclass(frozen=True)
+class RicianNoise:
+    """The noise of a magnitude image, with a deviation of up to `deviation`."""
+
+    prob: float
+    deviation: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        real, imaginary = _spread(grey, self.deviation) * torch.randn(2, *grey.shape, device=grey.device)
+        return _sometimes(self.prob, torch.hypot(grey + real, imaginary).clamp(0, 1), grey)

@@ -1,0 +1,114 @@
+"""Augmentations that change what a slice shows, so that the look of its source says nothing about its class."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from calfuse.transforms.augment import Batch, blur, chance, uniform
+
+
+@dataclass(frozen=True)
+class HealthyHalf:
+    """Where a tumor lies well to one side, mirror the other half over it, and label the slice `absent`.
+
+    A quarter as many slices get the tumor's half mirrored instead, or symmetry itself would mean health.
+    """
+
+    prob: float
+    absent: int
+    # The least gap between the tumor and the midline, as a share of the slice's side.
+    gap: float = 0.04
+
+    def on_batch(self, batch: Batch) -> Batch:
+        side = batch.grey.shape[3]
+        places = (torch.arange(side, device=batch.grey.device) + 0.5) / side - 0.5
+        tumor = batch.mask.amax(2, keepdim=True) > 0.1
+        on_left, on_right = ((tumor & (sign * places < self.gap)).any(3, keepdim=True) for sign in (1, -1))
+        draw = uniform(batch.grey, 0, 1)
+        healed = (on_left != on_right) & (draw < self.prob)
+        doubled = (on_left != on_right) & (draw > 1 - self.prob / 4) & ~healed
+        tumors_half = (places < 0) == on_left
+        covered = (healed & tumors_half) | (doubled & ~tumors_half)
+        grey, mask = (torch.where(covered, values.flip(3), values) for values in (batch.grey, batch.mask))
+        return Batch(grey, mask, torch.where(healed.flatten(), self.absent, batch.label))
+
+
+@dataclass(frozen=True)
+class FadeEnhancement:
+    """Dim the bright parts of a tumor of class `label` to below the brain's level, as if it took up no contrast."""
+
+    prob: float
+    label: int
+
+    def on_batch(self, batch: Batch) -> Batch:
+        grey = batch.grey
+        region = (3 * blur(batch.mask, uniform(grey, 0.01, 0.02))).clamp(0, 1)
+        ceiling = _brain_level(grey) * uniform(grey, 0.6, 0.9)
+        faded = torch.minimum(grey, ceiling + 0.1 * (grey - ceiling))
+        chosen = chance(grey, self.prob) & (batch.label == self.label).view(-1, 1, 1, 1)
+        return replace(batch, grey=torch.lerp(grey, faded, region * chosen))
+
+
+@dataclass(frozen=True)
+class DarkLesion:
+    """Draw a dim, swollen patch with few sulci into the brain of an `absent` slice, and call it `label`.
+
+    Public gliomas nearly all enhance. Lower-grade ones often look like this instead.
+    """
+
+    prob: float
+    absent: int
+    label: int
+
+    def on_batch(self, batch: Batch) -> Batch:
+        grey, level = batch.grey, _brain_level(batch.grey)
+        # Brain is smooth and near its own level. The face and the neck are not.
+        brain = blur(((grey - level).abs() < 0.3 * level).float(), 0.04)
+        grid = F.affine_grid(torch.eye(2, 3, device=grey.device).expand(len(grey), 2, 3), list(grey.shape), False)
+        odds = ((brain > 0.75) & (grid.norm(dim=3)[:, None] < 0.65)).flatten(1).float()
+        centre = grid.flatten(1, 2)[range(len(grey)), torch.multinomial(odds + 1e-12, 1)[:, 0]]
+        offset, radius = grid - centre[:, None, None], uniform(grey, 0.12, 0.36)
+        apart = offset.norm(dim=3)[:, None] / radius * (0.3 * _smooth_noise(grey, 7)).exp()
+
+        swelling = uniform(grey, 0, 0.35) * (-((apart / 1.2) ** 2)).exp()
+        swollen = F.grid_sample(grey, grid - offset * (swelling * brain)[:, 0, ..., None], "bicubic", "border", False)
+        tissue = (4 * (blur(((swollen - level).abs() < 0.45 * level).float(), 0.02) - 0.55)).clamp(0, 1)
+        region = ((1 - apart) / uniform(grey, 0.05, 0.2)).sigmoid() * tissue
+        depth = (0.12 + 0.6 * uniform(grey, 0, 1) ** 2) * (1 + 0.3 * _smooth_noise(grey, 16))
+        around = (swollen * region).sum((2, 3), keepdim=True) / region.sum((2, 3), keepdim=True).clamp(min=1)
+        lesion = torch.lerp(around, swollen, uniform(grey, 0.1, 0.8)) * (1 - depth)
+
+        chosen = chance(grey, self.prob) & (batch.label == self.absent).view(-1, 1, 1, 1)
+        chosen &= (odds.mean(1) > 0.12).view(-1, 1, 1, 1) & (region.mean((2, 3), keepdim=True) > 0.008)
+        return Batch(
+            torch.where(chosen, torch.lerp(swollen, lesion, region).clamp(0, 1), grey),
+            torch.where(chosen, (region > 0.4).float(), batch.mask),
+            torch.where(chosen.flatten(), self.label, batch.label),
+        )
+
+
+@dataclass(frozen=True)
+class Highlights:
+    """More contrast agent, or brighter fat: what is well above the brain's level rises up to `gain` times as far.
+
+    Most tumor-free slices have had no contrast, so without this bright vessels and sinuses would mean a tumor.
+    """
+
+    prob: float
+    gain: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        above = (grey - _brain_level(grey) * uniform(grey, 1.05, 1.3)).relu()
+        return (grey + above * uniform(grey, 0, self.gain - 1) * chance(grey, self.prob)).clamp(0, 1)
+
+
+def _brain_level(grey: Tensor) -> Tensor:
+    """The median of the middle of a slice that is cropped to the head."""
+    quarter = grey.shape[3] // 4
+    return grey[..., quarter:-quarter:2, quarter:-quarter:2].flatten(1).median(1).values.view(-1, 1, 1, 1)
+
+
+def _smooth_noise(grey: Tensor, knots: int) -> Tensor:
+    return F.interpolate(torch.randn(len(grey), 1, knots, knots, device=grey.device), grey.shape[2:], mode="bicubic")

@@ -1,0 +1,94 @@
+"""What release 0.1.0 wrote, made afresh by that release's own code from this repository's history."""
+
+import importlib
+import io
+import os
+import pydoc
+import re
+import shutil
+import subprocess
+import tarfile
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from calfuse import Classifier
+from commands import ROOT, TINY, calfuse, flags, python
+
+pytestmark = pytest.mark.integration
+
+RELEASE = "5a6b4d3"
+RECIPE = TINY | {"architecture": "fusion_cnn_only", "epochs": 2}
+# The release's calibrated.yaml addresses handlers as train#handlers#5 and train#handlers#6#state.
+MAKE = """
+import shutil, sys
+import calfuse
+from calfuse.cli import main
+from calfuse.handlers import Checkpointer
+assert calfuse.__version__ == "0.1.0"
+data, *recipe = sys.argv[1:]
+save = Checkpointer._save
+def save_and_copy(self, engine):
+    save(self, engine)
+    if engine.state.epoch == 1:
+        shutil.copytree("whole", "interrupted")
+Checkpointer._save = save_and_copy
+assert not main(["train", "--dataset_dir", data, "--output_dir", "whole", "--overlay", "calibrated.yaml", *recipe])
+calfuse.Classifier.load("whole").predict(data).to_csv("whole.csv")
+calfuse.Classifier.load().predict(data).to_csv("shipped.csv")
+"""
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory, phantoms):
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    python("-c", MAKE, phantoms, *flags(**RECIPE), cwd=folder, env=os.environ | {"PYTHONPATH": str(folder / "custom")})
+    return folder
+
+
+@pytest.mark.parametrize("checkpoint, table", [("whole", "whole.csv"), ("bundle/models", "shipped.csv")])
+def test_its_checkpoints_predict_the_same(release, phantoms, checkpoint, table):
+    before, now = pd.read_csv(release / table, index_col=0), Classifier.load(release / checkpoint).predict(phantoms)
+    np.testing.assert_allclose(now.filter(regex="^p_"), before.filter(regex="^p_"), atol=1e-4)
+    assert list(now)[: before.shape[1]] == list(before)
+    assert now[["defer", "unfamiliar"]].equals(before[["defer", "unfamiliar"]])
+
+
+@pytest.mark.parametrize(
+    "overlay", ["interrupted/config.yaml", "configs/calibrated.yaml", ROOT / "configs/calibrated.yaml"]
+)
+def test_its_interrupted_run_ends_with_the_same_weights(tmp_path, release, phantoms, overlay):
+    shutil.copytree(release / "interrupted", tmp_path / "run")
+    settings = RECIPE | {"dataset_dir": phantoms, "output_dir": tmp_path / "run", "overlay": release / overlay}
+    assert "Continuing after epoch 1" in calfuse("train", **settings, resume=True)
+    ours, theirs = (torch.load(at / "last.pt")["state"]["kept_network"] for at in (tmp_path / "run", release / "whole"))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    calfuse("evaluate", checkpoint=tmp_path / "run", split="validation", output_dir=tmp_path / "check")
+
+
+def test_a_copy_of_its_configs_still_runs(tmp_path, release, phantoms):
+    def run(file, **settings):
+        python("-m", "monai.bundle", "run", "--config_file", release / "configs" / file, *flags(**settings))
+
+    run("train.yaml", **TINY, dataset_dir=phantoms, output_dir=tmp_path)
+    for file in ("evaluate.yaml", "inference.yaml"):
+        run(file, checkpoint=tmp_path, dataset_dir=phantoms, output_dir=tmp_path / file)
+        assert len(pd.read_csv(tmp_path / file / "predictions.csv")) == 48
+
+
+def test_every_module_and_target_that_it_named_still_resolves(release):
+    targets = {
+        name
+        for file in release.glob("configs/*.yaml")
+        for name in re.findall(r"_target_: (calfuse[\w.]+)", file.read_text())
+    }
+    assert len(targets) > 30 and [name for name in targets if pydoc.locate(name) is None] == []
+    for file in (release / "custom").glob("calfuse/data/[!_]*.py"):
+        importlib.import_module(f"calfuse.data.{file.stem}")

@@ -1,0 +1,92 @@
+import pytest
+import torch
+from PIL import Image
+
+from calfuse.datasets.batches import PrepareSlices, SliceDataset, collate, normalise
+from calfuse.datasets.slices import load_slices
+from calfuse.datasets.sources import find_unlabelled
+from calfuse.transforms import LoadSliced
+from calfuse.transforms.augment import Affine, BiasField, Blur, Gamma, Jitter, Mirror, RicianNoise
+from calfuse.transforms.shifts import simulated_changes
+from scans import asymmetric
+
+GREY = torch.from_numpy(asymmetric()[16:112])[None] / 255
+
+
+def test_normalisation_uses_imagenets_figures():
+    white = normalise(torch.ones(1, 1, 2, 3))
+    assert white.shape == (1, 3, 2, 3)
+    assert white[0, :, 0, 0].tolist() == pytest.approx([2.2489, 2.4286, 2.64], abs=1e-4)
+
+
+def test_servers_and_engines_get_the_same_tensor(tmp_path):
+    Image.fromarray(asymmetric()).save(path := tmp_path / "a.png")
+    batch = collate([SliceDataset(load_slices(find_unlabelled(path), 64), [])[0]])
+    assert torch.equal(PrepareSlices()(batch)[0][0], LoadSliced("image", 64)({"image": path})["image"].as_tensor())
+
+
+def test_about_half_of_a_batch_is_mirrored():
+    torch.manual_seed(0)
+    batch = Mirror(0.5)(GREY.expand(200, -1, -1, -1))
+    mirrored, unchanged = ((batch == one).flatten(1).all(1).sum() for one in (GREY.flip(2), GREY))
+    assert mirrored + unchanged == 200 and 70 < mirrored < 130
+
+
+@pytest.mark.parametrize(
+    "affine, axis, reach",
+    [(Affine(1, 15, 0, 0), 0, 30 * 0.2588), (Affine(1, 0, 0.1, 0), 1, 3), (Affine(1, 0, 0, 0.1), 0, 10.1)],
+)
+def test_a_dot_moves_as_far_as_the_limits_allow(affine, axis, reach):
+    torch.manual_seed(0)
+    dots = torch.zeros(300, 1, 101, 101)
+    dots[..., 49:52, 79:82] = 1
+    profile = affine(dots)[:, 0].sum(2 - axis)
+    moved = profile @ torch.arange(101.0) / profile.sum(1) - (50, 80)[axis]
+    assert [moved.min(), moved.max()] == pytest.approx([-reach, reach], rel=0.06)
+
+
+def test_training_sees_slices_as_sharp_as_evaluation_does():
+    torch.manual_seed(0)
+    noise = 0.25 + torch.rand(1, 1, 64, 64) / 2
+    batch = Affine(0.5, 15, 0.1, 0.1)(noise.expand(200, -1, -1, -1))
+    untouched = (batch == noise).flatten(1).all(1)
+    assert 70 < untouched.sum() < 130
+    # Bilinear resampling keeps two thirds of white noise's deviation.
+    assert batch[~untouched, :, 20:44, 20:44].std() > 0.8 * noise.std()
+
+
+def test_jitter_scales_brightness_within_its_limit():
+    torch.manual_seed(0)
+    values = Jitter(0.2, 0.2)(torch.full((500, 1, 2, 2), 0.5))
+    assert [values.min(), values.max()] == pytest.approx([0.4, 0.6], abs=0.005)
+
+
+@pytest.mark.parametrize(
+    "augment, low, high", [(BiasField(1, 0.3), 0.5 / 1.35, 0.5 * 1.35), (Gamma(1, 2), 0.25, 0.5**0.5)]
+)
+def test_mid_grey_changes_as_far_as_the_limit_allows(augment, low, high):
+    torch.manual_seed(0)
+    values = augment(torch.full((500, 1, 8, 8), 0.5))
+    assert [values.min(), values.max()] == pytest.approx([low, high], abs=0.005)
+
+
+def test_blur_spreads_a_dot_up_to_its_width():
+    torch.manual_seed(0)
+    dots = torch.zeros(200, 1, 101, 101)
+    dots[..., 50, 50] = 1
+    profile = Blur(1, 0.03)(dots)[:, 0].sum(1)
+    assert (profile @ (torch.arange(101.0) - 50) ** 2).sqrt().max() == pytest.approx(3, rel=0.03)
+
+
+def test_noise_on_black_follows_rayleighs_distribution():
+    torch.manual_seed(0)
+    means = RicianNoise(1, 0.1)(torch.zeros(200, 1, 100, 100)).mean((1, 2, 3))
+    assert means.max() == pytest.approx(0.1 * (torch.pi / 2) ** 0.5, rel=0.03)
+
+
+def test_each_simulated_change_grows_with_its_strength():
+    effects = {}
+    for name, _, change in simulated_changes():
+        effects.setdefault(name, []).append(float((change(GREY) - GREY).abs().mean()))
+    assert len(effects) == 5
+    assert all(0 < weak < medium < strong for weak, medium, strong in effects.values()), effects
