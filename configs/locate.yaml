@@ -1,5 +1,5 @@
 # An overlay for train.yaml: any architecture under the locating head, trained so that a source's look tells it nothing.
-#   calfuse train --overlay locate.yaml --architecture efficientnet_b0 --image_size 160 --epochs 10
+#   calfuse train --overlay locate.yaml --architecture efficientnet_b0 --image_size 192 --epochs 9
 
 use_masks: true
 learning_rate: 1.0e-3
@@ -32,7 +32,7 @@ train#augmentations:
     prob: 0.25
     absent: "@absent"
     label: "@dim_class"
-  - {_target_: calfuse.transforms.lesions.Highlights, prob: 0.4, gain: 4}
+  - {_target_: calfuse.transforms.lesions.Highlights, prob: 0.3, gain: 4}
   - {_target_: calfuse.transforms.augment.Mirror, prob: 0.5}
   - {_target_: calfuse.transforms.augment.Affine, prob: 0.8, degrees: 15, scale: 0.15, shift: 0.06}
   - {_target_: calfuse.transforms.augment.Jitter, brightness: 0.3, contrast: 0.3}

@@ -27,11 +27,11 @@ from calfuse.workflows.launch import launch
 
 ROOT = Path(__file__).parents[1]
 NOTE = "Made for contrast T1. Its tumor slices come mostly from one hospital group."
-SHIPPED = {"architecture": "efficientnet_b0.ra_in1k", "image_size": 160, "epochs": 12, "note": NOTE}
+SHIPPED = {"architecture": "efficientnet_b0.ra_in1k", "image_size": 192, "epochs": 9, "note": NOTE}
 SHIPPED |= {"half_precision": True}
 TRIAL = {"architecture": "efficientnet_b0.ra_in1k", "image_size": 112, "epochs": 2}
 # The four tumor-free volumes are the only source of normal skull bases and vertices, so each epoch repeats them.
-REPEATS = 4
+REPEATS = 3
 
 
 def recipes() -> dict[str, dict[str, Any]]:
