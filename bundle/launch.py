@@ -47,7 +47,7 @@ def environment(app: str) -> Path:
 
 
 def _python_of(folder: Path) -> Path:
-    return folder / Path(sys.executable).relative_to(sys.prefix)
+    return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
 def _packages_of(folder: Path) -> Path:
@@ -70,6 +70,7 @@ def label(arguments: argparse.Namespace) -> int:
             write_bundle(checkpoint, description, app / "model" / BUNDLE_NAME, arguments.trust_code)
         # Label's defaults would listen on every interface and contact the model zoo.
         options = {"models": BUNDLE_NAME, "zoo_source": "ngc", "sam2": "false", "skip_trainers": "true"}
+        options |= {"trust_code": str(arguments.trust_code).lower(), "runs": str(arguments.runs.absolute())}
         command = ["-m", "monailabel.main", "start_server", "--app", app, "--studies", studies]
         command += ["--host", "127.0.0.1", "--port", str(arguments.port)]
         command += [word for option in options.items() for word in ("--conf", *option)]
@@ -101,8 +102,9 @@ def main() -> int | str:
     server = apps.add_parser("label", help="Start a MONAI Label server on 127.0.0.1.")
     server.add_argument("--checkpoint", type=Path, help="A model.pt, a run folder or a packaged bundle.")
     server.add_argument("--studies", type=Path, help="A folder of images for Label to list.")
+    server.add_argument("--runs", type=Path, default=Path("runs"), help="Where fine-tuned models go.")
     server.add_argument("--port", type=int, default=8000)
-    server.add_argument("--stock", action="store_true", help="Use Label's own monaibundle app, which gives no flags.")
+    server.add_argument("--stock", action="store_true", help="Use Label's own monaibundle app, which only classifies.")
     server.set_defaults(run=label)
     app = apps.add_parser("deploy", help="Run the MONAI Deploy app on one DICOM study.")
     app.add_argument("--checkpoint", type=Path, help="A model.pt or a run folder.")

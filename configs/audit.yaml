@@ -10,6 +10,8 @@ reference_dir: null
 reference_split: train
 # Renames for classes, such as "GBM=glioma,control=no_tumor".
 class_map: null
+# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
+encoding: null
 # Where the results go. Unset: a new folder under runs/.
 output_dir: null
 # false leaves every patient's image out of the report.

@@ -1,6 +1,6 @@
 # Score a checkpoint on a labelled set, and audit that set against the model's training data.
 
-# A model.pt, or its run folder. Unset: the model that came with this bundle.
+# A model.pt or its run folder; several, or a cross-validation's folder, for an ensemble. Unset: the model that came with this bundle.
 checkpoint: null
 # Allow a checkpoint to run a network or transform from outside calfuse, MONAI and timm.
 trust_code: false
@@ -10,8 +10,16 @@ dataset_dir: null
 split: auto
 # Renames for classes, such as "GBM=glioma,control=no_tumor".
 class_map: null
+# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
+encoding: null
 # The model's training images, for the audit. Unset: the fingerprints in its run folder.
 reference_dir: null
+# Which series get a verdict: auto for each study's contrast T1, else its T1; all; or text that their names hold.
+series: auto
+# Add a `set` column that holds the true class this often, such as 0.9, for patients like the calibration's.
+coverage: null
+# A column of your table, such as site or scanner, by which to split the report.
+by: null
 # Where the results go. Unset: a new folder under runs/.
 output_dir: null
 # Repeat the test under five simulated changes of acquisition at three strengths each.

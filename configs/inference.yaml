@@ -1,14 +1,24 @@
-# Classify slices and volumes that have no labels.
+# Give each scan a verdict and an outline, and each slice its class. Needs no labels.
 
-# A model.pt, or its run folder. Unset: the model that came with this bundle.
+# A model.pt or its run folder; several, or a cross-validation's folder, for an ensemble. Unset: the model that came with this bundle.
 checkpoint: null
 # Allow a checkpoint to run a network or transform from outside calfuse, MONAI and timm.
 trust_code: false
 # One file, a folder, or a table with a path column.
 dataset_dir: null
+# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
+encoding: null
+# Which volume of a 4D file to classify, counting from 0.
+frame: null
+# Which series get a verdict: auto for each study's contrast T1, else its T1; all; or text that their names hold.
+series: auto
+# Add a `set` column that holds the true class this often, such as 0.9, for patients like the calibration's.
+coverage: null
+# A column of your table, such as site or scanner, by which to split the report.
+by: null
 # Where the results go. Unset: a new folder under runs/.
 output_dir: null
-# false leaves every patient's image out of the report.
+# false leaves every patient's image and name out of the report.
 show_images: true
 # Slices in each step.
 batch_size: 16
@@ -51,7 +61,9 @@ dataset:
   _target_: calfuse.datasets.batches.SliceDataset
   slices: "@slices"
   classes: []
-  transform: {_target_: calfuse.workflows.prediction.uncached, preprocessing: "@preprocessing", model: "@network"}
+  transform: $@uncached
+# What an overlay adds to the end of `preprocessing`.
+uncached: {_target_: calfuse.workflows.prediction.uncached, preprocessing: "@preprocessing", model: "@network"}
 dataloader:
   _target_: torch.utils.data.DataLoader
   dataset: "@dataset"

@@ -4,6 +4,10 @@
 predictions: null
 # Renames for classes, such as "GBM=glioma,control=no_tumor".
 class_map: null
+# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
+encoding: null
+# A column of your table, such as site or scanner, by which to split the report.
+by: null
 # Where the results go. Unset: a new folder under runs/.
 output_dir: null
 # false leaves every patient's image out of the report.

@@ -6,10 +6,20 @@ dataset_dir: null
 split: train
 # Renames for classes, such as "GBM=glioma,control=no_tumor".
 class_map: null
+# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
+encoding: null
 # The run folder. Unset: a new one under runs/.
 output_dir: null
 # Continue the run in output_dir from its last finished epoch, or extend it to more epochs.
 resume: false
+# Fine-tune this model.pt or run folder, or `shipped`. The network, its size and its preprocessing are then that model's.
+checkpoint: null
+# When fine-tuning, train only the head.
+head_only: false
+# Allow that checkpoint to run a network or transform from outside calfuse, MONAI and timm.
+trust_code: false
+# Cross-validate: a number of folds by patient, or a column such as site to leave out one value at a time.
+folds: null
 # fusion, fusion_cnn_only, swin_t, any timm model such as resnet50, or two to fuse, as in convnext_tiny+swin_t.
 architecture: fusion
 # true for ImageNet weights from the Hugging Face hub, a folder that holds them, or false for a random start.
@@ -103,7 +113,7 @@ network_def:
   num_classes: $len(@plan.classes)
   pretrained: $@plan.resumed is None and @pretrained
   image_size: "@image_size"
-network: $@network_def.to(@device, memory_format=torch.channels_last)
+network: $@plan.start(@network_def).to(@device, memory_format=torch.channels_last)
 # The weights that are validated and saved.
 kept_network: "@network"
 class_weights: $@plan.class_weights(@device) if @balance_classes else None

@@ -4,10 +4,11 @@ Each contender has its own process, so that memory settings and peaks are its ow
 """
 
 import argparse
+import importlib
 import json
 import multiprocessing
-import resource
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -54,7 +55,9 @@ def _peak_memory() -> int:
     status = Path("/proc/self/status")
     if status.exists():
         return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform == "win32":
+        return importlib.import_module("psutil").Process().memory_info().peak_wset
+    return importlib.import_module("resource").getrusage(0).ru_maxrss
 
 
 def race(job: str, folder: Path, device: torch.device, rounds: int) -> dict[str, dict[str, Any]]:

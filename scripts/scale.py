@@ -30,7 +30,7 @@ def write_set(folder: Path, count: int) -> Path:
 
 def measure(*words: object) -> str:
     start = time.perf_counter()
-    child = subprocess.Popen([Path(sys.executable).with_name("calfuse"), *map(str, words)], stdout=subprocess.DEVNULL)
+    child = subprocess.Popen([sys.executable, "-m", "calfuse", *map(str, words)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(f"calfuse {words[0]} failed.")

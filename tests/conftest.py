@@ -2,10 +2,12 @@ import os
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import HealthCheck, settings
 
 from calfuse.datasets.phantoms import write_phantoms
-from commands import TINY, calfuse
+from commands import ROOT, TINY, calfuse
+from scans import write_heads
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -52,3 +54,24 @@ def packaged(tmp_path_factory, trained):
     calfuse("evaluate", checkpoint=trained, split="test", output_dir=folder / "test", show_images=False)
     calfuse("package", checkpoint=trained, metrics=folder / "test" / "metrics.json", output_dir=folder)
     return folder / "calfuse_classification"
+
+
+@pytest.fixture(scope="session")
+def locator(tmp_path_factory):
+    """The folder of a small locating run that finds the lesions of `scans.head`."""
+    folder = tmp_path_factory.mktemp("locator")
+    recipe = yaml.safe_load((ROOT / "configs" / "locate.yaml").read_text())
+    recipe["train#augmentations"] = [
+        step for step in recipe["train#augmentations"] if "lesions" not in step["_target_"]
+    ]
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
+    settings = TINY | {
+        "epochs": 5,
+        "learning_rate": 3e-3,
+        "validation_fraction": 0.2,
+        "split_by": "image",
+        "batch_size": 8,
+    }
+    data = write_heads(folder / "heads", 100)
+    calfuse("train", **settings, dataset_dir=data, output_dir=folder / "run", overlay=folder / "recipe.yaml")
+    return folder / "run"

@@ -1,65 +1,84 @@
-"""A MONAI Deploy app: a DICOM study in; a Structured Report and JSON out for each of its MR series."""
+"""A MONAI Deploy app: a DICOM study in; its verdict out as a SEG, a Structured Report and a key image.
 
-import io
+Each MR series also gets its slices' answers, as a report and as JSON.
+"""
+
 import json
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+import pydicom
 from monai.deploy.conditions import CountCondition
-from monai.deploy.core import Application, Fragment, Operator, OperatorSpec, parse_args
+from monai.deploy.core import Application, Fragment, Operator, parse_args
 from monai.deploy.core.runtime_env import RuntimeEnv
-from monai.deploy.operators.dicom_data_loader_operator import DICOMDataLoaderOperator
-from structured_report import structured_report
 
-from calfuse import CalfuseError, Classifier
-from calfuse.files import atomic_file, write_text
-from calfuse.reading.dicom import find_series
-from calfuse.runs.folder import check_unused
+from calfuse import CalfuseError
+from calfuse.datasets.sources import find_unlabelled
+from calfuse.export import dicom_objects
+from calfuse.export.outlines import write_judgement, write_key_image
+from calfuse.files import write_text
+from calfuse.inference.model import Model
+from calfuse.inference.scans import assess
+from calfuse.networks.folding import for_prediction
+from calfuse.reading.reader import file_format
+from calfuse.runs import folder as run
+from calfuse.runs import load_model
 
 
-class ClassifySeries(Operator):
-    """Classify each slice of each MR series. A user's mistake ends up in `mistakes`, as a sentence."""
+class JudgeStudy(Operator):
+    """Reads the study with calfuse's own reader, as `predict` does. A user's mistake ends up in `mistakes`."""
 
-    def __init__(self, fragment: Fragment, classifier: Classifier, output: Path, mistakes: list[str]) -> None:
-        self.classifier, self.output, self.mistakes = classifier, output, mistakes
-        super().__init__(fragment, name="classify")
-
-    def setup(self, spec: OperatorSpec) -> None:
-        spec.input("studies")
+    def __init__(self, fragment: Fragment, model: Model, study: Path, output: Path, mistakes: list[str]) -> None:
+        self.model, self.study, self.output, self.mistakes = model, study, output, mistakes
+        super().__init__(fragment, CountCondition(fragment, 1), name="judge")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        every = [series for study in op_input.receive("studies") for series in study.get_all_series()]
-        selected = [series for series in every if getattr(series, "Modality", None) == "MR"]
-        if not selected:
-            found = ", ".join(sorted({str(getattr(series, "Modality", "unknown")) for series in every}))
-            self.mistakes.append(f"The input has no MR series. It holds: {found or 'no DICOM study'}.")
-        for series in selected:
-            try:
-                self._classify([instance.get_native_sop_instance() for instance in series.get_sop_instances()])
-            except CalfuseError as error:
-                self.mistakes.append(str(error))
+        try:
+            self._judge()
+        except CalfuseError as error:
+            self.mistakes.append(str(error))
 
-    def _classify(self, sources: list[Any]) -> None:
-        uid = sources[0].SeriesInstanceUID
-        name = "".join(letter for letter in uid if letter in "0123456789.")
-        check_unused(self.output, (f"{name}.dcm", f"{name}.json"), "Choose another output folder.")
-        by_path = {str(Path(source.filename).absolute()): source for source in sources}
-        files = [path for series in find_series(map(Path, by_path)) for path in series]
-        table = self.classifier.predict([*files, *sorted(set(map(Path, by_path)) - set(files))])
-        answers = []
-        for number, row in enumerate(json.loads(table.to_json(orient="records", double_precision=15))):
-            source, frame = by_path[row.pop("path")], row.pop("slice", None)
-            place = {} if frame is None else {"frame": frame + 1}
+    def _judge(self) -> None:
+        entries = find_unlabelled(self.study)
+        dicoms = [entry for entry in entries if file_format(entry.path) == "dicom"]
+        for entry in entries:
+            if entry not in dicoms:
+                print(f"Left out: {entry.path} is not DICOM, which is all that this app takes.")
+        if not dicoms:
+            raise CalfuseError("The input has no MR series. It holds: no DICOM study.")
+        judgement, slices = assess(self.model, dicoms, previews=True)
+        headers = {path: pydicom.dcmread(path, stop_before_pixels=True, force=True) for path in slices.table["path"]}
+        table = judgement.predictions.table
+        modalities = table["path"].map(lambda path: str(headers[path].get("Modality")))
+        if "MR" not in set(modalities):
+            raise CalfuseError(f"The input has no MR series. It holds: {', '.join(sorted(set(modalities)))}.")
+        unreadable = dict(zip(slices.unreadable["path"], slices.unreadable["problem"], strict=True))
+        with run.claim(self.output, (run.PREDICTIONS, run.SCANS)):
+            write_judgement(judgement, self.output)
+            run.write_unreadable(slices.unreadable, self.output)
+            for number, case in enumerate(judgement.cases, 1):
+                write_key_image(case, number, self.output)
+                print(f"{case.answer['series']}: {case.answer['prediction']} {case.answer['confidence']:.1%}")
+            for uid, rows in table[modalities == "MR"].groupby(
+                lambda row: headers[table["path"][row]].SeriesInstanceUID
+            ):
+                self._write_slices(str(uid), rows, headers, unreadable)
+
+    def _write_slices(self, uid: str, rows: pd.DataFrame, headers: dict[str, Any], unreadable: dict[str, str]) -> None:
+        name, answers = "".join(letter for letter in uid if letter in "0123456789."), []
+        for number, row in enumerate(json.loads(rows.to_json(orient="records", double_precision=15))):
+            source, frame = headers[row.pop("path")], row.pop("slice", None)
+            place = {"frame": frame + 1} if int(source.get("NumberOfFrames") or 1) > 1 else {}
             answers.append({"slice": number, "sop_instance_uid": source.SOPInstanceUID, **place, **row})
-        buffer = io.BytesIO()
-        structured_report(sources, answers, self.classifier.classes).save_as(buffer)
-        with atomic_file(self.output / f"{name}.dcm") as file:
-            file.write(buffer.getvalue())
-        result = {"series_instance_uid": uid, "slices": answers, "unreadable": table.attrs["unreadable"]}
+        sources = [headers[path] for path in rows["path"].unique()]
+        dicom_objects.save(
+            dicom_objects.slice_report(sources, answers, self.model.describe().classes), self.output / f"{name}.dcm"
+        )
+        result = {"series_instance_uid": uid, "slices": answers, "unreadable": unreadable}
         write_text(self.output / f"{name}.json", json.dumps(result, indent=2) + "\n")
-        print(f"Classified {len(answers)} slices: {self.output / name}.dcm and .json")
 
 
 class CalfuseApp(Application):
@@ -72,15 +91,9 @@ class CalfuseApp(Application):
     def compose(self) -> None:
         # The SDK's own context would try to load the checkpoint as TorchScript.
         given, usual = parse_args(self.argv), RuntimeEnv()
-        model = Path(given.model or usual.model)
+        model = load_model(given.model or usual.model, trust_code=os.environ.get("CALFUSE_TRUST_CODE") == "1")
         study, output = Path(given.input or usual.input), Path(given.output or usual.output)
-        loader = DICOMDataLoaderOperator(
-            self, CountCondition(self, 1), input_folder=study, must_load=False, name="load"
-        )
-        classify = ClassifySeries(
-            self, Classifier.load(model, trust_code=os.environ.get("CALFUSE_TRUST_CODE") == "1"), output, self.mistakes
-        )
-        self.add_flow(loader, classify, {("dicom_study_list", "studies")})
+        self.add_operator(JudgeStudy(self, for_prediction(model, "cpu"), study, output, self.mistakes))
 
 
 if __name__ == "__main__":

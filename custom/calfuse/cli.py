@@ -12,6 +12,7 @@ from calfuse.settings.commands import COMMANDS, accepted_settings
 from calfuse.settings.rules import convert, unknown
 
 _ABOUT = "Classify brain MRI slices, and learn whether the confidence holds on other data. For research, not diagnosis."
+_SEVERAL = ("predictions", "checkpoint")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -56,8 +57,9 @@ def _parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
         raise unknown("setting", rest[0].lstrip("-").partition("=")[0], accepted_settings(name))
     if rest:
         raise CalfuseError(f"Unexpected {rest[0]!r}. Give it as --setting VALUE, and quote a value that has spaces.")
-    if len(given.get("predictions", ())) == 1:
-        (given["predictions"],) = given["predictions"]  # It may still list several, with commas.
+    for several in _SEVERAL:
+        if len(given.get(several, ())) == 1:
+            (given[several],) = given[several]  # It may still list several, with commas.
     return name, {setting: convert(setting, value) for setting, value in given.items()}
 
 
@@ -66,7 +68,7 @@ def _add_settings(options: argparse.ArgumentParser, command: str) -> None:
     for name, setting in settings.items():
         default = "" if setting.default in (None, "") else f" Default: {str(setting.default).lower()}."
         how: dict[str, Any] = {"nargs": "?", "const": True} if isinstance(setting.default, bool) else {}
-        if name == "predictions":
+        if name in _SEVERAL:
             how = {"nargs": "+"}
         about = (setting.help + default).replace("%", "%%")
         options.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="VALUE", help=about, **how)

@@ -1,7 +1,7 @@
 """The predictions table, which metrics, comparisons and reports read in place of a network."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,37 +11,51 @@ from torch import Tensor
 
 from calfuse.audit.links import LINKS
 from calfuse.datasets.classes import class_names
+from calfuse.datasets.patients import patient_column
 from calfuse.datasets.tables import read_table, write_table
 from calfuse.errors import CalfuseError
 
 _FIRST = ("path", "slice", "label")
 _FLAGS = ("defer", "unfamiliar")
-_LAST = ("patient", "link", *_FLAGS, "group", "nearest", "similarity", "distance", "peak_in_mask", "left_out")
+_LAST = ("patient", "link", *_FLAGS, "group", "nearest", "similarity", "distance")
+_NEWER = ("set", "reason", "peak_in_mask", "left_out", "frame")
 # Four classes rounded to two decimals can miss 1 by this much.
 _ROUNDING = 0.021
 
 
+def is_ours(column: str) -> bool:
+    return column in (*_FIRST, *_LAST, *_NEWER, "prediction", "confidence") or column[:2].lower() in ("p_", "p ")
+
+
 @dataclass(frozen=True)
 class Predictions:
+    """`remark` is something that a reader of the figures should know about the table."""
+
     table: pd.DataFrame
     classes: list[str]
+    remark: str = ""
 
     @classmethod
-    def build(cls, rows: pd.DataFrame, probabilities: Tensor, classes: Sequence[str]) -> "Predictions":
-        """Join probabilities to what is known of each row. Columns that no row fills are left out."""
+    def build(
+        cls, rows: pd.DataFrame, probabilities: Tensor, classes: Sequence[str], extra: Sequence[str] = ()
+    ) -> "Predictions":
+        """Join probabilities to what is known of each row, and the user's `extra` columns, less empty ones."""
         confidence, predicted = probabilities.max(1)
         scores = pd.DataFrame(probabilities.numpy(), columns=[f"p_{name}" for name in classes])
         scores.insert(0, "prediction", np.array(classes)[predicted.numpy()])
         scores.insert(1, "confidence", confidence.numpy())
         rows = rows.reset_index(drop=True)
-        filled = [name for name in rows if (rows[name].astype("string").fillna("") != "").any()]
-        first, last = ([name for name in names if name in filled] for names in (_FIRST, _LAST))
+        after = (*_LAST, *_NEWER, *(name for name in extra if not is_ours(name)))
+        first, last = (
+            [name for name in names if name in rows and (rows[name].astype("string").fillna("") != "").any()]
+            for names in (_FIRST, after)
+        )
         return cls(pd.concat([rows[first], scores, rows[last]], axis=1), list(classes))
 
     @classmethod
-    def read(cls, path: Path, class_map: Mapping[str, str] | None = None) -> "Predictions":
+    def read(cls, path: Path, class_map: Mapping[str, str] | None = None, encoding: str | None = None) -> "Predictions":
         """Any model's table, with a `label` column and one `p_CLASS` column for each class."""
-        table = read_table(path, ["label"], [*_FIRST, *_LAST])
+        table = read_table(path, ["label"], [*_FIRST, *_LAST, *_NEWER], encoding)
         columns = [name for name in table if name[:2].lower() in ("p_", "p ")]
         names = class_names([column[2:] for column in columns], class_map)
         by_class = {names[column[2:]]: column for column in columns}
@@ -51,12 +65,25 @@ class Predictions:
             )
         classes = sorted(by_class)
         numbers = table[[by_class[name] for name in classes]].apply(_numbers)
-        valid = numbers.ge(0).all(axis=1) & numbers.le(1).all(axis=1) & (numbers.sum(axis=1) - 1).abs().le(_ROUNDING)
+        unit = _rounding_unit(numbers.to_numpy(float))
+        sums_to_1 = (numbers.sum(axis=1) - 1).abs().le(max(_ROUNDING, len(classes) * unit / 2 + 1e-9))
+        valid = numbers.ge(0).all(axis=1) & numbers.le(1).all(axis=1) & sums_to_1
         _require(valid, path, "the p_ columns must be numbers from 0 to 1 that sum to 1. Apply softmax to logits")
         _require(table["label"] != "", path, "the label is empty")
         table["label"] = table["label"].map(class_names(table["label"], class_map, classes))
-        probabilities = torch.tensor(numbers.to_numpy(float))
-        return cls.build(_typed(table, path), probabilities / probabilities.sum(1, keepdim=True), classes)
+        probabilities, remark = torch.tensor(numbers.to_numpy(float)), ""
+        if unit and (zeros := int((probabilities == 0).sum())):
+            probabilities[probabilities == 0] = unit / 4  # The middle of what rounds to 0.
+            remark = f"The probabilities are rounded to {unit:g}, so {zeros:,} zeros count as {unit / 4:g}. "
+            remark += "NLL is approximate: export more digits."
+        table = _typed(table, path)
+        built = cls.build(table, probabilities / probabilities.sum(1, keepdim=True), classes, list(table))
+        return replace(built, remark=remark)
+
+    @property
+    def extra(self) -> list[str]:
+        """The user's own columns."""
+        return [name for name in self.table if not is_ours(name)]
 
     def write(self, path: Path) -> None:
         write_table(self.table, path)
@@ -76,8 +103,8 @@ class Predictions:
         codes = pd.factorize(names)[0]
         return torch.tensor(np.where(names == "", len(names) + np.arange(len(names)), codes))
 
-    def where(self, mask: pd.Series) -> "Predictions":
-        return Predictions(self.table[mask].reset_index(drop=True), self.classes)
+    def where(self, mask: pd.Series | np.ndarray) -> "Predictions":
+        return replace(self, table=self.table[mask].reset_index(drop=True))
 
 
 def _numbers(column: pd.Series) -> pd.Series:
@@ -87,12 +114,28 @@ def _numbers(column: pd.Series) -> pd.Series:
     return numbers.where(~percent, numbers / 100)
 
 
+def _rounding_unit(numbers: np.ndarray) -> float:
+    """0.01 for two decimals, and so on to four. 0 for more, and for hard answers of 0 and 1."""
+    units = (
+        unit for unit in (1, 0.1, 0.01, 0.001, 0.0001) if np.allclose(numbers / unit, (numbers / unit).round(), 0, 1e-6)
+    )
+    return min(0.01, unit) if (unit := next(units, 0)) < 1 else 0
+
+
 def _require(valid: pd.Series, path: Path, problem: str) -> None:
     if not valid.all():
         raise CalfuseError(f"{path}, line {valid.idxmin()}: {problem}.")
 
 
 def _typed(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+    if "patient" in table:
+        table["patient"] = patient_column(table["patient"], path)
+        if (
+            "group" in table and "link" not in table
+        ):  # Only the audit's groups outrank patients. This may be a study arm.
+            table = table.rename(columns={"group": "given_group"})
+    if "frame" in table:
+        table["frame"] = _numbers(table["frame"]).round().astype("Int64")
     for name in set(_FLAGS) & set(table):
         text = table[name].str.lower()
         _require(text.isin(["true", "yes", "1", "false", "no", "0"]), path, f"{name} must be true or false")

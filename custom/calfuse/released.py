@@ -5,11 +5,12 @@ import re
 import sys
 from typing import Any
 
-_READING = "dicom nifti orientation pictures reader scan"
+_READING = "dicom orientation pictures reader scan"
 _DATASETS = "batches cache classes entries folders lists phantoms public slices sources splits tables"
 MOVED = {
     **{f"calfuse.data.{name}": f"calfuse.reading.{name}" for name in _READING.split()},
     **{f"calfuse.data.{name}": f"calfuse.datasets.{name}" for name in _DATASETS.split()},
+    "calfuse.data.nifti": "calfuse.reading.volumes",
     "calfuse.data.augment": "calfuse.transforms.augment",
     "calfuse.data.shifts": "calfuse.transforms.shifts",
     "calfuse.data.thumbnails": "calfuse.audit.thumbnails",

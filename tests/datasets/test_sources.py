@@ -149,7 +149,7 @@ def test_the_cache_is_reused_until_a_file_changes(tmp_path, monkeypatch):
     path = tmp_path / "a.bmp"
     Image.fromarray(STACK[0]).save(path)
     reads, read_scan = [], decoding.read_scan
-    monkeypatch.setattr(decoding, "read_scan", lambda path: reads.append(path) or read_scan(path))
+    monkeypatch.setattr(decoding, "read_scan", lambda *path: reads.append(path) or read_scan(*path))
 
     def pixels():
         return load_slices(find_unlabelled(path), 64, tmp_path / "cache").pixels([0])[0]
@@ -160,3 +160,38 @@ def test_the_cache_is_reused_until_a_file_changes(tmp_path, monkeypatch):
     Image.fromarray(STACK[1]).save(path)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     np.testing.assert_array_equal(pixels(), resize(STACK[1], 64))
+
+
+@pytest.mark.parametrize("damaged", ["*.slices", "*.json"])
+def test_a_flipped_byte_in_the_cache_is_noticed(tmp_path, caplog, damaged):
+    write(tmp_path, "a.png")
+    entries = find_unlabelled(tmp_path / "a.png")
+    digest = load_slices(entries, 64, tmp_path / "cache").table["digest"][0]
+    (file,) = tmp_path.glob(f"cache/{damaged}")
+    content = bytearray(file.read_bytes())
+    content[120] ^= 1
+    file.write_bytes(content)
+    again = load_slices(entries, 64, tmp_path / "cache")
+    np.testing.assert_array_equal(again.pixels([0])[0], resize(STACK[0], 64))
+    assert again.table["digest"][0] == digest and "is damaged" in caplog.text
+
+
+def test_split_folders_as_people_name_them_and_a_third_beside_them(tmp_path, caplog):
+    write(tmp_path, "Training Set/glioma/a.png", "Test Set/glioma/b.png", "external/glioma/c.png")
+    assert (found(tmp_path), found(tmp_path, "test")) == ([("a.png", "glioma")], [("b.png", "glioma")])
+    assert f"leaving out {tmp_path / 'external'}" in caplog.text
+
+
+def test_1_and_1_point_0_are_one_class(tmp_path):
+    (tmp_path / "t.csv").write_text("path,label\na.png,1\nb.png,1.0\nc.png,10")
+    assert [label for _, label in found(tmp_path / "t.csv")] == ["1", "1", "10"]
+
+
+@pytest.mark.parametrize("encoding, word", [("cp1251", "глиома"), ("shift_jis", "神経膠腫")])
+def test_another_code_page_is_read_when_named_and_named_when_not(tmp_path, encoding, word):
+    write(tmp_path, f"{word}.png")
+    (tmp_path / "t.csv").write_bytes(f"path,label\n{word}.png,{word}".encode(encoding))
+    assert found(tmp_path / "t.csv", encoding=encoding) == [(f"{word}.png", word)]
+    for classes in (None, [word, "x"]):
+        with pytest.raises(CalfuseError, match="--encoding"):
+            load_slices(find_labelled(tmp_path / "t.csv", "all", classes=classes), 8)

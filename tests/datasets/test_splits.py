@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from calfuse import CalfuseError
-from calfuse.datasets.splits import assign_splits
+from calfuse.datasets.splits import assign_folds, assign_splits
 
 UNITS = np.repeat(np.arange(200), np.random.default_rng(0).integers(1, 15, 200))
 TABLE = pd.DataFrame({"label": (UNITS % 4).astype(str), "split": ""})
@@ -33,3 +33,12 @@ def test_a_users_own_splits_are_kept():
 def test_one_patient_for_each_class_cannot_be_split():
     with pytest.raises(CalfuseError, match="Too few separate patients"):
         assign_splits(TABLE, UNITS % 4, {"validation": 0.1}, 0)
+
+
+def test_folds_keep_patients_whole_and_classes_even():
+    table = pd.DataFrame({"group": np.arange(120) // 3, "label": np.arange(120) // 3 % 2, "path": "a"})
+    table["fold"] = assign_folds(table, 5, seed=0)
+    assert table.groupby("group")["fold"].nunique().max() == 1
+    assert pd.crosstab(table["fold"], table["label"]).to_numpy().tolist() == [[12, 12]] * 5
+    with pytest.raises(CalfuseError, match="more than one site"):
+        assign_folds(table.assign(site=(np.arange(120) > 40).astype(str)), "site", seed=0)

@@ -87,3 +87,18 @@ def test_an_oversized_table_is_refused(tmp_path, monkeypatch):
     (tmp_path / "a.csv").write_text("path,label\na,b\n")
     with pytest.raises(CalfuseError, match="past the limit"):
         read(tmp_path / "a.csv")
+
+
+def test_hidden_sheets_and_notes_are_passed_over_and_two_data_sheets_are_refused(tmp_path):
+    book = openpyxl.Workbook()
+    sheets = {"old": [COLUMNS, ["old.png", "x", 1]], "notes": [["path", "label"], ["where it is", "what it is"]]}
+    for name, rows in (sheets | {"data": [COLUMNS, ["a.png", "x", 1]]}).items():
+        book.create_sheet(name)
+        for row in rows:
+            book[name].append(row)
+    book.save(tmp_path / "both.xlsx")
+    book["old"].sheet_state = "hidden"
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == [["a.png", "x", "1"]]
+    with pytest.raises(CalfuseError, match="several sheets"):
+        read(tmp_path / "both.xlsx")

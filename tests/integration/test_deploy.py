@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -7,7 +8,7 @@ import pytest
 
 from calfuse import Classifier
 from commands import ROOT, flags, python
-from scans import asymmetric, dicom, enhanced, save, write_series
+from scans import asymmetric, dicom, enhanced, save, write_series, write_studies
 
 pytestmark = pytest.mark.integration
 
@@ -23,7 +24,7 @@ def test_each_mr_series_gets_a_report_that_matches_predict(tmp_path, trained):
     series.append([save(enhanced(deep[:2], heights=[5, 0]), study / "frames.dcm")])
     save(dicom(deep[0], Modality="CT"), study / "ct.dcm")
     deploy(trained, tmp_path)
-    assert len(list((tmp_path / "out").iterdir())) == 6
+    assert len(list((tmp_path / "out").glob("*.json"))) == 3
     for files in series:
         expected = Classifier.load(trained).predict(files)
         uid = pydicom.dcmread(files[0]).SeriesInstanceUID
@@ -35,6 +36,20 @@ def test_each_mr_series_gets_a_report_that_matches_predict(tmp_path, trained):
         np.testing.assert_allclose(values, expected.filter(like="p_").to_numpy().ravel(), atol=1e-4)
         referenced = [element.value for element in elements if element.keyword == "ReferencedSOPInstanceUID"]
         assert referenced == [pydicom.dcmread(path).SOPInstanceUID for path in expected["path"]]
+
+
+def test_a_study_gets_its_seg_its_report_and_its_key_image(tmp_path, locator):
+    shutil.move(write_studies(tmp_path / "all") / "export", tmp_path / "study")
+    shutil.copy(tmp_path / "all" / "cut.nii.gz", tmp_path / "study")
+    assert "cut.nii.gz is not DICOM" in deploy(locator, tmp_path).stdout
+    written = {file.stem.rpartition("-")[2]: pydicom.dcmread(file) for file in tmp_path.glob("out/dicom/*")}
+    assert {name: one.Modality for name, one in written.items()} == {"seg": "SEG", "sr": "SR", "key": "OT"}
+    assert (written["key"].pixel_array == (255, 176, 0)).all(2).any()
+    ours, expected = (
+        pd.read_csv(tmp_path / "out" / "scans.csv"),
+        Classifier.load(locator).predict_scans(tmp_path / "study"),
+    )
+    assert ours["p_glioma"].tolist() == pytest.approx(expected["p_glioma"].dropna().tolist(), abs=1e-4)
 
 
 def test_a_study_with_no_mr_series_gets_a_message(tmp_path, trained):

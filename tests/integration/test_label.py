@@ -7,13 +7,17 @@ import subprocess
 import sys
 import time
 
+import numpy as np
+import pandas as pd
 import pytest
 import requests
+import SimpleITK
 from PIL import Image
 
 from calfuse import Classifier
-from commands import ROOT, flags
-from scans import asymmetric, dicom, save, write_nifti
+from calfuse.runs.checkpoint import read_description
+from commands import ROOT, calfuse, flags, python
+from scans import asymmetric, dicom, enhanced, lesion_stack, save, write_nifti
 
 pytestmark = pytest.mark.integration
 
@@ -30,11 +34,12 @@ def label_server(log, *options):
                 assert server.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.5)
 
-            def infer(path, **params):
-                url = f"http://127.0.0.1:{port}/infer/calfuse_classification?output=json"
+            def infer(path, model="calfuse_classification", output="json", **params):
+                url = f"{infer.url}/infer/{model}?output={output}"
                 files = {"file": (path.name, path.read_bytes())}
                 return requests.post(url, {"params": json.dumps(params)}, files=files, timeout=300)
 
+            infer.url = f"http://127.0.0.1:{port}"
             yield infer
         finally:
             with contextlib.suppress(ProcessLookupError):
@@ -72,3 +77,84 @@ def test_our_app_adds_the_flags_and_takes_volumes(tmp_path, trained, files):
         assert_matches(answer, row)
         assert (answer["defer"], answer["unfamiliar"]) == (row["defer"], row["unfamiliar"])
     assert refused.status_code == 400 and "no slice 9" in refused.text
+
+
+def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path, locator):
+    (final := tmp_path / "studies" / "labels" / "final").mkdir(parents=True)
+    for k, lesion in enumerate([range(4, 8), range(2, 6), (), range(3, 8), (), range(5, 7)]):
+        values, masks = lesion_stack(lesion, k)
+        write_nifti(tmp_path / "studies" / f"{k}.nii.gz", values)
+        if k < 4:
+            write_nifti(final / f"{k}.nii.gz", masks)
+    scan = tmp_path / "studies" / "0.nii.gz"
+    calfuse("predict", checkpoint=locator, dataset_dir=scan, output_dir=tmp_path / "out")
+    expected = pd.read_csv(tmp_path / "out" / "scans.csv").iloc[0]
+    unlabelled = Classifier.load(locator).predict_scans([scan.with_name(f"{k}.nii.gz") for k in (4, 5)])
+    options = flags(checkpoint=locator, studies=scan.parent, runs=tmp_path / "runs")
+    with label_server(tmp_path / "log", *options) as infer:
+        # The Slicer and OHIF plug-ins list the models of this type, and name segments by `labels`.
+        info = requests.get(f"{infer.url}/info/", timeout=60).json()
+        assert [name for name, model in info["models"].items() if model["type"] == "segmentation"] == [
+            "calfuse_segmentation"
+        ]
+        assert info["labels"] == ["glioma"] and info["models"]["calfuse_segmentation"]["labels"] == {"glioma": 1}
+
+        (tmp_path / "a.nrrd").write_bytes(
+            infer(scan, "calfuse_segmentation", "image", result_extension=".nrrd").content
+        )
+        ours, theirs = (
+            SimpleITK.ReadImage(path) for path in (tmp_path / "a.nrrd", tmp_path / "out" / expected["mask"])
+        )
+        np.testing.assert_array_equal(*map(SimpleITK.GetArrayFromImage, (ours, theirs)))
+        assert ours.GetDirection() == theirs.GetDirection() and SimpleITK.GetArrayFromImage(ours).any()
+        assert infer(scan, "calfuse_segmentation").json()["p_glioma"] == pytest.approx(expected["p_glioma"], abs=1e-4)
+
+        served = [
+            requests.post(f"{infer.url}/activelearning/uncertain", json={}, timeout=300).json()["id"] for _ in range(2)
+        ]
+        assert served == [str(4 + row) for row in unlabelled["confidence"].argsort()]
+
+        requests.post(f"{infer.url}/train/calfuse_segmentation", json={"max_epochs": 1}, timeout=60).raise_for_status()
+        deadline = time.monotonic() + 600
+        while (task := requests.get(f"{infer.url}/train/", timeout=60).json())["status"] in ("SUBMITTED", "RUNNING"):
+            assert time.monotonic() < deadline
+            time.sleep(1)
+        assert task["status"] == "DONE", task["details"][-30:]
+        after = infer(scan, slice=4).json()
+    assert_matches(after, Classifier.load(*(tmp_path / "runs").iterdir()).predict(scan).iloc[4])
+    assert after["prediction"][0]["score"] != pytest.approx(
+        Classifier.load(locator).predict(scan)["p_glioma"][4], abs=1e-6
+    )
+
+
+def test_one_scan_gets_the_same_probabilities_in_all_six_places(tmp_path, locator):
+    values, masks = lesion_stack()
+    scan = save(enhanced(values.astype("uint16") * 7, heights=range(0, 55, 5)), tmp_path / "study" / "scan.dcm")
+    labels = np.where(masks.any((1, 2)), "glioma", "no_tumor")
+    rows = pd.DataFrame({"path": scan, "slice": range(11), "label": labels, "split": "validation"})
+    others = pd.read_csv(locator / "split.csv")[["path", "label"]].head(60).assign(split="train")
+    pd.concat([rows, others]).to_csv(table := tmp_path / "t.csv", index=False)
+    calfuse(
+        "train",
+        checkpoint=locator,
+        dataset_dir=table,
+        output_dir=(run := tmp_path / "run"),
+        epochs=1,
+        temperature_scaling=True,
+    )
+    calfuse("evaluate", checkpoint=run, dataset_dir=table, split="validation", output_dir=tmp_path / "evaluate")
+    calfuse("predict", checkpoint=run, dataset_dir=scan, output_dir=tmp_path / "predict")
+    python(
+        ROOT / "bundle" / "launch.py", "deploy", *flags(checkpoint=run, input=scan.parent, output=tmp_path / "deploy")
+    )
+    with label_server(tmp_path / "log", *flags(checkpoint=run)) as infer:
+        served = [answer["prediction"][0]["score"] for answer in infer(scan).json()["slices"]]
+
+    expected = Classifier.load(run).predict(scan)["p_glioma"]
+    for found in (
+        served,
+        *(pd.read_csv(tmp_path / name / "predictions.csv")["p_glioma"] for name in ("evaluate", "predict", "deploy")),
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+    nll = -np.log(np.where(labels == "glioma", expected, 1 - expected)).mean()
+    assert read_description(run / "model.pt").validation["nll"] == pytest.approx(nll, abs=1e-4)

@@ -58,3 +58,23 @@ def test_an_error_free_sample_counts_each_patient_as_one_trial():
 
 def test_a_handful_of_patients_gets_no_interval():
     assert headline_intervals(*clustered(np.random.default_rng(0), 4)) == {}
+
+
+@pytest.mark.parametrize("rare", [1, 2, 4])
+def test_macro_averages_are_covered_when_a_class_has_few_patients(rare):
+    def sample(random, times=1):
+        kinds = np.repeat(range(4), np.array([20, 20, 20, rare]) * times)
+        groups = np.repeat(np.arange(len(kinds)), random.integers(1, 12, len(kinds)))
+        noise = 0.8 * random.normal(size=(len(kinds), 4))[groups] + 0.6 * random.normal(size=(len(groups), 4))
+        logits = noise + np.diag([2.5, 2.5, 2.5, 1.5])[kinds[groups]]
+        return torch.tensor(logits).softmax(1), torch.tensor(kinds[groups]), torch.tensor(groups)
+
+    random = np.random.default_rng(rare)
+    truth, found = tally(*sample(random, 500)[:2]), [headline_intervals(*sample(random)) for _ in range(100)]
+    covered = {
+        name: np.mean([one[name][0] <= getattr(truth, name) <= one[name][1] for one in found])
+        for name in ("precision", "recall", "f1")
+    }
+    print(rare, covered)
+    assert min(covered.values()) >= 0.93
+    assert np.mean([one["recall"][1] - one["recall"][0] for one in found]) < 0.35

@@ -99,17 +99,17 @@ def test_a_stack_of_pages_is_refused(tmp_path):
         grey_slices(tmp_path / "a.tif")
 
 
-@pytest.mark.parametrize("side", [10_001, 60_000])
+@pytest.mark.parametrize("side", [5_001, 60_000])
 def test_an_oversized_picture_is_refused_from_its_header(tmp_path, side):
     PICTURE.save(path := tmp_path / "a.png")
     data = path.read_bytes()
     header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
     path.write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
-    with pytest.raises(CalfuseError, match="100 megapixels"):
+    with pytest.raises(CalfuseError, match="25 megapixels"):
         grey_slices(path)
 
 
 def test_the_limits_themselves_are_allowed():
-    check_size(10_000, 10_000, 20)
-    with pytest.raises(CalfuseError, match="2 billion voxels"):
-        check_size(10_000, 10_000, 21)
+    check_size(5_000, 5_000, 16)
+    with pytest.raises(CalfuseError, match="400 million voxels"):
+        check_size(5_000, 5_000, 17)

@@ -136,7 +136,7 @@ def test_oversized_volumes_are_refused_from_their_headers(tmp_path):
         tmp_path / "a.nii",
         save(dicom(GREY, Rows=2000, Columns=2000, NumberOfFrames=600), tmp_path / "a.dcm"),
     ):
-        with pytest.raises(CalfuseError, match="2 billion voxels"):
+        with pytest.raises(CalfuseError, match="400 million voxels"):
             grey_slices(path)
 
 

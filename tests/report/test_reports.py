@@ -4,8 +4,11 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import softmax
+from sklearn.metrics import log_loss, roc_auc_score
 
 from calfuse.cli import main
+from calfuse.metrics import negative_log_likelihood
 from calfuse.predictions import Predictions
 from commands import calfuse, flags, refusal
 
@@ -77,3 +80,51 @@ def test_several_tables_are_paired_by_image_and_grouped_by_seed(tmp_path):
 
     table()[1:].to_csv(paths[2], index=False)
     assert "cannot be paired" in refusal("report", predictions=",".join(paths), output_dir=tmp_path / "again")
+
+
+def mixed(count=120, classes=("glioma", "no_tumor", "pituitary")):
+    random = np.random.default_rng(0)
+    labels = np.arange(count) % len(classes)
+    probabilities = softmax(random.normal(size=(count, len(classes))) + 3 * np.eye(len(classes))[labels], 1)
+    rows = {
+        "label": np.array(classes)[labels],
+        "patient": np.arange(count) // 2,
+        "site": np.where(np.arange(count) < 40, "A & 1%", "B"),
+    }
+    return pd.DataFrame(rows | {f"p_{name}": column for name, column in zip(classes, probabilities.T, strict=True)})
+
+
+def test_a_column_splits_the_report_and_its_tables_and_figures_are_fit_for_a_paper(tmp_path):
+    (frame := mixed()).to_csv(tmp_path / "t.csv", index=False)
+    assert "the table's own are: site" in refusal(
+        "report", predictions=tmp_path / "t.csv", by="sex", output_dir=tmp_path
+    )
+    calfuse("report", predictions=tmp_path / "t.csv", by="site", output_dir=tmp_path)
+    site = json.loads((tmp_path / "metrics.json").read_text())["by"]["values"]["B"]
+    expected = roc_auc_score(frame["label"][40:] != "no_tumor", -frame["p_no_tumor"][40:])
+    assert site["n"] == 80 and site["one_against_rest"]["any tumor"]["auroc"]["value"] == pytest.approx(expected)
+    assert pd.read_csv(tmp_path / "tables" / "by.csv")["Slices"].tolist() == [40, 80]
+    assert r"A \& 1\% & 40 & 20 &" in (tmp_path / "tables" / "by.tex").read_text()
+    figure = (tmp_path / "figures" / "curves_by_2.pdf").read_bytes()
+    assert b"/FontFile2" in figure and b"/Type3" not in figure
+    assert "resampling 60 groups" in (tmp_path / "report.html").read_text()
+
+
+def test_a_model_with_one_answer_does_not_win_unremarked(tmp_path):
+    frame = table(0.99, 60).assign(label=["a"] * 90 + ["b"] * 10)
+    for name, one in (("real", frame), ("constant", frame.assign(p_a=0.9, p_b=0.1))):
+        one.to_csv(tmp_path / f"{name}.csv", index=False)
+    out = calfuse("report", predictions=f"{tmp_path}/real.csv,{tmp_path}/constant.csv", output_dir=tmp_path)
+    assert "constant has the lowest NLL" in out and "would score 90.0%" in out
+    assert "constant gives the same answer for every slice" in out and "real is not shown to be more accurate" in out
+
+
+def test_rounded_probabilities_are_taken_with_many_classes_and_do_not_inflate_nll(tmp_path):
+    frame = mixed(400, [f"c{k}" for k in range(20)])
+    frame.loc[:9, "label"] = frame.filter(like="p_").idxmin(axis=1).str[2:][:10]
+    exact = log_loss(frame["label"], frame[sorted(frame.filter(like="p_"))])
+    frame.round(2).to_csv(tmp_path / "t.csv", index=False)
+    read = Predictions.read(tmp_path / "t.csv")
+    assert (frame.round(2).filter(like="p_").sum(axis=1) - 1).abs().max() > 0.025
+    assert negative_log_likelihood(read.probabilities, read.labels) == pytest.approx(exact, abs=0.03)
+    assert "rounded to 0.01" in read.remark

@@ -86,6 +86,7 @@ def test_a_write_that_runs_out_of_room_leaves_the_last_good_file(tmp_path):
     [
         {"_target_": "os.mkdir", "path": "ran"},
         {"_target_": "calfuse.networks.backbones.Path.mkdir"},
+        {"_target_": "Flipd", "keys": "$__import__('os').mkdir('ran')"},
         {"_target_": "SaveImaged", "keys": "image"},
         {"_target_": "Lambdad", "keys": "image", "func": {"_target_": "os.mkdir", "_mode_": "callable"}},
         {"_target_": "timm.create_model", "model_name": "resnet18", "pretrained": True},
@@ -100,3 +101,12 @@ def test_a_part_outside_the_allow_list_is_never_built(tmp_path, monkeypatch, net
     with pytest.raises(CalfuseError, match="--trust_code true"):
         load_model(tmp_path)
     assert os.listdir(tmp_path) == ["model.pt"]
+
+
+def test_a_flipped_byte_in_the_weights_is_noticed(tmp_path, network):
+    save_model(Model(network, DESCRIPTION), path := tmp_path / "model.pt")
+    content = bytearray(path.read_bytes())
+    content[content.index(network.head.weight.detach().numpy().tobytes())] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(CalfuseError, match="is damaged"):
+        load_model(path)

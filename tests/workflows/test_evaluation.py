@@ -11,6 +11,7 @@ from sklearn import metrics as reference
 from calfuse import Classifier
 from calfuse.datasets.phantoms import CLASSES, phantom
 from calfuse.runs import load_model
+from calfuse.runs.folder import lock
 from calfuse.transforms import LoadSliced
 from commands import calfuse, refusal
 from scans import asymmetric, write_nifti
@@ -120,3 +121,11 @@ def test_blanks_and_noise_are_unfamiliar(tmp_path, trained):
     Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64), dtype=np.uint8)).save(tmp_path / "noise.png")
     Image.new("L", (64, 64)).save(tmp_path / "black.png")
     assert Classifier.load(trained).predict(tmp_path)["unfamiliar"].tolist() == [True] * 3
+
+
+@pytest.mark.parametrize("command", ["evaluate", "predict", "audit"])
+def test_a_folder_that_another_command_is_writing_is_refused(tmp_path, trained, other_phantoms, command):
+    model = {} if command == "audit" else {"checkpoint": trained}
+    with lock(tmp_path):
+        assert "Another process" in refusal(command, **model, dataset_dir=other_phantoms, output_dir=tmp_path)
+    assert not list(tmp_path.glob("*.csv"))

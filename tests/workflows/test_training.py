@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 import subprocess
 import sys
@@ -7,12 +9,14 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from monai.bundle import ConfigWorkflow
 from PIL import Image
 from sklearn.metrics import log_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from calfuse import Classifier
 from calfuse.datasets.phantoms import write_phantoms
+from calfuse.export.bundle import write_bundle
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
 from commands import TINY, bundle_run, calfuse, refusal
@@ -196,3 +200,34 @@ def test_a_gpu_trains_in_bfloat16_and_predicts_as_a_cpu_does(tmp_path, recipe, p
         Classifier.load(tmp_path, device).predict(phantoms).filter(like="p_") for device in ("cuda", "cpu")
     )
     pd.testing.assert_frame_equal(on_gpu, on_cpu, atol=1e-4)
+
+
+def test_a_finished_run_that_has_lost_its_model_says_so(tmp_path, recipe, unbroken):
+    shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("model.pt"))
+    assert "has lost its model.pt" in refusal("train", **recipe, output_dir=tmp_path / "run", resume=True)
+
+
+def test_a_users_text_is_not_read_as_monais_references(tmp_path, phantoms):
+    shutil.copytree(phantoms.parent / "glioma", tmp_path / "set" / "%high")
+    shutil.copytree(phantoms.parent / "pituitary", tmp_path / "set" / "low#1")
+    overlay = {"note": "% of site #2", "handlers#tensorboard#tag_name": "loss #1 @home"}
+    (tmp_path / "o.yaml").write_text(yaml.safe_dump(overlay | {"handlers#tensorboard#iteration_log": True}))
+    text = (tmp_path / "o.yaml").read_text() + "handlers#tensorboard#output_transform: \"$lambda out: out['loss']\""
+    (tmp_path / "o.yaml").write_text(text)
+    calfuse("train", **TINY, dataset_dir=tmp_path / "set", output_dir=tmp_path / "run", overlay=tmp_path / "o.yaml")
+    calfuse("train", overlay=tmp_path / "run" / "config.yaml", resume=True, epochs=2)
+    description = read_description(tmp_path / "run" / "model.pt")
+    assert (description.note, description.classes) == ("% of site #2", ["%high", "low#1"])
+    assert "loss #1 @home" in EventAccumulator(str(tmp_path / "run")).Reload().Tags()["scalars"]
+    write_bundle(tmp_path / "run" / "model.pt", description, tmp_path / "bundle")
+    ConfigWorkflow(str(tmp_path / "bundle" / "configs" / "inference.json"), workflow_type="inference").initialize()
+
+
+@pytest.mark.parametrize("place", ["tempfile.TemporaryFile", "os.fsync", "calfuse.handlers.tensorboard.SummaryWriter"])
+@pytest.mark.parametrize("cause", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_gets_one_line(tmp_path, recipe, monkeypatch, place, cause):
+    def refuse(*arguments):
+        raise OSError(cause, os.strerror(cause))
+
+    monkeypatch.setattr(place, refuse)
+    assert os.strerror(cause) in refusal("train", **recipe, output_dir=tmp_path)

@@ -1,5 +1,6 @@
 """What the audit keeps of a set. Thumbnails show patients' scans, so this stays in the run folder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import atomic_file
 
+_KEPT = ("path", "slice", "label", "patient", "split", "volume", "digest", "group")
+
 
 @dataclass(frozen=True)
 class Fingerprints:
@@ -21,7 +24,12 @@ class Fingerprints:
 
     @classmethod
     def of(cls, slices: SliceSet) -> "Fingerprints":
-        return cls(slices.table.drop(columns=["record", "mask"]), slices.thumbnails())
+        return cls(slices.table[[name for name in slices.table if name in _KEPT]], slices.thumbnails())
+
+    @classmethod
+    def join(cls, parts: Sequence["Fingerprints"]) -> "Fingerprints":
+        table = pd.concat([part.table for part in parts], ignore_index=True)
+        return cls(table, np.concatenate([part.thumbnails for part in parts]))
 
     def where(self, mask: pd.Series) -> "Fingerprints":
         return Fingerprints(self.table[mask].reset_index(drop=True), self.thumbnails[mask.to_numpy()])

@@ -1,14 +1,40 @@
-"""From a network's outputs on labelled slices to its temperature and thresholds. It touches no network and no file."""
+"""From a network's outputs on labelled slices to its calibration. It touches no network and no file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+import torch
 from torch import Tensor
 
 from calfuse.calibration.deferral import fit_deferral
 from calfuse.calibration.familiarity import FeatureDistance, fit_unfamiliar_threshold
+from calfuse.calibration.priors import fit_priors
+from calfuse.calibration.sets import fit_set_scores
 from calfuse.calibration.temperature import fit_temperature
 from calfuse.metrics.scores import tally
 from calfuse.metrics.tally import HEADLINE
+
+_MOST_FOLDS = 10
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`logits` are at a temperature of 1. `groups` number the patients."""
+
+    logits: Tensor
+    features: Tensor
+    labels: Tensor
+    groups: Tensor
+    classes: Sequence[str]
+
+    def where(self, mask: Tensor) -> "Sample":
+        return Sample(self.logits[mask], self.features[mask], self.labels[mask], self.groups[mask], self.classes)
+
+    def folds(self) -> list[Tensor]:
+        """Masks of whole patients, each of whom is in one."""
+        fold = self.groups.unique(return_inverse=True)[1] % _MOST_FOLDS
+        return [fold == number for number in fold.unique()]
 
 
 @dataclass(frozen=True)
@@ -17,25 +43,44 @@ class Calibration:
 
     temperature: float
     fitted_temperature: float
+    class_shifts: list[float]
     defer_below: float
     unfamiliar_above: float | None
+    set_scores: dict[str, list[float]]
     validation: dict[str, float]
     distance: FeatureDistance
 
 
 def fit_calibration(
-    logits: Tensor, features: Tensor, labels: Tensor, groups: Tensor, *, temperature_scaling: bool, target_error: float
+    sample: Sample, scaling: Literal["none", "temperature", "priors"], target_error: float
 ) -> Calibration:
-    """`logits` are at a temperature of 1."""
-    fitted = fit_temperature(logits.double(), labels)
-    temperature = fitted if temperature_scaling else 1.0
-    probabilities = (logits.double() / temperature).softmax(1)
+    """With `priors` the sample is small and the fit freer, so the thresholds come from cross-fitted probabilities."""
+    labels = sample.labels
+    if scaling == "priors":
+        fitted, shifts = fit_priors(sample.logits, labels, len(sample.groups.unique()))
+        temperature, probabilities = fitted, cross_fitted(sample)
+    else:
+        fitted, shifts = fit_temperature(sample.logits.double(), labels), []
+        temperature = fitted if scaling == "temperature" else 1.0
+        probabilities = (sample.logits.double() / temperature).softmax(1)
     total = tally(probabilities, labels)
     return Calibration(
         temperature=temperature,
         fitted_temperature=fitted,
+        class_shifts=shifts,
         defer_below=fit_deferral(probabilities, labels, target_error),
-        unfamiliar_above=fit_unfamiliar_threshold(features, groups),
+        unfamiliar_above=fit_unfamiliar_threshold(sample.features, sample.groups),
+        set_scores=fit_set_scores(probabilities, labels, sample.groups, sample.classes),
         validation={name: float(getattr(total, name)) for name in ("n", *HEADLINE)},
-        distance=FeatureDistance.fit(features),
+        distance=FeatureDistance.fit(sample.features),
     )
+
+
+def cross_fitted(sample: Sample) -> Tensor:
+    """Each patient's probabilities, under the priors and the temperature that the others call for."""
+    probabilities = torch.empty(sample.logits.shape, dtype=torch.float64)
+    for held in sample.folds():
+        rest = sample.where(~held)
+        temperature, shifts = fit_priors(rest.logits, rest.labels, len(rest.groups.unique()))
+        probabilities[held] = (sample.logits[held].double() / temperature + torch.tensor(shifts)).softmax(1)
+    return probabilities

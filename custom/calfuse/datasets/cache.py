@@ -2,12 +2,12 @@
 
 import hashlib
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
 from typing import IO
@@ -17,31 +17,50 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from calfuse import processes
-from calfuse.datasets.decoding import Decoded, Request, decode_together, record_type
-from calfuse.files import atomic_file, write_text
-from calfuse.transforms.pipeline import Pipeline
+from calfuse.datasets.decoding import Decoded, Decoder, Request
+from calfuse.errors import CalfuseError
+from calfuse.files import atomic_file
+from calfuse.reading.reader import voxel_files
+
+logger = logging.getLogger(__name__)
 
 # Raise this when a change to the reader, a step or the thumbnails makes stored pixels stale.
-_VERSION = 2
-_FILES_AT_ONCE = 256
+_VERSION = 3
+_UNITS_AT_ONCE = 32
 
 
-def decode(requests: Sequence[Request], pipeline: Pipeline, cache_dir: Path | None) -> tuple[list[Decoded], np.ndarray]:
+def decode(requests: Sequence[Request], decoder: Decoder, cache_dir: Path | None) -> tuple[list[Decoded], np.ndarray]:
     """Each file's outcome, and the store, with one record for each slice."""
-    record = record_type(pipeline, any(request.mask for request in requests))
-    if cache_dir is None or pipeline.key is None:
+    try:
+        if cache_dir is not None and decoder.pipeline.key is not None and decoder.previews is None:
+            return _kept(requests, decoder, cache_dir)
         with tempfile.TemporaryFile() as store:
-            return _fill(store, requests, pipeline, record), _mapped(store, record)
-    stamps = [(request, _stamp(request.path), _stamp(request.mask)) for request in requests]
-    index = Path(cache_dir, hashlib.sha256(repr((_VERSION, pipeline.key, stamps)).encode()).hexdigest()[:24] + ".json")
-    pixels = index.with_suffix(".slices")
+            return _fill(store, requests, decoder), _mapped(store, decoder.record)
+    except OSError as error:
+        place = cache_dir or tempfile.gettempdir()
+        raise CalfuseError(f"Cannot keep the decoded slices in {place}: {error.strerror}.") from error
+
+
+def _kept(requests: Sequence[Request], decoder: Decoder, cache_dir: Path) -> tuple[list[Decoded], np.ndarray]:
+    stamps = [(one, *map(_stamp, (one.path, one.mask, *voxel_files(one.path)))) for one in requests]
+    name = hashlib.sha256(ascii((_VERSION, decoder.pipeline.key, decoder.record, stamps)).encode()).hexdigest()[:24]
+    index, pixels = (Path(cache_dir, name + suffix) for suffix in (".json", ".slices"))
     with FileLock(index.with_suffix(".lock")):
-        if not index.exists() or not pixels.exists():
+        checksum, _, listing = index.read_bytes().partition(b"\n") if index.exists() else (b"", b"", b"")
+        if not pixels.exists() or checksum != _checksum(listing, pixels):
+            if pixels.exists() and checksum:
+                logger.warning("Warning: the cache %s is damaged, so its files are read again.", pixels)
             with atomic_file(pixels) as file:
-                files = _fill(file, requests, pipeline, record)
-            write_text(index, json.dumps([asdict(decoded) for decoded in files]))
+                listing = json.dumps([asdict(decoded) for decoded in _fill(file, requests, decoder)]).encode()
+            with atomic_file(index) as file:
+                file.write(_checksum(listing, pixels) + b"\n" + listing)
     with pixels.open("rb") as file:
-        return [Decoded(**fields) for fields in json.loads(index.read_bytes())], _mapped(file, record)
+        return [Decoded(**fields) for fields in json.loads(listing)], _mapped(file, decoder.record)
+
+
+def _checksum(listing: bytes, pixels: Path) -> bytes:
+    with pixels.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha256(listing)).hexdigest().encode()
 
 
 def _stamp(path: Path | None) -> tuple[int, ...]:
@@ -56,19 +75,18 @@ def _mapped(store: IO[bytes], record: np.dtype) -> np.ndarray:
     return np.memmap(store, record, mode="r") if store.seek(0, os.SEEK_END) else np.empty(0, record)
 
 
-def _fill(store: IO[bytes], requests: Sequence[Request], pipeline: Pipeline, record: np.dtype) -> list[Decoded]:
+def _fill(store: IO[bytes], requests: Sequence[Request], decoder: Decoder) -> list[Decoded]:
     files = []
     quiet = None if processes.is_main() else True
-    outcomes = _decode_all(requests, pipeline, record)
+    outcomes = _decode_all(requests, decoder)
     for decoded, records in tqdm(outcomes, "Reading", len(requests), False, disable=quiet, delay=1):
         files.append(decoded)
         store.write(records)
     return files
 
 
-def _decode_all(requests: Sequence[Request], pipeline: Pipeline, record: np.dtype) -> Iterator[tuple[Decoded, bytes]]:
-    units = [list(unit) for _, unit in groupby(requests, lambda request: request.series or request.path)]
-    work = partial(decode_together, pipeline=pipeline, record=record)
+def _decode_all(requests: Sequence[Request], decoder: Decoder) -> Iterator[tuple[Decoded, bytes]]:
+    units = [list(unit) for _, unit in groupby(requests, lambda request: request.series or request)]
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        for start in range(0, len(units), _FILES_AT_ONCE):
-            yield from chain.from_iterable(pool.map(work, units[start : start + _FILES_AT_ONCE]))
+        for start in range(0, len(units), _UNITS_AT_ONCE):
+            yield from chain.from_iterable(pool.map(decoder, units[start : start + _UNITS_AT_ONCE]))

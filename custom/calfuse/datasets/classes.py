@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
+from calfuse.datasets.tables import encoding_hint
 from calfuse.errors import CalfuseError
 
 _SPELLINGS = {
@@ -14,9 +15,15 @@ _SPELLINGS = {
 }
 
 
+def whole_number(text: str) -> str:
+    """12.0 as 12, which a spreadsheet or pandas turns into each other. Any other text stays."""
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
+
+
 def class_key(name: str) -> str:
     """The same for all spellings of one class. A sign, as in `IDH-`, and a break between digits both count."""
     text = unicodedata.normalize("NFKC", name).casefold().strip()
+    text = whole_number(text)
     text = re.sub(r"(?<=\w)[\s_-]+(?=[^\W\d])|(?<=[^\W\d])[\s_-]+(?=\w)", "", text)
     return next((known for known, pattern in _SPELLINGS.items() if re.fullmatch(pattern, text)), text)
 
@@ -36,5 +43,10 @@ def class_names(
         raise CalfuseError(
             f"Unknown class {', '.join(map(repr, unknown[:10]))}. The model knows {', '.join(known)}. "
             f'If one of those is meant, pass --class_map "{unknown[0]}={known[0]}" or the like.'
+            + encoding_hint(unknown[0])
         )
     return {label: spellings[class_key(name)] for label, name in renamed.items()}
+
+
+def is_known_class(name: str) -> bool:
+    return class_key(name) in _SPELLINGS

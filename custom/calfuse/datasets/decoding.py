@@ -1,19 +1,28 @@
 """One file, or the files of one series, to records of preprocessed slices."""
 
 import hashlib
+import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from calfuse.audit.thumbnails import THUMBNAIL_SHAPE, thumbnail
 from calfuse.datasets.masks import binary
 from calfuse.errors import CalfuseError
-from calfuse.reading.reader import read_scan
-from calfuse.reading.scan import Scan, to_8_bit
-from calfuse.transforms.head import Survey
+from calfuse.reading.kinds import kind_from_pixels
+from calfuse.reading.reader import PICTURES, file_format, read_scan, voxel_files
+from calfuse.reading.scan import Scan, check_size, to_8_bit
+from calfuse.transforms.head import Survey, finite
 from calfuse.transforms.pipeline import Pipeline, onto_square
+
+# Pictures are decoded side by side. Volumes take turns, so that the limit on one bounds the memory.
+_ONE_VOLUME = threading.Lock()
+_LARGEST_PREVIEW = (768, 768)
 
 
 @dataclass(frozen=True)
@@ -24,75 +33,129 @@ class Request:
     numbers: list[int] | None = None
     mask: Path | None = None
     series: str = ""
+    frame: int | None = None
 
 
 @dataclass(frozen=True)
 class Decoded:
-    """What a file held. The slices in `numbers` follow each other in the store."""
+    """What a file held. The slices in `numbers` follow each other in the store. The last five are a scan's `About`."""
 
     numbers: list[int] = field(default_factory=list)
     depth: int = 0
     digest: str = ""
     patient: str = ""
     problem: str = ""
+    # Shape, affine and axis of acquisition.
+    grid: list[Any] | None = None
+    study: str = ""
+    series: str = ""
+    kind: str = ""
+    warning: str = ""
+    plane: str = ""
 
 
-def record_type(pipeline: Pipeline, masks: bool) -> np.dtype:
-    """`affine` leads from `pixels` to the slice as read. `head` is the share of the head's box that the slice fills,
-    and `area` the number of the slice's own pixels in its mask."""
-    square = (pipeline.size, pipeline.size)
-    fields = [("pixels", "u1" if pipeline.eight_bit else "f4", square), ("thumbnail", "u1", THUMBNAIL_SHAPE)]
-    fields += [("affine", "f8", (2, 3)), ("head", "f4", ()), ("area", "i4", ())]  # type: ignore[list-item]
-    return np.dtype(fields + [("mask", "u1", square)] * masks)
+@dataclass(frozen=True)
+class Decoder:
+    """With `previews`, each slice of a volume is also saved in that folder for a report, under `preview_name`."""
 
+    pipeline: Pipeline
+    masks: bool = False
+    thumbnails: bool = True
+    previews: Path | None = None
 
-def decode_together(requests: Sequence[Request], pipeline: Pipeline, record: np.dtype) -> list[tuple[Decoded, bytes]]:
-    read = [_read(request) for request in requests]
-    slices = [values for scan, _ in filter(_sound, read) for values in scan.slices.values()]  # type: ignore[misc]
-    surveys = {shape: Survey([one for one in slices if one.shape == shape]) for shape in {one.shape for one in slices}}
-    results = []
-    for request, outcome in zip(requests, read, strict=True):
-        if isinstance(outcome, str):
-            results.append((Decoded(problem=outcome), b""))
-            continue
-        scan, mask = outcome
+    @property
+    def record(self) -> np.dtype:
+        """`affine` leads from `pixels` to the slice as read, which has that `shape` and `voxel` size in millimetres.
+
+        `head` is the share of the head's box that the slice fills, and `area` the number of its own pixels in its mask.
+        """
+        square = (self.pipeline.size,) * 2
+        fields = [("pixels", "u1" if self.pipeline.eight_bit else "f4", square), ("affine", "f8", (2, 3))]
+        fields += [("shape", "i4", (2,)), ("voxel", "f4", (3,)), ("head", "f4", ()), ("area", "i4", ())]
+        return np.dtype(
+            fields + [("mask", "u1", square)] * self.masks + [("thumbnail", "u1", THUMBNAIL_SHAPE)] * self.thumbnails
+        )
+
+    def __call__(self, requests: Sequence[Request]) -> list[tuple[Decoded, bytes]]:
+        with nullcontext() if file_format(requests[0].path) in PICTURES else _ONE_VOLUME:
+            read = [_read(request, len(requests)) for request in requests]
+            scans = [outcome[0] for outcome in read if not isinstance(outcome, str)]
+            survey = Survey([values for scan in scans for values in scan.slices.values()])
+            steps = np.diff([height for scan in scans for height in scan.heights])
+            thickness = float(np.median(np.abs(steps))) if len(steps) else np.nan
+            return [
+                (Decoded(problem=outcome), b"")
+                if isinstance(outcome, str)
+                else self._records(request, *outcome, survey, thickness)
+                for request, outcome in zip(requests, read, strict=True)
+            ]
+
+    def _records(
+        self, request: Request, scan: Scan, mask: dict[int, np.ndarray] | None, survey: Survey, thickness: float
+    ) -> tuple[Decoded, bytes]:
         kept = [number for number in scan.slices if request.numbers is None or number in request.numbers]
-        records = np.zeros(len(kept), record)
+        records, in_volume = np.zeros(len(kept), self.record), len(survey.slices) > 1
         for row, number in zip(records, kept, strict=True):
             values = scan.slices[number]
-            grey, row["affine"] = pipeline(values, surveys[values.shape], scan.spacing)
-            row["pixels"] = np.rint(grey * 255) if pipeline.eight_bit else grey
-            row["thumbnail"] = thumbnail(to_8_bit(values))
-            row["head"] = surveys[values.shape].head_share(values) if len(slices) > 1 else 1
+            grey, row["affine"] = self.pipeline(values, survey, scan.spacing)
+            row["pixels"] = np.rint(grey * 255) if self.pipeline.eight_bit else grey
+            row["shape"], row["voxel"] = values.shape, (*scan.spacing, thickness)
+            row["head"] = survey.head_share(values) if in_volume else 1
+            if self.thumbnails:
+                row["thumbnail"] = thumbnail(to_8_bit(values))
             if mask:
                 row["area"] = mask[number].sum()
-                row["mask"] = onto_square(mask[number] * np.uint8(255), row["affine"], pipeline.size)
-        with request.path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        results.append((Decoded(kept, len(scan.slices), digest, scan.patient), records.tobytes()))
-    return results
+                row["mask"] = onto_square(mask[number] * np.uint8(255), row["affine"], self.pipeline.size)
+            if self.previews and (in_volume or request.series):
+                name = preview_name(request.path, request.frame, 0 if request.series else number)
+                _preview(values, survey).save(self.previews / name, quality=85)
+        grid = [scan.grid.shape, scan.grid.affine.tolist(), scan.grid.acquired] if scan.grid else None
+        about = vars(scan.about) | {"kind": scan.about.kind or kind_from_pixels(survey.sample)}
+        return Decoded(
+            kept, len(scan.slices), _digest(request.path), scan.patient, grid=grid, **about
+        ), records.tobytes()
+
+
+def preview_name(path: Path | str, frame: int | None, number: int) -> str:
+    return hashlib.sha256(ascii((str(path), frame, number)).encode()).hexdigest()[:24] + ".jpg"
 
 
 def read_mask(path: Path, scan: Scan) -> dict[int, np.ndarray]:
     """By the scan's slice numbers. Both list their slices by position, however each file stores them."""
     try:
-        slices = list(read_scan(path).slices.values())
+        mask = read_scan(path)
     except CalfuseError as error:
         raise CalfuseError(f"has a mask, {path}, that {error}") from error
+    slices = list(mask.slices.values())
+    if scan.grid and mask.grid and scan.grid.acquired is not None:  # A mask seldom says how its scan was acquired.
+        slices = list(mask.grid.recut(mask.slices, scan.grid).values())
     ours, theirs = ((*one[0].shape, len(one)) for one in (list(scan.slices.values()), slices))
     if ours != theirs:
         raise CalfuseError(f"has the size {ours}, and its mask {path} has {theirs}")
     return dict(zip(scan.slices, binary(np.stack(slices)), strict=True))
 
 
-def _read(request: Request) -> tuple[Scan, dict[int, np.ndarray] | None] | str:
+def _read(request: Request, files: int) -> tuple[Scan, dict[int, np.ndarray] | None] | str:
     """The scan and its mask, or else what is wrong with them."""
     try:
-        scan = read_scan(request.path)
-        return scan, request.mask and read_mask(request.mask, scan)
+        scan = read_scan(request.path, request.frame)
+        first = next(iter(scan.slices.values()))
+        check_size(*first.shape, files, first.itemsize)  # type: ignore[call-arg]
+        return scan, read_mask(request.mask, scan) if request.mask else None
     except CalfuseError as error:
         return str(error)
 
 
-def _sound(outcome: object) -> bool:
-    return not isinstance(outcome, str)
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    for part in (path, *voxel_files(path)):
+        with part.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()
+
+
+def _preview(values: np.ndarray, survey: Survey) -> Image.Image:
+    low, high = survey.window(99.5)
+    picture = Image.fromarray(((finite(values) - low) * (255 / (high - low))).clip(0, 255).astype(np.uint8))
+    picture.thumbnail(_LARGEST_PREVIEW)
+    return picture

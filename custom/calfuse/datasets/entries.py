@@ -1,17 +1,23 @@
 """One row of the image table, before its file is opened."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from calfuse.reading.dicom import find_series
 from calfuse.reading.reader import file_format
+from calfuse.reading.series import find_series
 
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+
+
+def split_named(name: str) -> str:
+    """The split that a folder or a cell such as `Training Set` means, or nothing."""
+    return SPLITS.get(re.sub(r"[\s_-]*(set|data|dataset|images|split)$", "", name.casefold()), "")
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,10 @@ class Entry:
     series: str = ""
     mask: Path | None = None
     label_from_mask: bool = False
+    frame: int | None = None
+    patient_folder: str = ""
+    # The table's other columns, as pairs of name and text.
+    extra: tuple[tuple[str, str], ...] = ()
 
 
 def number_series(entries: Sequence[Entry]) -> list[Entry]:

@@ -1,14 +1,18 @@
 """Images in folders: loose, in class folders, or in the split folders of a download."""
 
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from calfuse.datasets.entries import SPLITS, Entry, number_series
+from calfuse.datasets.entries import Entry, number_series, split_named
 from calfuse.datasets.masks import MASK_FOLDERS, MaskFinder
+from calfuse.datasets.patients import patient_folder
 from calfuse.errors import CalfuseError
-from calfuse.reading.reader import file_format
+from calfuse.reading.reader import file_format, voxel_files
+
+logger = logging.getLogger(__name__)
 
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir", "icon\r", "$recycle.bin"}
 _SIDE_FILES = {".txt", ".md", ".csv", ".tsv", ".xlsx", ".json", ".xml", ".yaml", ".pdf", ".html", ".bval", ".bvec"}
@@ -16,13 +20,14 @@ _SIDE_FILES = {".txt", ".md", ".csv", ".tsv", ".xlsx", ".json", ".xml", ".yaml",
 
 def files_in(folder: Path) -> list[Entry]:
     """Every file below a folder but the masks, with no labels."""
-    return number_series([Entry(path) for path in _walk(folder, (), MaskFinder())])
+    paths = _walk(folder, (), MaskFinder())
+    return number_series([Entry(path, patient_folder=patient_folder(path.relative_to(folder).parts)) for path in paths])
 
 
 def labelled_files_in(folder: Path) -> list[Entry]:
     """Files labelled by their class folder, which may lie in a split folder. Files outside any have no label."""
     if splits := _split_folders(folder):
-        return [replace(entry, split=SPLITS[split.name.casefold()]) for split in splits for entry in _by_class(split)]
+        return [replace(entry, split=split_named(split.name)) for split in splits for entry in _by_class(split)]
     return _by_class(folder)
 
 
@@ -32,7 +37,9 @@ def _by_class(folder: Path) -> list[Entry]:
         parts = [part for part in entry.path.relative_to(folder).parts if part.casefold() not in MASK_FOLDERS]
         # DICOM files put straight into a class folder were chosen one by one; a folder of them is a whole volume.
         chosen = replace(entry, slice=None, series="") if len(parts) == 2 else entry
-        entries.append(replace(chosen, label=parts[0] if len(parts) > 1 else ""))
+        entries.append(
+            replace(chosen, label=parts[0] if len(parts) > 1 else "", patient_folder=patient_folder(parts[1:] or parts))
+        )
     return entries
 
 
@@ -40,7 +47,9 @@ def _split_folders(folder: Path) -> list[Path]:
     """The train, validation and test folders, however deep an archive has wrapped them."""
     children = {child.name.casefold(): child for child in _children(folder) if child.is_dir()}
     children = {name: child for name, child in children.items() if name != "masks" or "images" not in children}
-    if splits := [child for name, child in children.items() if name in SPLITS]:
+    if splits := [child for name, child in children.items() if split_named(name)]:
+        for other in (child for child in children.values() if child not in splits):
+            logger.warning("Warning: leaving out %s, which is not named as a train, validation or test folder.", other)
         return splits
     if "classification_task" in children:
         return _split_folders(children["classification_task"])
@@ -58,8 +67,10 @@ def _children(folder: Path) -> list[Path]:
 def _walk(folder: Path, above: tuple[Path, ...], masks: MaskFinder) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # A link back to a parent.
         return
-    for child in _children(folder):
-        if masks.is_mask(child):
+    children = _children(folder)
+    voxels = {path for child in children for path in voxel_files(child)}
+    for child in children:
+        if child in voxels or masks.is_mask(child):
             continue
         if child.is_dir():
             yield from _walk(child, (*above, real), masks)

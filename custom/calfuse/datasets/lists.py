@@ -8,24 +8,29 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from calfuse.datasets.entries import SPLITS, Entry
+from calfuse.datasets.classes import whole_number
+from calfuse.datasets.entries import SPLITS, Entry, split_named
 from calfuse.datasets.folders import files_in
+from calfuse.datasets.patients import patient_column
 from calfuse.datasets.tables import MAX_TABLE_BYTES, read_table
 from calfuse.errors import CalfuseError
 from calfuse.reading.reader import file_format
+from calfuse.reading.series import has_gap, is_damaged
 
 Row = Mapping[str, str]
-_OPTIONAL = ["label", "patient", "slice", "split", "mask"]
+_OPTIONAL = ["label", "patient", "slice", "split", "mask", "frame"]
 
 
-def listed_files(source: Path, labelled: bool) -> list[Entry]:
+def listed_files(source: Path, labelled: bool, encoding: str | None = None) -> list[Entry]:
     """The entries of a table or list. Relative paths start at its folder."""
     if source.suffix.lower() == ".json":
         rows = _decathlon_rows(source)
     else:
-        table = read_table(source, ["path", "label"] if labelled else ["path"], _OPTIONAL)
-        rows = {f"line {line}": dict(row) for line, row in table.iterrows()}
-    list_folder = functools.cache(files_in)
+        table = read_table(source, ["path", "label"] if labelled else ["path"], _OPTIONAL, encoding)
+        if "patient" in table:
+            table["patient"] = patient_column(table["patient"], source)
+        rows = {f"line {line}": row for line, row in table.to_dict("index").items()}
+    list_folder = functools.cache(_Folder)
     entries = []
     for place, row in rows.items():
         try:
@@ -50,32 +55,44 @@ def locate(text: str, base: Path) -> Path:
     return Path(os.path.abspath(base / text))
 
 
-def _entries(row: Row, base: Path, labelled: bool, list_folder: Callable[[Path], list[Entry]]) -> list[Entry]:
+def _entries(row: Row, base: Path, labelled: bool, list_folder: Callable[[Path], "_Folder"]) -> list[Entry]:
     if not row["path"]:
         raise CalfuseError("the path is empty.")
     if labelled and not row.get("label"):
         raise CalfuseError("the label is empty. Fill it in or remove the row.")
-    split, index = row.get("split", "").casefold(), _slice_number(row.get("slice", ""))
-    if split and split not in SPLITS:
+    split, index = row.get("split", ""), _number(row, "slice")
+    if split and not split_named(split):
         raise CalfuseError(f"split is {split!r}; expected train, validation or test.")
-    entry = Entry(locate(row["path"], base), row.get("label", ""), row.get("patient", ""), SPLITS.get(split, ""), index)
+    entry = Entry(
+        locate(row["path"], base), row.get("label", ""), whole_number(row.get("patient", "")), split_named(split), index
+    )
+    # Our own tables number their groups. One with a name is the user's, such as a study arm.
+    named = {
+        "given_group" if name.casefold() == "group" and not text.isdigit() else name: text for name, text in row.items()
+    }
+    extra = tuple((name, text) for name, text in named.items() if name not in ("path", "image", *_OPTIONAL))
+    entry = replace(entry, frame=_number(row, "frame"), extra=extra)
     if row.get("mask"):
         entry = replace(entry, mask=locate(row["mask"], base))
     if os.path.isdir(entry.path):
         return _folder_entries(entry, list_folder(entry.path))
     if index is not None and file_format(entry.path) == "dicom":
         # Our own tables name a slice of a series by both its file and its number.
-        return [replace(entry, slice=None)] if _is_slice_of_series(entry, list_folder(entry.path.parent)) else [entry]
+        return (
+            [replace(entry, slice=None)]
+            if _is_slice_of_series(entry, list_folder(entry.path.parent).files)
+            else [entry]
+        )
     return [entry]
 
 
-def _slice_number(text: str) -> int | None:
+def _number(row: Row, column: str) -> int | None:
     """14, 14.0 or 1.4e+01. Three decimals could be thousands, so 1,000 is refused."""
-    if not text:
+    if not (text := row.get(column, "")):
         return None
     number = text.replace(",", ".")
     if not re.fullmatch(r"\d{1,9}(\.0{1,2})?|\d(\.\d+)?[eE]\+?0?\d", number) or not float(number).is_integer():
-        raise CalfuseError(f"slice is {text!r}; expected a whole number, counting from 0.")
+        raise CalfuseError(f"{column} is {text!r}; expected a whole number, counting from 0.")
     return int(float(number))
 
 
@@ -83,14 +100,34 @@ def _is_slice_of_series(entry: Entry, siblings: list[Entry]) -> bool:
     return any(sibling.path == entry.path and sibling.slice == entry.slice for sibling in siblings)
 
 
-def _folder_entries(entry: Entry, files: list[Entry]) -> list[Entry]:
+def _folder_entries(entry: Entry, folder: "_Folder") -> list[Entry]:
+    files = folder.files
     if entry.slice is None:
         return [replace(entry, path=file.path, slice=file.slice, series=file.series) for file in files] or [entry]
     series = {file.series for file in files} - {""}
+    if series and folder.doubt:
+        raise CalfuseError(
+            f"slice {entry.slice} of {entry.path} cannot be counted to, as {folder.doubt}. Name the file."
+        )
     matches = [file for file in files if (file.slice if series else 0) == entry.slice]
     if len(series) > 1 or len(matches) != 1:
         raise CalfuseError(f"{entry.path} does not hold one DICOM series with a slice {entry.slice}. Name the file.")
     return [replace(entry, path=matches[0].path, slice=None)]
+
+
+class _Folder:
+    """A folder that rows name, listed once."""
+
+    def __init__(self, path: Path) -> None:
+        self.files = files_in(path)
+
+    @functools.cached_property
+    def doubt(self) -> str:
+        """Why a slice's number may not lead to the image that was meant."""
+        loose = [file.path for file in self.files if not file.series and file_format(file.path) in (None, "dicom")]
+        if damaged := next(filter(is_damaged, loose), None):
+            return f"{damaged.name} is damaged"
+        return "a slice is missing" * has_gap(file.path for file in self.files if file.series)
 
 
 def _decathlon_rows(source: Path) -> dict[str, Row]:

@@ -17,13 +17,22 @@ from calfuse.reading.reader import file_format
 logger = logging.getLogger(__name__)
 
 
-def find_unlabelled(source: Path, must_exist: bool = True) -> list[Entry]:
+def find_unlabelled(
+    source: Path, must_exist: bool = True, encoding: str | None = None, frame: int | None = None
+) -> list[Entry]:
     """One file, a folder's files or a table's rows."""
     source = _existing(source) if must_exist else source.absolute()
     entries = (
-        listed_files(source, False) if _is_list(source) else files_in(source) if source.is_dir() else [Entry(source)]
+        listed_files(source, False, encoding)
+        if _is_list(source)
+        else files_in(source)
+        if source.is_dir()
+        else [Entry(source)]
     )
-    return [replace(entry, label="") for entry in _some(entries, source)]
+    return [
+        replace(entry, label="", frame=frame if entry.frame is None else entry.frame)
+        for entry in _some(entries, source)
+    ]
 
 
 def find_labelled(
@@ -33,6 +42,7 @@ def find_labelled(
     classes: Sequence[str] | None = None,
     labels_required: bool = True,
     with_held_out: Collection[str] = (),
+    encoding: str | None = None,
 ) -> list[Entry]:
     """The labelled entries of a set. Where it has splits, `split` picks one, or `all` pools them.
 
@@ -42,7 +52,7 @@ def find_labelled(
     if (source / "split.csv").is_file() and (source / "config.yaml").is_file():
         source /= "split.csv"
     if _is_list(source):
-        entries = listed_files(source, labelled=labels_required and source.suffix.lower() != ".json")
+        entries = listed_files(source, labels_required and source.suffix.lower() != ".json", encoding)
     else:
         entries = labelled_files_in(source) if source.is_dir() else [Entry(source)]
     entries = _of_split(_some(entries, source), split, with_held_out, source)

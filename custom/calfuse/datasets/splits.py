@@ -47,3 +47,23 @@ def _draw(counts: np.ndarray, targets: np.ndarray, random: np.random.Generator) 
             held = after
             taken.add(int(unit))
     return sorted(taken)
+
+
+def assign_folds(table: pd.DataFrame, folds: int | str, seed: int) -> np.ndarray:
+    """Folds from 1 that keep each `group` whole: so many, alike in their classes, or one for each value of a column."""
+    if isinstance(folds, str):
+        values = table[folds].fillna("")
+        if (values == "").any() or values.nunique() < 2:
+            raise CalfuseError(f"To leave one {folds} out, every row needs one, and there must be two or more.")
+        if len(crossing := table[values.groupby(table["group"]).transform("nunique") > 1]):
+            raise CalfuseError(f"The patient or the copies of {crossing['path'].iloc[0]} lie in more than one {folds}.")
+        return pd.factorize(values, sort=True)[0] + 1
+    if table["group"].nunique() < folds:
+        raise CalfuseError(f"{folds} folds need as many separate patients, and there are {table['group'].nunique()}.")
+    from sklearn.model_selection import StratifiedGroupKFold  # It takes half a second.
+
+    numbers = np.zeros(len(table), int)
+    drawn = StratifiedGroupKFold(folds, shuffle=True, random_state=seed).split(table, table["label"], table["group"])
+    for number, (_, held) in enumerate(drawn, 1):
+        numbers[held] = number
+    return numbers

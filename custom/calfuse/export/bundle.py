@@ -51,9 +51,10 @@ def _metadata(description: Description) -> dict[str, Any]:
     metadata = json.loads((CONFIGS / "metadata.json").read_bytes())
     formats = metadata["network_data_format"]
     formats["inputs"]["image"]["spatial_shape"] = [description.image_size] * 2
+    # MONAI would take a leading % for a macro, so it becomes the wide form, which matches the same class.
     formats["outputs"]["pred"] |= {
         "num_channels": len(description.classes),
-        "channel_def": dict(enumerate(description.classes)),
+        "channel_def": {k: re.sub("^%", "\uff05", name) for k, name in enumerate(description.classes)},
     }
     return metadata | {
         "monai_version": version("monai"),

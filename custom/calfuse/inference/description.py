@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from calfuse.errors import CalfuseError
+from calfuse.reading.kinds import NOT_SCANS, family
 from calfuse.transforms.pipeline import papers_steps
 
 FORMAT_VERSION = 2
@@ -46,6 +47,14 @@ class Description:
     format_version: int = FORMAT_VERSION
     network: dict[str, Any] = field(default_factory=dict)
     transforms: list[dict[str, Any]] = field(default_factory=list)
+    # Added to the logits after the temperature, where a site's classes are more or less common than in training.
+    class_shifts: list[float] = field(default_factory=list)
+    # The kinds of image that training was known to hold. Any other known kind is unfamiliar. None: not recorded.
+    kinds: list[str] | None = None
+    # For prediction sets: one score for each calibration patient, under "" and by class.
+    set_scores: dict[str, list[float]] = field(default_factory=dict)
+    # For each earlier model that this one was fine-tuned or calibrated from, its own `unfamiliar_above`.
+    earlier_limits: list[float | None] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         named = {"architecture": self.architecture, "num_classes": len(self.classes), "image_size": self.image_size}
@@ -70,6 +79,11 @@ class Description:
         if self.unfamiliar_above is not None:
             flags["unfamiliar"] = distance > self.unfamiliar_above
         return flags
+
+    def foreign_kind(self, kind: str) -> bool:
+        if self.kinds is None or not kind or family(kind) in self.kinds:
+            return False
+        return bool(self.kinds) or kind in NOT_SCANS
 
     def identity(self) -> str:
         """Ties a `metrics.json` to the checkpoint that it measured."""

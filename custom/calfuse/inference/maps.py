@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from calfuse.datasets.slices import SliceSet
 from calfuse.inference.predictor import Outputs
+from calfuse.inference.scans import Case
 from calfuse.transforms.pipeline import onto_slice
 
 
@@ -25,6 +27,23 @@ def peak_in_mask(slices: SliceSet, outputs: Outputs) -> pd.Series:
         mask = slices.field("mask", [row])[0]
         hits[row] = mask.flat[int(_enlarged(outputs["map"][row, 0], len(mask)).argmax())] > 127
     return hits
+
+
+def score_case(case: Case, absent: str) -> dict[str, object]:
+    """What a scan's mask says of its verdict. Dice is taken on the network's grid."""
+    if not case.slices.table["mask"][0]:
+        return {}
+    area = case.slices.field("area")
+    if not area.any():
+        return {"label": absent}
+    scores: dict[str, object] = {
+        "key_slice_in_mask": bool(area[case.slices.table["slice"] == case.answer["key_slice"]][0])
+    }
+    if case.cells is not None:
+        truth = case.slices.field("mask") > 127
+        found = F.interpolate(torch.from_numpy(case.cells)[None], truth.shape[1:], mode="bilinear")[0].numpy() >= 1
+        scores["dice"] = round(2 * (found & truth).sum() / max(1, found.sum() + truth.sum()), 4)
+    return scores
 
 
 def _enlarged(logits: Tensor, size: int) -> Tensor:

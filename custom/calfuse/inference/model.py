@@ -27,6 +27,8 @@ class Model(nn.Module):
         self.network = network
         self.num_features = feature_count(network, len(description.classes))
         self.distance = distance or FeatureDistance(self.num_features)
+        self.earlier = nn.ModuleList(FeatureDistance(self.num_features) for _ in description.earlier_limits)
+        self.class_shifts = [float(shift) for shift in description.class_shifts or [0] * len(description.classes)]
         self.mirror_average = description.mirror_average
         self.temperature = float(description.temperature)
         self.register_buffer("description", torch.tensor(list(description.to_json()), dtype=torch.uint8))
@@ -35,7 +37,7 @@ class Model(nn.Module):
         logits = self.network(image)
         if self.mirror_average:
             logits = (logits + self.network(image.flip(3))) / 2
-        return self._calibrate(logits)
+        return self.calibrate(logits)
 
     def outputs(self, image: Tensor) -> dict[str, Tensor]:
         """The one predictor: `forward`'s `logits`, `features`, and from a locating network the `map`'s logits."""
@@ -45,10 +47,17 @@ class Model(nn.Module):
             found["logits"] = (found["logits"] + mirrored["logits"]) / 2
             if "map" in found:
                 found["map"] = (found["map"] + mirrored["map"].flip(3)) / 2
-        return found | {"logits": self._calibrate(found["logits"])}
+        return found | {"logits": self.calibrate(found["logits"])}
 
-    def _calibrate(self, logits: Tensor) -> Tensor:
-        return logits / self.temperature
+    def calibrate(self, logits: Tensor) -> Tensor:
+        return logits / self.temperature + torch.tensor(self.class_shifts, dtype=logits.dtype, device=logits.device)
+
+    def strangeness(self, features: Tensor) -> Tensor:
+        """The distance to the nearest of the sets that it and its earlier models knew, on its own set's scale."""
+        about = self.describe()
+        scales = [limit and about.unfamiliar_above and about.unfamiliar_above / limit for limit in about.earlier_limits]
+        earlier = [scale * distance(features) for scale, distance in zip(scales, self.earlier, strict=True) if scale]
+        return torch.stack([self.distance(features), *earlier]).amin(0)
 
     def describe(self) -> Description:
         return Description.from_json(bytes(self.description.tolist()))
@@ -69,7 +78,7 @@ class Model(nn.Module):
         return torch.stack([outputs_of(self.network, view)["features"] for view in views], 1)
 
     def classify(self, features: Tensor) -> Tensor:
-        return self._calibrate(self.network.get_submodule("head")(features).mean(1))
+        return self.calibrate(self.network.get_submodule("head")(features).mean(1))
 
 
 def pipeline_of(transforms: list[dict[str, Any]], size: int) -> Pipeline:

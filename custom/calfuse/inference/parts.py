@@ -2,6 +2,7 @@
 
 import inspect
 import pydoc
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -61,6 +62,9 @@ def _parts(config: Any) -> Iterator[dict[str, Any]]:
 def _allowed(part: dict[str, Any]) -> bool:
     name = _full_name(part["_target_"])
     if any(value and any(word in key for word in _FETCHING) for key, value in part.items()):
+        return False
+    # Fine-tuning hands these to MONAI's parser, which would evaluate them.
+    if re.search(r"""['"][$@%]""", repr(part)) or part.get("_mode_") not in (None, "callable"):
         return False
     if name in _FUNCTIONS:
         return not any(":" in str(part.get(key)) for key in ("model_name", "architecture"))  # As in hf-hub:NAME.

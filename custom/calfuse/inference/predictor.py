@@ -7,10 +7,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from calfuse.calibration.fitting import Sample
+from calfuse.calibration.sets import name_sets, prediction_sets
 from calfuse.datasets.slices import SliceSet
+from calfuse.inference.description import Description
 from calfuse.inference.model import Model
 from calfuse.networks.gradcam import grad_cam
-from calfuse.predictions import Predictions
+from calfuse.predictions import Predictions, is_ours
 from calfuse.transforms.steps import normalise
 
 # `logits` (N, C), `features` (N, D) and, from a locating network, `map` (N, 1, h, w).
@@ -38,18 +41,49 @@ def run_model(
     return joined(batches)
 
 
+def sample_of(rows: pd.DataFrame, outputs: Outputs, classes: list[str]) -> Sample:
+    labels, groups = (torch.tensor(column.tolist()) for column in (rows["label"].map(classes.index), rows["group"]))
+    return Sample(outputs["logits"], outputs["features"], labels, groups, classes)
+
+
 def joined(batches: list[Outputs]) -> Outputs:
     return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
 
 
-def tabulate(model: Model, rows: pd.DataFrame, outputs: Outputs, probabilities: Tensor | None = None) -> Predictions:
+def tabulate(
+    model: Model,
+    slices: SliceSet,
+    outputs: Outputs,
+    probabilities: Tensor | None = None,
+    coverage: float | None = None,
+    **columns: object,
+) -> Predictions:
     """`probabilities` stand in for the logits' softmax, where a config's postprocessing has made them."""
     description = model.describe()
     probabilities = outputs["logits"].double().softmax(1) if probabilities is None else probabilities
-    distance = model.distance(outputs["features"].to(model.description.device)).cpu()
-    flags = {name: flag.numpy() for name, flag in description.flags(probabilities.amax(1), distance).items()}
-    rows = rows.assign(**flags, distance=distance.double().numpy().round(3))
-    return Predictions.build(rows, probabilities, description.classes)
+    distance = model.strangeness(outputs["features"].to(model.description.device)).cpu()
+    flags = flag(description, probabilities.amax(1), distance, slices.table["kind"].tolist())
+    rows = slices.rows()
+    rows = rows.drop(columns=[name for name in slices.extra if is_ours(name)])
+    rows = rows.assign(**columns, **flags, distance=distance.double().numpy().round(3))
+    if coverage:
+        rows["set"] = name_sets(
+            prediction_sets(probabilities, description.set_scores, description.classes, coverage), description.classes
+        )
+    return Predictions.build(rows, probabilities, description.classes, slices.extra)
+
+
+def flag(description: Description, confidence: Tensor, distance: Tensor, kinds: list[str]) -> dict[str, np.ndarray]:
+    """`defer` and `unfamiliar`, as far as their thresholds were fitted, and the `reason` for the second."""
+    flags = {name: values.cpu().numpy() for name, values in description.flags(confidence, distance).items()}
+    far = flags.get("unfamiliar", np.zeros(len(kinds), bool))
+    foreign = np.array([description.foreign_kind(kind) for kind in kinds], bool)
+    if foreign.any():
+        flags["unfamiliar"] = far | foreign
+    named = [f"not trained on this kind of image: {kind}" for kind in kinds]
+    return flags | {
+        "reason": np.where(foreign, named, np.where(far, "unlike the images that it was calibrated on", ""))
+    }
 
 
 def explain(model: Model, slices: SliceSet, rows: np.ndarray, classes: Tensor) -> np.ndarray:

@@ -1,5 +1,7 @@
 """95% intervals from resampling whole groups, because slices of one patient are not independent."""
 
+from collections.abc import Sequence
+
 import torch
 from scipy import stats
 from torch import Tensor
@@ -23,12 +25,14 @@ def headline_intervals(probabilities: Tensor, labels: Tensor, groups: Tensor, ru
     count = len(by_group.sums)
     if count < MIN_GROUPS:
         return {}
-    total, resampled = by_group.total(), Tally(_resampled_sums(by_group.sums), by_group.classes)
+    total, resampled = by_group.total(), Tally(resampled_sums(by_group.sums), by_group.classes)
     sizes = by_group.n / runs
     intervals = {
         name: _proportion(float(getattr(total, name)), getattr(resampled, name), sizes)
         for name in ("accuracy", "precision", "recall", "f1")
     }
+    for name, (low, high) in _macro_intervals(by_group, runs).items():
+        intervals[name] = min(low, intervals[name][0]), max(high, intervals[name][1])
     ece_low, ece_high = _calibration_error(total.gaps, resampled.gaps, count)
     # Resamples cannot show errors that the sample lacks, but accuracy's interval allows for them.
     ece_high = max(ece_high, float(probabilities.amax(1).mean()) - intervals["accuracy"][0])
@@ -47,10 +51,43 @@ def paired_difference(first: Tensor, second: Tensor, groups: Tensor) -> Interval
     sums = torch.stack([torch.bincount(index, first - second), torch.bincount(index).double()], 1)
     if len(sums) < MIN_GROUPS:
         return None
-    resampled = _resampled_sums(sums)
+    resampled = resampled_sums(sums)
     spread = 1.96 * _few_groups(len(sums)) * float((resampled[:, 0] / resampled[:, 1]).std())
     difference = float((first - second).mean())
     return difference - spread, difference + spread
+
+
+def ratio_interval(hits: Tensor, trials: Tensor, fewest: int = MIN_GROUPS) -> Interval | None:
+    """For a proportion, from each group's counts. None if under `fewest` groups have a trial."""
+    hits, trials = hits[trials > 0], trials[trials > 0]
+    if len(trials) < fewest:
+        return None
+    if len(trials) == 1:  # One patient is one trial, whatever its slices show.
+        return 0.025 * float(hits / trials), 1 - 0.025 * float(1 - hits / trials)
+    resampled = resampled_sums(torch.stack([hits, trials], 1), 500)
+    return _proportion(float(hits.sum() / trials.sum()), resampled[:, 0] / resampled[:, 1], trials)
+
+
+def mean_interval(values: Sequence[float], intervals: Sequence[Interval]) -> Interval:
+    """For the mean of independent estimates, from their own intervals (Zou and Donner's MOVER)."""
+    below, above = (torch.tensor(intervals).T - torch.tensor(values)).norm(dim=1).tolist()
+    return max(0, (sum(values) - below) / len(values)), min(1, (sum(values) + above) / len(values))
+
+
+def _macro_intervals(by_group: Tally, runs: int) -> dict[str, Interval]:
+    """A rare class weighs as much as any in a macro average, and resamples that lack it hide how little it says."""
+    present = by_group.support.sum(0) > 0
+    hits, truths, guesses = (part[:, present].T / runs for part in (by_group.hits, by_group.support, by_group.guesses))
+    # F1 is 2 J / (1 + J), where J is the share of hits among the slices that are of the class or called so.
+    trials = {"precision": guesses, "recall": truths, "f1": truths + guesses - hits}
+    found = {}
+    for name, among in trials.items():
+        ends = torch.tensor(
+            [ratio_interval(*counts, fewest=1) or (0.0, 1.0) for counts in zip(hits, among, strict=True)]
+        )
+        values = getattr(by_group.total(), f"class_{name}")[present].tolist()
+        found[name] = mean_interval(values, (2 * ends / (1 + ends) if name == "f1" else ends).tolist())
+    return found
 
 
 def _by_group(probabilities: Tensor, labels: Tensor, groups: Tensor) -> Tally:
@@ -59,11 +96,11 @@ def _by_group(probabilities: Tensor, labels: Tensor, groups: Tensor) -> Tally:
     return Tally(rows.sums.new_zeros(len(names), rows.sums.shape[1]).index_add(0, index, rows.sums), rows.classes)
 
 
-def _resampled_sums(sums: Tensor) -> Tensor:
+def resampled_sums(sums: Tensor, draws: int | None = None) -> Tensor:
     """(groups, K) to (DRAWS, K): the totals of groups drawn with replacement. The seed is fixed."""
     generator = torch.Generator().manual_seed(0)
     totals = []
-    for _ in range(DRAWS // 100):
+    for _ in range((draws or DRAWS) // 100):
         drawn = torch.randint(len(sums), (100, len(sums)), generator=generator)
         weights = sums.new_zeros(drawn.shape).scatter_add(1, drawn, sums.new_ones(drawn.shape))
         totals.append(weights @ sums)
@@ -101,7 +138,7 @@ def _mean_loss(means: Tensor, sizes: Tensor, most: float) -> Interval:
         return mean, (loss_2 - 2 * mean * loss_size + mean**2 * size_2).clamp(min=1e-300).sqrt() / size
 
     mean, error = mean_and_error(moments.sum(0))
-    resampled, errors = mean_and_error(_resampled_sums(moments))
+    resampled, errors = mean_and_error(resampled_sums(moments))
     # A resample that misses the one bad group has almost no spread, and would stretch the interval without end.
     pivots = (resampled - mean) / errors.clamp(min=error / 10)
     high, low = (mean - error * pivots.quantile(_TAILS)).clamp(0, most).tolist()

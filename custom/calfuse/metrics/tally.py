@@ -52,6 +52,14 @@ class Tally:
         return self._part(0)
 
     @property
+    def guesses(self) -> Tensor:
+        return self._part(1)
+
+    @property
+    def hits(self) -> Tensor:
+        return self._part(2)
+
+    @property
     def n(self) -> Tensor:
         return self.support.sum(-1)
 

@@ -29,7 +29,7 @@ def outputs_of(network: Any, image: Tensor) -> dict[str, Tensor]:
     features are what its last linear layer reads."""
     if hasattr(network, "outputs"):
         return network.outputs(image)
-    if (layer := _last_linear(network)) is None:
+    if (layer := last_linear(network)) is None:
         return dict.fromkeys(["logits", "features"], network(image))
     read: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])):
@@ -43,12 +43,13 @@ def feature_count(network: Any, num_classes: int) -> int:
     return (
         network.num_features
         if hasattr(network, "outputs")
-        else getattr(_last_linear(network), "in_features", num_classes)
+        else getattr(last_linear(network), "in_features", num_classes)
     )
 
 
-def _last_linear(network: nn.Module) -> nn.Linear | None:
-    return next((layer for layer in reversed(list(network.modules())) if isinstance(layer, nn.Linear)), None)
+def last_linear(network: nn.Module) -> nn.Linear | None:
+    layers = list((network.head if isinstance(network, SliceNetwork) else network).modules())
+    return next((layer for layer in reversed(layers) if isinstance(layer, nn.Linear)), None)
 
 
 class AllOutputs(nn.Module):

@@ -5,6 +5,13 @@ import numpy as np
 SAGITTAL, CORONAL, AXIAL = range(3)
 # For each plane, the directions that point down and to the right on screen.
 _VIEWS = {SAGITTAL: ((0, 0, -1), (0, 1, 0)), CORONAL: ((0, 0, -1), (1, 0, 0)), AXIAL: ((0, 1, 0), (1, 0, 0))}
+PLANES = ("sagittal", "coronal", "axial")
+# For each plane, the patient's sides at the left, the right and the bottom of the screen.
+SIDES = {"sagittal": "APF", "coronal": "RLF", "axial": "RLP"}
+
+
+def plane_of(down: np.ndarray, right: np.ndarray) -> str:
+    return PLANES[np.abs(np.cross(down, right)).argmax()]
 
 
 def slice_normal(down: np.ndarray, right: np.ndarray) -> np.ndarray:

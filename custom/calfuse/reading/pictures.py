@@ -9,7 +9,8 @@ import tifffile
 from PIL import ExifTags, Image, ImageOps
 
 from calfuse.errors import CalfuseError
-from calfuse.reading.scan import MAX_PIXELS, Scan, check_size, luma
+from calfuse.reading.kinds import colourful
+from calfuse.reading.scan import MAX_PIXELS, About, Scan, check_size, luma
 
 # Our own limit applies, from the same header, so Pillow's warning at 89 megapixels says nothing new.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -33,7 +34,8 @@ def read_picture(path: Path) -> Scan:
             if data[_PNG_BIT_DEPTH_OFFSET] == 16:  # Pillow would drop the low byte of each sample.
                 orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
                 return Scan({0: _upright(_deep_grey(imagecodecs.png_decode(data)), orientation)})
-        return Scan({0: _grey(ImageOps.exif_transpose(picture))})
+        coloured = picture.mode in ("RGB", "RGBA") and colourful(np.asarray(picture.resize((128, 128)).convert("RGB")))
+        return Scan({0: _grey(ImageOps.exif_transpose(picture))}, about=About(kind="screenshot" * coloured))
 
 
 def read_tiff(path: Path) -> Scan:

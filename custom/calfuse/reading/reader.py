@@ -1,6 +1,7 @@
 """The one way from a file to a slice. A file's content decides its format, never its name."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,18 +9,25 @@ from PIL import Image
 
 from calfuse.errors import CalfuseError, first_line
 from calfuse.reading.dicom import read_dicom
-from calfuse.reading.nifti import read_nifti
+from calfuse.reading.kinds import kind_from_name
 from calfuse.reading.pictures import read_picture, read_tiff
 from calfuse.reading.scan import Scan
+from calfuse.reading.volumes import read_itk, read_nifti, read_pair
 
 # A DICOM file's preamble may hold another format's signature, so DICOM comes first.
 _SIGNATURES = {
-    "dicom": rb".{128}DICM|\x08\x00[\x00\x05\x08\x16]\x00",
+    "dicom": rb".{128}DICM|\x08\x00[\x00\x05\x08\x16]\x00|\x00\x08\x00[\x00\x05\x08\x16][A-Z]{2}",
     "picture": rb"\xff\xd8\xff|\x89PNG|BM.{4}\x00{4}|RIFF.{4}WEBP",
     "tiff": rb"II[*+]\x00|MM\x00[*+]",
     "gzip": rb"\x1f\x8b",
     "nifti": rb".{344}n\+1|.{4}n\+2",
+    "pair": rb"\x5c\x01\x00\x00|\x00\x00\x01\x5c",
+    "nrrd": rb"NRRD000",
+    "metaimage": rb"(Comment|ObjectType|NDims) *=",
 }
+PICTURES = ("picture", "tiff")
+# A header's suffix, and those of the file beside it that holds its voxels.
+_DETACHED = {".hdr": (".img",), ".mhd": (".raw", ".zraw"), ".nhdr": (".raw", ".raw.gz")}
 
 
 def file_format(path: Path) -> str | None:
@@ -34,23 +42,36 @@ def file_format(path: Path) -> str | None:
     return next((name for name, pattern in _SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), None)
 
 
-def read_scan(path: Path) -> Scan:
+def voxel_files(header: Path) -> list[Path]:
+    return [path for end in _DETACHED.get(header.suffix.lower(), ()) if (path := header.with_suffix(end)).is_file()]
+
+
+def read_scan(path: Path, frame: int | None = None) -> Scan:
     """Read any supported file. The error's message is the cause alone, worded to follow the file's name."""
+    scan = _read(path, frame)
+    return replace(scan, about=replace(scan.about, kind=scan.about.kind or kind_from_name(path.name)))
+
+
+def _read(path: Path, frame: int | None) -> Scan:
     try:
         match file_format(path):
             case "dicom":
-                return read_dicom(path)
+                return read_dicom(path, frame)
             case "picture":
                 return read_picture(path)
             case "tiff":
                 return read_tiff(path)
             case "gzip" | "nifti" as kind:
-                return read_nifti(path, compressed=kind == "gzip")
+                return read_nifti(path, kind == "gzip", frame)
+            case "pair":
+                return read_pair(path, frame)
+            case "nrrd" | "metaimage" as kind:
+                return read_itk(path, kind, frame)
         if not path.stat().st_size:
             raise CalfuseError("is empty")
         if path.is_file():
             path.open("rb").close()  # Let a lack of permission speak for itself.
-        raise CalfuseError("is not a JPEG, PNG, TIFF, BMP, WebP, DICOM or NIfTI file")
+        raise CalfuseError("is not a JPEG, PNG, TIFF, BMP, WebP, DICOM, NIfTI, Analyze, NRRD or MetaImage file")
     except CalfuseError:
         raise
     except FileNotFoundError as error:

@@ -1,6 +1,7 @@
 """Several models on one test set: means over seeds, paired differences and their report."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from calfuse.metrics.tally import HEADLINE, Tally
 from calfuse.predictions import Predictions
 from calfuse.report import figures
 from calfuse.report.page import Plot, Section, write_report
-from calfuse.report.summary import headline, noise_floor, summarise, write_summary
-from calfuse.report.wording import NAMES, count, overlap, show, span
+from calfuse.report.summary import headline, noise_floor, split_by, summarise, write_summary
+from calfuse.report.wording import NAMES, chance_fault, count, overlap, show, span
 
 # For each model, its runs.
 Models = Mapping[str, Sequence[Predictions]]
@@ -23,19 +24,34 @@ Models = Mapping[str, Sequence[Predictions]]
 _PAIRED = ("accuracy", "brier", "nll")
 
 
-def write_comparison(folder: Path, models: Models, about: str, note: str = "") -> tuple[list[str], Path]:
+def write_comparison(
+    folder: Path, models: Models, about: str, note: str = "", by: str | None = None, audited: bool = True
+) -> tuple[list[str], Path]:
     """Write `summary.csv`, `differences.csv`, `metrics.json` and the report. Returns its findings and path."""
     first = next(iter(models.values()))[0]
     models = {name: [_aligned(run, first, name) for run in runs] for name, runs in models.items()}
+    if by:  # The first table's column serves them all.
+        models = {
+            name: [replace(run, table=run.table.assign(**{by: first.table[by]})) for run in runs]
+            for name, runs in models.items()
+        }
     summary = pd.DataFrame([_summary_row(name, runs, first) for name, runs in models.items()])
     differences = pd.DataFrame(
         _differences(models, first), columns=["first", "second", "metric", "difference", "low", "high"]
     )
     write_table(summary, folder / "summary.csv")
     write_table(differences, folder / "differences.csv")
-    write_summary({name: [summarise(run) for run in runs] for name, runs in models.items()}, folder)
+    scores = {name: [summarise(run, by) for run in runs] for name, runs in models.items()}
+    write_summary(scores, folder)
 
-    findings = [_ranking(summary, differences, first), overlap(first.table)]
+    findings = [_ranking(summary, differences, first), *[overlap(first.table)] * audited]
+    chance = next(iter(scores.values()))[0]["chance"]
+    findings.append(
+        f"A model that ignores the image would score {chance['accuracy']:.1%}, with an NLL of {chance['nll']:.4f}."
+    )
+    for name, runs in models.items():
+        findings += sorted({f"Warning: {name} {fault}." for one in scores[name] if (fault := chance_fault(one))})
+        findings += sorted({f"{name}: {run.remark}" for run in runs if run.remark})
     findings.append("Intervals show how the test patients could have fallen. They leave out variation between seeds.")
     pooled = {
         name: (torch.cat([run.probabilities for run in runs]), first.labels.repeat(len(runs)))
@@ -46,6 +62,10 @@ def write_comparison(folder: Path, models: Models, about: str, note: str = "") -
         figure = figures.reliability(runs[0].probabilities, first.labels)
         plots.append(Plot(f"reliability_{number}", figure, f"Reliability of {name}" + ", first run" * (len(runs) > 1)))
     sections = [_results(summary), _paired(differences) if len(differences) else None, Section("Curves", plots=plots)]
+    for number, value in enumerate(split_by(first, by) if by else (), 1):
+        parts = {name: [split_by(run, by or "")[value] for run in runs] for name, runs in models.items()}
+        table = pd.DataFrame([_summary_row(name, runs, runs[0]) for name, runs in parts.items()])
+        sections.append(replace(_results(table), title=f"{by}: {value}", name=f"by_{number}_{value}"))
     return findings, write_report(folder, "Comparison", about, findings, sections, note)
 
 
@@ -60,7 +80,7 @@ def _aligned(run: Predictions, first: Predictions, name: str) -> Predictions:
         raise CalfuseError(
             f"{name} has other images, labels or classes than the first table, so they cannot be paired."
         )
-    return Predictions(run.table.iloc[index.get_indexer(wanted)].reset_index(drop=True), run.classes)
+    return replace(run, table=run.table.iloc[index.get_indexer(wanted)].reset_index(drop=True))
 
 
 def _summary_row(name: str, runs: Sequence[Predictions], first: Predictions) -> dict[str, object]:

@@ -7,10 +7,18 @@ import pandas as pd
 from calfuse.metrics.tally import HEADLINE
 from calfuse.predictions import Predictions
 from calfuse.report import figures
+from calfuse.report.clinical import (
+    curves_plot,
+    diagnostic_section,
+    one_against_rest,
+    scans_section,
+    sets_section,
+    sets_table,
+)
 from calfuse.report.page import Plot, Section, write_report
 from calfuse.report.pictures import Gallery, short
-from calfuse.report.summary import Summary
-from calfuse.report.wording import LINK_NAMES, NAMES, findings, show, span
+from calfuse.report.summary import Summary, split_by
+from calfuse.report.wording import LINK_NAMES, NAMES, chance, findings, show, span
 
 MOST_ROWS = 200
 
@@ -23,16 +31,22 @@ def write_evaluation_report(
     gallery: Gallery | None,
     unreadable: pd.DataFrame | None = None,
     note: str = "",
+    methods: str = "",
 ) -> Path:
     """With no `gallery`, the report holds no patient's image."""
     sections = [
+        scans_section(summary),
         _results(summary),
         _plots(predictions),
         _by_class(summary),
+        diagnostic_section(summary),
+        sets_section(summary),
+        *_by_column(predictions, summary),
         _by_link(predictions, summary, gallery),
         _errors(predictions, gallery),
         _shift(summary),
         unreadable_section(unreadable),
+        Section("Methods", methods) if methods else None,
     ]
     return write_report(folder, "Evaluation", about, findings(predictions, summary), sections, note)
 
@@ -52,7 +66,13 @@ def _results(summary: Summary) -> Section:
         "brier_per_class": "The same divided by the number of classes",
     }
     rows = [
-        (NAMES[name], show(name, summary[name]), span(name, summary["intervals"].get(name)), notes.get(name, ""))
+        (
+            NAMES[name],
+            show(name, summary[name]),
+            span(name, summary["intervals"].get(name)),
+            show(name, summary["chance"].get(name)),
+            notes.get(name, ""),
+        )
         for name in HEADLINE
     ]
     others = {
@@ -61,21 +81,55 @@ def _results(summary: Summary) -> Section:
         "equal_mass_ece": ("Equal-mass ECE", "15 bins of equal size"),
         "aurc": ("Area under the risk-coverage curve", "Lower is better"),
     }
-    rows += [(title, show(name, summary[name]), "", remark) for name, (title, remark) in others.items()]
+    rows += [
+        (title, show(name, summary[name]), "", "0.5000" * (name == "auroc"), remark)
+        for name, (title, remark) in others.items()
+    ]
     text = f"Intervals come from resampling {summary['groups']:,} groups. A group is one patient, or a set of copies."
-    return Section("Results", text, [pd.DataFrame(rows, columns=["Metric", "Value", "95% interval", "Note"])])
+    return Section("Results", text, [pd.DataFrame(rows, columns=["Metric", "Value", "95% interval", "Chance", "Note"])])
 
 
-def _plots(predictions: Predictions) -> Section:
+def _plots(predictions: Predictions, suffix: str = "") -> Section:
     scored = predictions.probabilities, predictions.labels
     reliability = "Reliability. Points under the diagonal are overconfident. Bars treat slices as independent."
     risk = "Risk and coverage: the error rate if only the most confident slices are kept."
     plots = [
-        Plot("reliability", figures.reliability(*scored), reliability),
-        Plot("confusion", figures.confusion(*scored, predictions.classes), "Confusion matrix, shaded by row."),
-        Plot("risk_coverage", figures.risk_coverage({"": scored}), risk),
+        Plot(f"reliability{suffix}", figures.reliability(*scored), reliability),
+        Plot(f"confusion{suffix}", figures.confusion(*scored, predictions.classes), "Confusion matrix, shaded by row."),
+        Plot(f"risk_coverage{suffix}", figures.risk_coverage({"": scored}), risk),
     ]
     return Section("Calibration and errors", plots=plots)
+
+
+def _by_column(predictions: Predictions, summary: Summary) -> list[Section]:
+    if "by" not in summary:
+        return []
+    column, parts = summary["by"]["column"], summary["by"]["values"]
+    rows = [
+        {
+            column: value,
+            "Slices": one["n"],
+            "Patients": one["groups"],
+            "Chance": show("share", one["chance"]["accuracy"]),
+        }
+        | {
+            NAMES[name]: f"{show(name, one[name])} ({span(name, one['intervals'].get(name))})"
+            for name in ("accuracy", "ece", "nll")
+        }
+        for value, one in parts.items()
+    ]
+    sections = [Section(f"By {column}", tables=[pd.DataFrame(rows)], name="by")]
+    for number, (value, part) in enumerate(split_by(predictions, column).items(), 1):
+        one = parts[value]
+        tables = [
+            *_results(one).tables,
+            *_by_class(one).tables,
+            one_against_rest(one),
+            *([sets_table(one)] if "sets" in one else []),
+        ]
+        plots = [*_plots(part, f"_by_{number}").plots, *curves_plot(one, f"_by_{number}")]
+        sections.append(Section(f"{column}: {value}", chance(one), tables, plots, name=f"by_{number}_{value}"))
+    return sections
 
 
 def _by_class(summary: Summary) -> Section:

@@ -18,7 +18,7 @@ def _figure(width: float = 4.4, height: float = 4.2) -> Figure:
     return Figure((width, height), layout="constrained")
 
 
-def _literal(name: str) -> str:
+def literal(name: str) -> str:
     """Matplotlib would read a pair of dollar signs as mathematics."""
     return (name if len(name) <= 28 else name[:27] + "…").replace("$", r"\$")
 
@@ -48,7 +48,7 @@ def confusion(probabilities: Tensor, labels: Tensor, classes: Sequence[str]) -> 
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(counts if len(classes) <= 25 else counts[:0]):
         axes.text(column, row, str(count), ha="center", va="center", color="w" if shares[row, column] > 0.5 else "k")
-    names = [_literal(name) for name in classes]
+    names = [literal(name) for name in classes]
     axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="Prediction", ylabel="Label")
@@ -67,7 +67,7 @@ def risk_coverage(scored: dict[str, tuple[Tensor, Tensor]]) -> Figure:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     if len(scored) > 1:
-        axes.legend(lines, map(_literal, scored), frameon=False, fontsize=9)
+        axes.legend(lines, map(literal, scored), frameon=False, fontsize=9)
     return figure
 
 
@@ -90,5 +90,5 @@ def along_slices(numbers: Sequence[int], probabilities: np.ndarray, classes: Seq
     lines = axes.plot(numbers, probabilities, ".-")
     axes.set(xlabel="Slice", ylabel="Probability", ylim=(-0.02, 1.02))
     axes.locator_params("x", integer=True)
-    figure.legend(lines, map(_literal, classes), loc="outside right center", frameon=False)
+    figure.legend(lines, map(literal, classes), loc="outside right center", frameon=False)
     return figure

@@ -2,20 +2,29 @@
 
 import base64
 import io
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import jinja2
+import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
 from calfuse import __version__
+from calfuse.datasets.tables import write_table
 from calfuse.files import atomic_file, write_text
 
 REPORT = "report.html"
+_LATEX = str.maketrans(
+    {sign: "\\" + sign for sign in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "±": r"$\pm$", "–": "--"}
+)
 
 
 @dataclass(frozen=True)
@@ -37,11 +46,16 @@ class Card:
 
 @dataclass(frozen=True)
 class Section:
+    """Its tables are also saved under tables/, as CSV and LaTeX, by its `name` or else its title."""
+
     title: str
     text: str = ""
     tables: Sequence[pd.DataFrame] = field(default_factory=list)
     plots: Sequence[Plot] = field(default_factory=list)
     cards: Sequence[Card] = field(default_factory=list)
+    name: str = ""
+    # Rows for the viewer in cases.html.
+    cases: Sequence[Mapping[str, Any]] = field(default_factory=list)
 
 
 def write_report(
@@ -49,9 +63,16 @@ def write_report(
 ) -> Path:
     present = [section for section in sections if section]
     plots = {plot.name: _save(plot, folder / "figures") for section in present for plot in section.plots}
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    for section in present:
+        _export_tables(section, folder / "tables")
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
     environment.filters["jpeg"] = _jpeg
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    template = environment.get_template("page.html")
     page = template.render(
         title=title, about=about, note=note, findings=findings, sections=present, plots=plots, version=__version__
     )
@@ -59,10 +80,27 @@ def write_report(
     return folder / REPORT
 
 
+def _export_tables(section: Section, folder: Path) -> None:
+    title = re.sub(r"\W+", "_", section.name or section.title.lower(), flags=re.ASCII)[:60]
+    for number, table in enumerate(section.tables, 1):
+        name = title + f"_{number}" * (number > 1)
+        write_table(table, folder / f"{name}.csv")
+        header, *rows = ([str(cell).translate(_LATEX) for cell in row] for row in [table.columns, *table.to_numpy()])
+        lines = [" & ".join(row) + r" \\" for row in (header, *rows)]
+        body = [r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule"]
+        write_text(
+            folder / f"{name}.tex", "\n".join([rf"\begin{{tabular}}{{{'l' * len(header)}}}", *body, "\\end{tabular}\n"])
+        )
+
+
 def _save(plot: Plot, folder: Path) -> str:
     for kind in ("pdf", "png"):
         # A class name in a script that the font lacks is drawn as boxes; the tables still show it.
-        with atomic_file(folder / f"{plot.name}.{kind}") as file, warnings.catch_warnings(action="ignore"):
+        with (
+            atomic_file(folder / f"{plot.name}.{kind}") as file,
+            warnings.catch_warnings(action="ignore"),
+            matplotlib.rc_context({"pdf.fonttype": 42}),  # Journals refuse Type 3 fonts.
+        ):
             plot.figure.savefig(file, format=kind, dpi=200)
     return base64.b64encode((folder / f"{plot.name}.png").read_bytes()).decode()
 

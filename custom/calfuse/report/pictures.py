@@ -22,7 +22,8 @@ _SIZE = 224
 
 def image_name(row: pd.Series) -> str:
     number = row.get("slice")
-    return f"{row.get('path', '')}" + ("" if pd.isna(number) else f" slice {number}")
+    frame = "" if pd.isna(row.get("frame")) else f" frame {row['frame']}"
+    return f"{row.get('path', '')}{frame}" + ("" if pd.isna(number) else f" slice {number}")
 
 
 def short(name: str) -> str:
@@ -50,7 +51,7 @@ class Gallery:
         )
 
     @cached_property
-    def _read(self) -> Callable[[Path], Scan]:
+    def _read(self) -> Callable[[Path, int | None], Scan]:
         """Rows of one volume follow each other, and it is decoded once for them."""
         return lru_cache(1)(read_scan)
 
@@ -72,14 +73,15 @@ class Gallery:
                 pictures = [_small(grey)]
                 if self.mark:
                     marked = _small((255 * self.mark(index, grey.shape)).astype(np.uint8))
-                    pictures.append((_outlined if self.outlines else _heated)(pictures[0], np.asarray(marked)))
+                    pictures.append((outlined if self.outlines else _heated)(pictures[0], np.asarray(marked)))
                 cards.append(Card(pictures, [describe(row), short(image_name(row))]))
         return cards
 
     def _load(self, name: str) -> np.ndarray | None:
-        path, number = match.groups() if (match := re.fullmatch(r"(.*) slice (\d+)", name)) else (name, 0)
+        match = re.fullmatch(r"(.*?)(?: frame (\d+))? slice (\d+)", name)
+        path, frame, number = match.groups() if match else (name, None, 0)
         try:
-            slices = self._read(self.base / path).slices
+            slices = self._read(self.base / path, None if frame is None else int(frame)).slices
             return to_8_bit(slices[int(number) if len(slices) > 1 else 0])
         except (CalfuseError, KeyError):
             return None
@@ -94,6 +96,6 @@ def _heated(picture: Image.Image, heat: np.ndarray) -> Image.Image:
     return Image.composite(colours, picture.convert("RGB"), Image.fromarray((0.7 * heat).astype(np.uint8)))
 
 
-def _outlined(picture: Image.Image, mask: np.ndarray) -> Image.Image:
+def outlined(picture: Image.Image, mask: np.ndarray) -> Image.Image:
     edge = binary_dilation(mask > 127, iterations=2) & (mask <= 127)
     return Image.composite(Image.new("RGB", picture.size, "#ffb000"), picture.convert("RGB"), Image.fromarray(edge))

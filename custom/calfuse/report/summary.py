@@ -1,19 +1,28 @@
 """From a predictions table to the content of `metrics.json`."""
 
 import json
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+import torch
+from torch import Tensor
+
 from calfuse.audit.links import LINKS
+from calfuse.errors import CalfuseError
 from calfuse.files import write_text
 from calfuse.metrics import curves
-from calfuse.metrics.intervals import headline_intervals
+from calfuse.metrics.binary import binary
+from calfuse.metrics.intervals import headline_intervals, ratio_interval
 from calfuse.metrics.scores import tally
 from calfuse.metrics.tally import HEADLINE
 from calfuse.predictions import Predictions
 
 METRICS = "metrics.json"
 Summary = dict[str, Any]
+_MOST_VALUES = 30
 
 
 def headline(predictions: Predictions) -> dict[str, float]:
@@ -21,7 +30,8 @@ def headline(predictions: Predictions) -> dict[str, float]:
     return {"n": len(predictions.table), **{name: float(getattr(total, name)) for name in HEADLINE}}
 
 
-def summarise(predictions: Predictions) -> Summary:
+def summarise(predictions: Predictions, by: str | None = None, absent: str = "no_tumor") -> Summary:
+    """With `by`, also the same for each value of that column."""
     p, y, table = predictions.probabilities, predictions.labels, predictions.table
     per_class = _per_class(predictions)
     aurocs = [scores["auroc"] for scores in per_class.values() if scores["auroc"] is not None]
@@ -40,6 +50,8 @@ def summarise(predictions: Predictions) -> Summary:
         "classes": predictions.classes,
         "confusion": curves.confusion_matrix(p, y).tolist(),
         "per_class": per_class,
+        "chance": _chance(predictions),
+        "one_against_rest": _one_against_rest(predictions, absent),
     }
     if "link" in table:
         found = [link for link in LINKS if (table["link"] == link).any()]
@@ -48,10 +60,95 @@ def summarise(predictions: Predictions) -> Summary:
         summary["deferral"] = _with_classes(predictions, _deferral)
     if "unfamiliar" in table:
         summary["unfamiliar"] = int(table["unfamiliar"].sum())
-    if "peak_in_mask" in table:
-        hits = table["peak_in_mask"].dropna()
+    if "set" in table:
+        summary["sets"] = _with_classes(predictions, _sets)
+    if by:
+        summary["by"] = {
+            "column": by,
+            "values": {value: summarise(part, None, absent) for value, part in split_by(predictions, by).items()},
+        }
+    if "peak_in_mask" in table and len(hits := table["peak_in_mask"].dropna()):
         summary["peak_in_mask"] = {"n": len(hits), "share": float(hits.mean())}
     return summary
+
+
+def check_column(by: object, columns: Collection[str]) -> None:
+    if by and str(by) not in columns:
+        raise CalfuseError(
+            f"by names the column {str(by)!r}; the table's own are: {', '.join(dict.fromkeys(columns)) or 'none'}."
+        )
+
+
+def split_by(predictions: Predictions, by: str) -> dict[str, Predictions]:
+    values = predictions.table.get(by, pd.Series("", predictions.table.index)).fillna("").replace("", "(empty)")
+    if values.nunique() > _MOST_VALUES:
+        raise CalfuseError(
+            f"{by} has {values.nunique()} values, and a report takes {_MOST_VALUES}. Group them in a new column."
+        )
+    return {value: predictions.where(values == value) for value in sorted(set(values))}
+
+
+def summarise_scans(scans: pd.DataFrame, absent: str) -> Summary:
+    """From a scans table with labels."""
+    groups = torch.tensor(pd.factorize(scans["patient"].where(scans["patient"] != "", scans["path"]))[0])
+    tumor, called = scans["label"] != absent, scans["prediction"] != absent
+    key = scans.get("key_slice_in_mask", pd.Series(None, scans.index))
+    parts = {
+        "right": (scans["label"] == scans["prediction"], tumor | True),
+        "found": (called, tumor),
+        "key_slice_in_mask": (key.eq(True), called & key.notna()),
+        "false_alarms": (called, ~tumor),
+        "confident_false_alarms": (called & ~scans["defer"] & ~scans["unfamiliar"], ~tumor),
+    }
+    dice = float(scans["dice"].mean()) if "dice" in scans else None
+    return {name: share(*part, groups) for name, part in parts.items()} | {"dice": dice}
+
+
+def share(hit: pd.Series, among: pd.Series, groups: Tensor) -> Summary:
+    index = groups.unique(return_inverse=True)[1]
+    hits, trials = (torch.bincount(index, torch.tensor(part.to_numpy(float))) for part in (hit & among, among))
+    value = float(hits.sum() / trials.sum()) if trials.any() else None
+    return {"hits": int(hits.sum()), "n": int(trials.sum()), "value": value, "interval": ratio_interval(hits, trials)}
+
+
+def _chance(predictions: Predictions) -> Summary:
+    """What knowing only this set's class shares would score."""
+    shares = torch.tensor(predictions.table["label"].value_counts(normalize=True).tolist(), dtype=torch.float64)
+    scores = {"accuracy": shares.max(), "brier": 1 - shares.square().sum(), "nll": (shares * -shares.log()).sum() + 0.0}
+    return {name: float(value) for name, value in scores.items()} | {
+        "answers": predictions.table["prediction"].nunique()
+    }
+
+
+def _one_against_rest(predictions: Predictions, absent: str) -> dict[str, Summary]:
+    p, y, classes = predictions.probabilities, predictions.labels, predictions.classes
+    answer, groups = p.argmax(1), predictions.groups
+    targets = {name: (p[:, c], answer == c, y == c) for c, name in enumerate(classes) if (y == c).any()}
+    if absent in classes and len(classes) > 2:
+        none = classes.index(absent)
+        targets = {"any tumor": (1 - p[:, none], answer != none, y != none)} | targets
+    found = {}
+    for name, (probability, called, truth) in targets.items():
+        scored = binary(probability, called, truth, groups)
+        found[name] = {
+            figure: {"value": value, "interval": interval} for figure, (value, interval) in scored.scores.items()
+        }
+        found[name] |= {"prevalence": float(truth.double().mean())}
+        found[name] |= {"curves": {curve: rows.round(4).tolist() for curve, rows in scored.curves.items()}}
+    return found
+
+
+def _sets(predictions: Predictions) -> Summary:
+    table = predictions.table
+    members = pd.DataFrame(
+        {name: ("|" + table["set"] + "|").str.contains(f"|{name}|", regex=False) for name in predictions.classes}
+    )
+    covered = pd.Series(members.to_numpy()[range(len(table)), predictions.labels])
+    return {
+        "n": len(table),
+        "coverage": share(covered, covered | True, predictions.groups),
+        "size": float(members.sum(axis=1).mean()),
+    }
 
 
 def noise_floor(predictions: Predictions) -> dict[str, float]:
@@ -60,7 +157,10 @@ def noise_floor(predictions: Predictions) -> dict[str, float]:
 
 
 def write_summary(summary: Summary, folder: Path) -> None:
-    write_text(folder / METRICS, json.dumps(summary, indent=2, allow_nan=False) + "\n")
+    text = json.dumps(summary, indent=2, allow_nan=False)
+    write_text(
+        folder / METRICS, re.sub(r"\[\n[-+\d.,e\s]*\]", lambda numbers: "".join(numbers[0].split()), text) + "\n"
+    )
 
 
 def _per_class(predictions: Predictions) -> dict[str, Summary]:

@@ -30,7 +30,7 @@ _SHARES = ("accuracy", "precision", "recall", "f1", "share")
 def show(metric: str, value: float | None) -> str:
     if value is None or pd.isna(value):
         return "–"
-    return f"{value:.1%}" if metric in _SHARES else f"{value:.4f}"
+    return f"{value:.1%}" if metric in _SHARES else f"{value:.2f}" if metric == "short" else f"{value:.4f}"
 
 
 def span(metric: str, interval: Sequence[float] | None) -> str:
@@ -42,21 +42,49 @@ def count(number: int, noun: str) -> str:
 
 
 def findings(predictions: Predictions, summary: Summary) -> list[str]:
-    sentences = [_accuracy(predictions, summary), overlap(predictions.table), _calibration(summary)]
+    sentences = [_accuracy(predictions, summary), chance(summary), overlap(predictions.table), _calibration(summary)]
+    sentences += [predictions.remark] * bool(predictions.remark)
+    if scans := summary.get("by_scan"):
+        sentences.append(f"By scan, {scans['right']['hits']:,} of {count(scans['right']['n'], 'verdict')} are right.")
+    if sets := summary.get("sets"):
+        sentences.append(
+            f"The prediction sets hold the label on {sets['coverage']['value']:.1%} of the slices, "
+            f"with {sets['size']:.2f} classes on average."
+        )
     if deferral := summary.get("deferral"):
-        sentences.append(_deferral(deferral))
+        sentences.append(deferral_sentence(deferral))
     if peaks := summary.get("peak_in_mask"):
         sentences.append(
             f"The map's peak lies in the mask on {peaks['share']:.1%} of {count(peaks['n'], 'outlined slice')}."
         )
     if summary.get("unfamiliar"):
         sentences.append(
-            f"{summary['unfamiliar'] / summary['n']:.1%} of the slices are flagged as unlike the validation data; "
+            f"{summary['unfamiliar'] / summary['n']:.1%} of the slices are flagged as unfamiliar; "
             "about 3% would be by chance."
         )
     if summary.get("unreadable"):
         sentences.append(f"{count(summary['unreadable'], 'file')} could not be read, and no figure counts them.")
     return sentences
+
+
+def chance(summary: Summary) -> str:
+    base = summary["chance"]
+    sentence = f"A model that ignores the image would score {base['accuracy']:.1%}, with an NLL of {base['nll']:.4f}."
+    if base["accuracy"] == 1:
+        return "Every slice has the same label, so this set shows only one kind of error."
+    return f"{sentence} Warning: the model {fault}." if (fault := chance_fault(summary)) else sentence
+
+
+def chance_fault(summary: Summary) -> str:
+    """How a model falls short of one that ignores the image, if it does."""
+    base = summary["chance"]
+    if base["accuracy"] == 1:
+        return ""
+    if base["answers"] == 1:
+        return "gives the same answer for every slice"
+    if summary["intervals"].get("accuracy", [summary["accuracy"]])[0] <= base["accuracy"]:
+        return "is not shown to be more accurate than chance"
+    return "has a worse NLL than chance" * (summary["nll"] >= base["nll"])
 
 
 def overlap(table: pd.DataFrame) -> str:
@@ -109,7 +137,7 @@ def _calibration(summary: Summary) -> str:
     return f"{sentence}, so the model is measurably {kind} here."
 
 
-def _deferral(deferral: Summary) -> str:
+def deferral_sentence(deferral: Summary) -> str:
     if deferral["risk"] is None:
         return "Every slice is flagged to defer to a person."
     return (

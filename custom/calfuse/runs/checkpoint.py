@@ -2,6 +2,8 @@
 
 import io
 import warnings
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +13,52 @@ from calfuse.errors import CalfuseError, first_line
 from calfuse.files import atomic_file
 from calfuse.inference import parts
 from calfuse.inference.description import Description
+from calfuse.inference.ensemble import Ensemble
 from calfuse.inference.model import Model
 from calfuse.locations import BUNDLE, ROOT
+from calfuse.settings.rules import SHIPPED
+
+Checkpoints = str | Path | Sequence[str | Path] | None
 
 
-def find_checkpoint(checkpoint: str | Path | None, bundle_root: str | Path = ROOT) -> Path:
+def find_checkpoints(checkpoint: Checkpoints, bundle_root: str | Path = ROOT) -> list[Path]:
+    """Each named file, each run folder's best model, and the model of every fold of a cross-validation."""
+    if checkpoint is None or str(checkpoint) == SHIPPED:
+        return [_shipped(bundle_root)]
+    if not isinstance(checkpoint, str | Path):
+        return [path for one in checkpoint for path in find_checkpoints(one, bundle_root)]
+    if not Path(checkpoint).is_dir():
+        return [Path(checkpoint)]
+    return sorted(Path(checkpoint).glob("fold-*/model.pt")) or [Path(checkpoint, "model.pt")]
+
+
+def find_checkpoint(checkpoint: Checkpoints, bundle_root: str | Path = ROOT) -> Path:
     """The named file, a run folder's best model, or else the model that came with the bundle."""
-    if checkpoint is not None:
-        return Path(checkpoint, "model.pt") if Path(checkpoint).is_dir() else Path(checkpoint)
+    if len(paths := find_checkpoints(checkpoint, bundle_root)) != 1:
+        raise CalfuseError(
+            f"This takes one checkpoint, and was given {len(paths)}. Only predict and evaluate take several."
+        )
+    return paths[0]
+
+
+def _shipped(bundle_root: str | Path) -> Path:
     for folder in (Path(bundle_root), ROOT, BUNDLE):
         if (folder / "models" / "model.pt").is_file():
             return folder / "models" / "model.pt"
     raise CalfuseError("This copy of calfuse has no model of its own. Pass --checkpoint RUN/model.pt.")
 
 
-def load_model(checkpoint: str | Path | None = None, bundle_root: str | Path = ROOT, trust_code: bool = False) -> Model:
+def load_model(checkpoint: Checkpoints = None, bundle_root: str | Path = ROOT, trust_code: bool = False) -> Model:
     """Load `model.pt` strictly, in float32 and evaluation mode, with no download.
 
-    A network or transform from outside calfuse, MONAI and timm is built only with `trust_code`.
+    A network or transform from outside calfuse, MONAI and timm is built only with `trust_code`. Several
+    checkpoints make an ensemble.
     """
-    path = find_checkpoint(checkpoint, bundle_root)
+    models = [_load(path, trust_code) for path in find_checkpoints(checkpoint, bundle_root)]
+    return models[0] if len(models) == 1 else Ensemble(models).eval()
+
+
+def _load(path: Path, trust_code: bool) -> Model:
     weights = read_tensors(path)
     description = _description(weights, path)
     try:
@@ -72,11 +100,15 @@ def read_tensors(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise CalfuseError(f"The checkpoint {path} does not exist.")
     try:
+        with zipfile.ZipFile(path) as archive:  # torch writes checksums, and never reads them.
+            damaged = archive.testzip()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Damage surfaces as any of pickle's, zip's and torch's errors.
         raise CalfuseError(f"{path} is truncated, unreadable or not a calfuse checkpoint.") from error
+    if damaged:
+        raise CalfuseError(f"{path} is damaged: its content does not match its checksums. Restore it from a copy.")
     return content if isinstance(content, dict) else {}
 
 

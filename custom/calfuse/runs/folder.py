@@ -13,13 +13,13 @@ import yaml
 from filelock import FileLock, Timeout
 
 from calfuse import processes
-from calfuse.datasets.tables import write_table
+from calfuse.datasets.tables import read_table, write_table
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import write_text
 from calfuse.released import with_current_names
 
 BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"
-PREDICTIONS = "predictions.csv"
+PREDICTIONS, SCANS, EARLIER = "predictions.csv", "scans.csv", "earlier_fingerprints.npz"
 
 
 def check_unused(folder: Path, outputs: Collection[str], remedy: str = "Choose another output_dir.") -> None:
@@ -44,6 +44,14 @@ def lock(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise CalfuseError(f"Cannot write into {folder}: {error.strerror}.") from error
     with held:
+        yield
+
+
+@contextmanager
+def claim(folder: Path, outputs: Collection[str]) -> Iterator[None]:
+    """Lock the folder for writing `outputs`, which another command may have written since this one began."""
+    with lock(folder):
+        check_unused(folder, outputs)
         yield
 
 
@@ -84,6 +92,10 @@ def check_same_data(folder: Path, stored: pd.DataFrame, now: pd.DataFrame) -> No
     )
 
 
+def read_images(path: Path) -> pd.DataFrame:
+    return read_table(path, ["path", "digest", "slice", "label", "patient"])
+
+
 def image_keys(table: pd.DataFrame) -> list[tuple[str, ...]]:
     columns = table[["digest", "slice", "label", "patient"]].astype("string").fillna("")
     return list(columns.itertuples(index=False, name=None))
@@ -96,4 +108,4 @@ def split_digest(table: pd.DataFrame) -> str:
 
 def write_unreadable(unreadable: pd.DataFrame, folder: Path) -> None:
     if len(unreadable):
-        write_table(unreadable, folder / "unreadable.csv")
+        write_table(unreadable[["path", "label", "problem"]], folder / "unreadable.csv")

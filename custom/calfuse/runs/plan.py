@@ -16,30 +16,29 @@ from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
-from calfuse.inference.predictor import Outputs
+from calfuse.inference.predictor import Outputs, run_model, sample_of
+from calfuse.runs.lineage import calibrated_model, take_weights
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`resumed` is the content of `last.pt`, if training continues from it.
+    """`resumed` is the content of `last.pt`, if training continues from it. `parent` is the model to fine-tune.
 
     The network's config refers to the plan's classes, so `describe` waits until the plan exists.
     """
 
     folder: Path
     slices: SliceSet
+    classes: list[str]
     describe: Callable[[], Description]
     resumed: dict[str, Any] | None
+    parent: Model | None = None
 
     @cached_property
     def description(self) -> Description:
         return self.describe()
-
-    @cached_property
-    def classes(self) -> list[str]:
-        return sorted(set(self.slices.table["label"]))
 
     def index(self, name: object) -> int:
         """The position of a class that a config names."""
@@ -53,23 +52,30 @@ class Plan:
     def part(self, split: str) -> SliceSet:
         return self.slices.where(self.slices.table["split"] == split)
 
+    def start(self, network: nn.Module) -> nn.Module:
+        """The network, with the parent's weights if there is one."""
+        if self.parent:
+            take_weights(network, self.parent, self.classes, self.description.recipe["head_only"])
+        return network
+
     def class_weights(self, device: torch.device) -> Tensor:
         """Weights under which every class counts equally in the loss."""
-        counts = torch.tensor(self.part("train").table["label"].value_counts()[self.classes].to_numpy())
-        return (counts.sum() / len(counts) / counts).to(device)
+        counts = self.part("train").table["label"].value_counts()
+        weights = (counts.sum() / len(counts) / counts).reindex(self.classes, fill_value=1)
+        return torch.tensor(weights.tolist(), dtype=torch.float32, device=device)
 
     def calibrated(self, network: nn.Module, epoch: int, outputs: Outputs) -> Model:
         """`outputs` have a row for each validation slice, at a temperature of 1."""
-        rows, recipe = self.part("validation").table, self.description.recipe
-        labels, groups = (
-            torch.tensor(rows["label"].map(self.classes.index).to_numpy()),
-            torch.tensor(rows["group"].to_numpy()),
+        recipe, sample = self.description.recipe, sample_of(self.part("validation").table, outputs, self.classes)
+        fitted = fit_calibration(
+            sample, "temperature" if recipe["temperature_scaling"] else "none", recipe["target_error"]
         )
-        options = {name: recipe[name] for name in ("temperature_scaling", "target_error")}
-        fitted = dict(vars(fit_calibration(outputs["logits"], outputs["features"], labels, groups, **options)))
-        if fitted["temperature"] in BOUNDS:
-            logger.warning(
-                "The temperature stopped at its bound of %g: validation cannot fix it.", fitted["temperature"]
-            )
-        distance = fitted.pop("distance")
-        return Model(network, replace(self.description, epoch=epoch, **fitted), distance)
+        if fitted.temperature in BOUNDS:
+            logger.warning("The temperature stopped at its bound of %g: validation cannot fix it.", fitted.temperature)
+        drift = outputs["features"].mean(0) - self._parents_features if self.parent else 0.0
+        return calibrated_model(network, replace(self.description, epoch=epoch), fitted, self.parent, drift)
+
+    @cached_property
+    def _parents_features(self) -> Tensor:
+        assert self.parent is not None
+        return run_model(self.parent, self.part("validation"))["features"].mean(0)

@@ -40,13 +40,14 @@ COMMANDS = {
     "train": Command("train.yaml", "training"),
     "evaluate": Command("evaluate.yaml", "evaluation"),
     "predict": Command("inference.yaml", "inference"),
+    "calibrate": Command("calibrate.yaml", "calibration"),
     "audit": Command("audit.yaml", "auditing"),
     "compare": Command("compare.yaml", "comparison"),
     "report": Command("report.yaml", "reporting"),
     "package": Command("package.yaml", "packaging"),
 }
-# `compare` sets these itself for each run, and hands every other training setting on.
-_SET_BY_COMPARE = ("architecture", "seed", "resume")
+# `compare` sets these itself for each run, or has no use for them, and hands every other training setting on.
+_SET_BY_COMPARE = ("architecture", "seed", "resume", "checkpoint", "head_only", "folds")
 
 
 def accepted_settings(command: str) -> dict[str, Setting]:

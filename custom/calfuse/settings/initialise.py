@@ -15,6 +15,7 @@ from calfuse.errors import CalfuseError
 from calfuse.settings import wiring
 from calfuse.settings.chosen import Chosen
 from calfuse.settings.commands import COMMANDS, accepted_settings
+from calfuse.settings.inheriting import inherit
 from calfuse.settings.rules import convert, unknown
 
 _MONAIS_OWN = ("_meta_", "imports", "save_execute_config")
@@ -28,7 +29,7 @@ def initialise(command: str, workflow: ConfigWorkflow) -> None:
     extra = {key: value for key, value in parser.get().items() if key not in (*accepted, *_MONAIS_OWN)}
     for key, value in extra.items():
         # A user's own entry is either something to run or referred to; a mistyped setting is neither.
-        runs = isinstance(value, list | dict) and re.search(r"""['"](\$|@|_target_)""", repr(value))
+        runs = re.search(r"""['"](\$|@|_target_)""", repr(value))
         if key not in shipped and not runs and not re.search(rf"@{re.escape(key)}\b", repr(parser.get())):
             raise unknown("setting", key, accepted)
 
@@ -48,7 +49,14 @@ def initialise(command: str, workflow: ConfigWorkflow) -> None:
         name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         settings["output_dir"] = processes.gather(Path("runs", name).absolute())[0]
 
-    chosen = Chosen(settings, wiring.changes(extra, shipped), requested, partial(wiring.written, parser))
+    changed = wiring.changes(extra, shipped)
+    if command == "train" and settings["target_error"] is None:
+        raise CalfuseError("target_error must be a number from 0 to 1.")
+    if command == "train" and settings["folds"]:
+        parser["training"] = [{"_target_": "calfuse.workflows.folds.cross_validate", "chosen": "@chosen"}]
+    elif command == "train" and settings["checkpoint"]:
+        inherit(parser, settings, changed)
+    chosen = Chosen(settings, changed, requested, partial(wiring.written, parser))
     parser.update({**settings, "chosen": chosen})
     if parser.get("bundle_root") == ".":
         parser["bundle_root"] = workflow.config_root_path.absolute().parent

@@ -1,5 +1,6 @@
 """Each setting's type and range. A rule takes a value as typed, parsed or already converted."""
 
+import codecs
 import difflib
 import json
 import os
@@ -12,6 +13,8 @@ from typing import Any
 from calfuse.errors import CalfuseError
 
 Rule = Callable[[Any], Any]
+# As a checkpoint, the model that came with calfuse.
+SHIPPED = "shipped"
 
 
 class _Expected(Exception):
@@ -93,6 +96,17 @@ def _path(value: Any) -> Path:
     return Path(os.path.expanduser(str(value))).absolute()
 
 
+def _checkpoints(value: Any) -> Path | list[Path] | str:
+    if str(value) == SHIPPED:
+        return SHIPPED
+    paths = _several(_path)(value)
+    return paths[0] if len(paths) == 1 else paths
+
+
+def _folds(value: Any) -> int | str:
+    return _whole(2, 100)(value) if re.fullmatch(r"[-\d.]*", str(value)) else str(value)
+
+
 def _pretrained(value: Any) -> bool | Path:
     try:
         return _flag(value)
@@ -126,15 +140,22 @@ def _architecture(value: Any) -> str:
     return str(value)
 
 
+def _encoding(value: Any) -> str:
+    try:
+        return codecs.lookup(str(value)).name
+    except LookupError:
+        raise _Expected("the name of a text encoding, such as cp1251 or shift_jis") from None
+
+
 def _text(value: Any) -> UserString:
     """MONAI's command line reads words with commas between them as a tuple."""
     return UserString(", ".join(map(str, value)) if isinstance(value, tuple) else value)
 
 
 _SEED = _whole(0, 2**32 - 1)
-_PATHS = "dataset_dir output_dir cache_dir checkpoint reference_dir test_dir overlay metrics"
+_PATHS = "dataset_dir output_dir cache_dir reference_dir test_dir overlay metrics"
 _FLAGS = "resume mirror_average temperature_scaling half_precision compile shift show_images"
-_FLAGS += " trust_code balance_classes use_masks"
+_FLAGS += " trust_code balance_classes use_masks head_only"
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_PATHS.split(), _optional(_path)),
@@ -157,8 +178,15 @@ RULES: dict[str, Rule] = {
     "validation_fraction": _number(0.001, 0.5),
     "test_fraction": _number(0, 0.5),
     "select_by": _one_of("accuracy", "nll", "last"),
-    "target_error": _number(0, 1),
+    "target_error": _optional(_number(0, 1)),
     "note": _text,
+    "series": _text,
+    "by": _optional(_text),
+    "coverage": _optional(_number(0.5, 0.999)),
+    "checkpoint": _optional(_checkpoints),
+    "folds": _optional(_folds),
+    "encoding": _optional(_encoding),
+    "frame": _optional(_whole(0, 100_000)),
     "absent_class": _text,
     "patience": _whole(0, 100_000),
     "num_workers": _whole(0, 256),

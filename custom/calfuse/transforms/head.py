@@ -17,6 +17,7 @@ class Survey:
     """Measured once for a whole volume, so that all its slices share one crop and one window."""
 
     slices: list[np.ndarray] = field(repr=False)
+    _windows: dict[float, tuple[float, float]] = field(default_factory=dict, init=False)
 
     def __deepcopy__(self, memo: object) -> "Survey":
         """Servers copy each request, and this never changes."""
@@ -27,7 +28,7 @@ class Survey:
         return max(1, min(self.slices[0].shape) // _WORKING_SIZE)
 
     @cached_property
-    def _sample(self) -> np.ndarray:
+    def sample(self) -> np.ndarray:
         every = -(-len(self.slices) // _MOST_SLICES)
         chosen = [values[:: self._step, :: self._step] for values in self.slices[every // 2 :: every]]
         return finite(np.stack(chosen))
@@ -35,16 +36,16 @@ class Survey:
     @cached_property
     def frame(self) -> tuple[int, int, int, int]:
         """The picture inside any plain margins, black, grey or white."""
-        sample = self._sample
+        sample = self.sample
         for _ in range(2):  # White margins widen the range, which the second pass no longer sees.
             plain = 0.02 * float(np.ptp(sample))
-            rows, columns = (np.flatnonzero(self._sample.std(axes) > plain) for axes in ((0, 2), (0, 1)))
+            rows, columns = (np.flatnonzero(self.sample.std(axes) > plain) for axes in ((0, 2), (0, 1)))
             if min(len(rows), len(columns)) < 8:
                 return 0, 0, *self.slices[0].shape
             top, bottom, left, right = rows[0], rows[-1] + 1, columns[0], columns[-1] + 1
-            sample = self._sample[:, top:bottom, left:right]
+            sample = self.sample[:, top:bottom, left:right]
         # Resampling and compression smear a bright margin's edge inwards.
-        if self._sample[:, 0, 0].mean() > np.percentile(sample, 10) + 5 * plain and min(sample.shape[1:]) > 32:
+        if self.sample[:, 0, 0].mean() > np.percentile(sample, 10) + 5 * plain and min(sample.shape[1:]) > 32:
             top, bottom, left, right = top + 2, bottom - 2, left + 2, right - 2
         height, width = self.slices[0].shape
         step = self._step
@@ -53,7 +54,7 @@ class Survey:
     @cached_property
     def _inside(self) -> np.ndarray:
         top, left, bottom, right = (edge // self._step for edge in self.frame)
-        return self._sample[:, top:bottom, left:right]
+        return self.sample[:, top:bottom, left:right]
 
     @cached_property
     def _threshold(self) -> tuple[float, float]:
@@ -75,9 +76,14 @@ class Survey:
 
     def window(self, percentile: float) -> tuple[float, float]:
         """From the background to a percentile of the head's pixels."""
-        background, threshold = self._threshold
-        head = self._inside[self._inside > threshold]
-        return background, float(np.percentile(head, percentile)) if len(head) else background + 1
+        if percentile not in self._windows:
+            background, threshold = self._threshold
+            head = self._inside[self._inside > threshold]
+            self._windows[percentile] = (
+                background,
+                float(np.percentile(head, percentile)) if len(head) else background + 1,
+            )
+        return self._windows[percentile]
 
     def head_share(self, values: np.ndarray) -> float:
         """How much of the head's box one slice fills."""

@@ -59,7 +59,7 @@ class ReadSliced(_Step):
 
     def _read(self, path: Path, item: Item) -> np.ndarray:
         try:
-            scan = read_scan(path)
+            scan = read_scan(path, item.get("frame"))
         except CalfuseError as error:
             raise CalfuseError(f"{path} {error}.") from error
         number = 0 if item.get("slice") is None and len(scan.slices) == 1 else item.get("slice")

@@ -11,7 +11,7 @@ from calfuse.calibration.ensemble import ensemble
 from calfuse.datasets import public
 from calfuse.datasets.slices import load_slices
 from calfuse.datasets.sources import find_labelled
-from calfuse.datasets.tables import read_table, write_table
+from calfuse.datasets.tables import write_table
 from calfuse.errors import CalfuseError
 from calfuse.predictions import Predictions
 from calfuse.report.comparison import write_comparison
@@ -22,7 +22,7 @@ from calfuse.settings.chosen import Chosen, plain
 from calfuse.settings.commands import COMMANDS
 from calfuse.settings.rules import convert
 from calfuse.workflows.launch import launch, read_overlay
-from calfuse.workflows.training import LOCAL_SETTINGS
+from calfuse.workflows.planning import LOCAL_SETTINGS
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def _settings(chosen: Chosen) -> tuple[dict[str, Any], dict[str, Any]]:
     settled = {name: convert(name, training.get(name, setting.default)) for name, setting in known.items()}
     source = settled["dataset_dir"] or public.download(public.BRISC)
     training |= {"dataset_dir": source, "cache_dir": settled["cache_dir"] or chosen["output_dir"] / "cache"}
-    testing = {name: training.get(name, settled[name]) for name in ("device", "cache_dir", "class_map")}
+    testing = {name: training.get(name, settled[name]) for name in ("device", "cache_dir", "class_map", "encoding")}
     # The checkpoints are this command's own, so whatever code they name came from the user's overlay.
     testing |= {"show_images": chosen["show_images"], "shift": chosen["shift"], "trust_code": True}
     if chosen["test_dir"] is None and settled["test_fraction"]:
@@ -74,11 +74,21 @@ def _check_unchanged(folder: Path, training: dict[str, Any], testing: dict[str, 
     settings = defaults | training
     size, cache, class_map = convert("image_size", settings["image_size"]), settings["cache_dir"], settings["class_map"]
     split = settings["split"].replace("auto", "train")
-    entries = find_labelled(settings["dataset_dir"], split, class_map, with_held_out=["validation", "test"])
+    entries = find_labelled(
+        settings["dataset_dir"], split, class_map, with_held_out=["validation", "test"], encoding=settings["encoding"]
+    )
     sets = [entries]
     if "dataset_dir" in testing:
         classes = sorted({entry.label for entry in entries})
-        sets.append(find_labelled(testing["dataset_dir"], testing["split"].replace("auto", "test"), class_map, classes))
+        sets.append(
+            find_labelled(
+                testing["dataset_dir"],
+                testing["split"].replace("auto", "test"),
+                class_map,
+                classes,
+                encoding=settings["encoding"],
+            )
+        )
     columns = ["path", "digest", "slice", "label", "patient"]
     images = pd.concat(
         [load_slices(part, size, cache, absent=str(settings["absent_class"])).table[columns] for part in sets],
@@ -86,7 +96,7 @@ def _check_unchanged(folder: Path, training: dict[str, Any], testing: dict[str, 
     )
     if any(folder.glob(f"*/{run.BEST}")) and (folder / _CONFIG).exists():
         run.check_same_settings(folder / _CONFIG, plain(training), defaults, LOCAL_SETTINGS)
-        run.check_same_data(folder, read_table(folder / _IMAGES, columns), images)
+        run.check_same_data(folder, run.read_images(folder / _IMAGES), images)
     write_table(images, folder / _IMAGES)
     run.write_config(plain(training), folder / _CONFIG)
 
@@ -99,8 +109,12 @@ def _summarise(chosen: Chosen) -> None:
         descriptions = [read_description(place / run.BEST) for place in places]
         if len(runs) > 1:
             remaining = [about.fitted_temperature / about.temperature for about in descriptions]
-            rows = runs[0].table.drop(columns=["defer", "unfamiliar", "distance"], errors="ignore")
-            joint = Predictions.build(rows, ensemble([one.probabilities for one in runs], remaining), runs[0].classes)
+            rows = runs[0].table.drop(
+                columns=["defer", "unfamiliar", "distance", "reason", "peak_in_mask"], errors="ignore"
+            )
+            joint = Predictions.build(
+                rows, ensemble([one.probabilities for one in runs], remaining), runs[0].classes, runs[0].extra
+            )
             joint.write(folder / f"{architecture}-ensemble.csv")
             ensembles[f"{architecture} ensemble"] = [joint]
     recipe = descriptions[0].recipe

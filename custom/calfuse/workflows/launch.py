@@ -1,6 +1,7 @@
 """Running a command's config in this process, as `python -m monai.bundle run` would."""
 
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from monai.bundle.utils import merge_kv
 from calfuse.errors import CalfuseError, first_line
 from calfuse.locations import CONFIGS
 from calfuse.settings.commands import COMMANDS
+from calfuse.settings.rules import RULES, convert
 
 
 def launch(command: str, settings: Mapping[str, Any], finalize: bool = True) -> None:
@@ -38,6 +40,22 @@ def read_overlay(path: Path) -> dict[str, Any]:
     """A user's config, or else the shipped one of that name."""
     file = path if path.exists() or not (CONFIGS / path.name).is_file() else CONFIGS / path.name
     try:
-        return dict(ConfigParser.load_config_file(file))
+        content = dict(ConfigParser.load_config_file(file))
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise CalfuseError(f"Cannot read the overlay {path}: {first_line(error)}") from error
+    return {key: _as_text(key, value) for key, value in content.items()}
+
+
+def _as_text(key: str, value: Any) -> Any:
+    """MONAI would rewrite a `#` in any string, and take a leading `%` for a macro."""
+    if isinstance(value, str) and (value.startswith(("$", "@")) or re.fullmatch(r"%[^\s%]*\w", value)):
+        return convert(key, value) if key == "note" else value
+    if key in RULES:
+        return convert(key, value)
+    if isinstance(value, dict):
+        return {name: _as_text("", item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_as_text("", item) for item in value]
+    if isinstance(value, str) and ("#" in value or value.startswith("%")):
+        return "$" + repr(value).replace("#", r"\x23").replace("@", r"\x40")
+    return value

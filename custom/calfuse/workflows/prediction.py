@@ -3,23 +3,28 @@
 import logging
 
 import numpy as np
+import pandas as pd
 import torch
 from monai.engines import SupervisedEvaluator
 from torch import Tensor
 
 from calfuse import processes
+from calfuse.calibration.sets import check_coverage
 from calfuse.calibration.temperature import BOUNDS
 from calfuse.datasets.slices import SliceSet, load_slices
 from calfuse.datasets.sources import find_unlabelled
 from calfuse.errors import CalfuseError
+from calfuse.export.outlines import write_judgement
 from calfuse.handlers import Recorder
 from calfuse.inference.maps import outline
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Outputs, explain, tabulate
+from calfuse.inference.scans import Judgement, judge_scans
 from calfuse.predictions import Predictions
 from calfuse.report.answers import describe_answer, write_prediction_report
 from calfuse.report.page import REPORT
 from calfuse.report.pictures import Gallery, image_name, short
+from calfuse.report.summary import check_column
 from calfuse.runs import folder as run
 from calfuse.settings.chosen import Chosen
 from calfuse.transforms.pipeline import Pipeline, Step, onto_slice
@@ -27,15 +32,20 @@ from calfuse.transforms.pipeline import Pipeline, Step, onto_slice
 logger = logging.getLogger(__name__)
 
 _MOST_PRINTED = 40
+_OUTPUTS = (run.PREDICTIONS, run.SCANS, REPORT)
 
 
 def read_inputs(chosen: Chosen, model: Model, preprocessing: Step | None = None) -> SliceSet:
     """Through the config's `preprocessing`, as far as it is cached, or else the checkpoint's own."""
     if chosen["dataset_dir"] is None:
         return load_slices([], 1)  # MONAI's check_properties builds the data set with no input named.
-    run.check_unused(chosen["output_dir"], (run.PREDICTIONS, REPORT))
+    run.check_unused(chosen["output_dir"], _OUTPUTS)
+    if chosen["coverage"]:
+        check_coverage(model.describe().set_scores, chosen["coverage"])
     pipeline = Pipeline.split(preprocessing, model.describe().image_size)[0] if preprocessing else model.pipeline()
-    return load_slices(find_unlabelled(chosen["dataset_dir"]), pipeline, whole_volumes=True)
+    entries = find_unlabelled(chosen["dataset_dir"], encoding=chosen["encoding"], frame=chosen["frame"])
+    check_column(chosen["by"], [name for entry in entries for name, _ in entry.extra])
+    return load_slices(entries, pipeline, whole_volumes=True, thumbnails=False, previews=chosen["show_images"])
 
 
 def uncached(preprocessing: Step, model: Model) -> Step | None:
@@ -56,18 +66,30 @@ def predict(
     evaluator.run()
     if not processes.is_main():
         return
-    folder = chosen["output_dir"]
-    predictions = tabulate(model, slices.rows(), recorder.outputs, _postprocess(recorder.logits, postprocessing))
-    predictions.write(folder / run.PREDICTIONS)
-    run.write_unreadable(slices.unreadable, folder)
-    if len(slices) <= _MOST_PRINTED:
-        for _, row in predictions.table.iterrows():
-            logger.info("%s: %s", short(image_name(row)), describe_answer(row))
-    gallery = gallery_for(chosen, model, slices, predictions, recorder.outputs)
-    report = write_prediction_report(
-        folder, predictions, slices, about_model(model, chosen), gallery, model.describe().note
-    )
+    folder, description, outputs = chosen["output_dir"], model.describe(), recorder.outputs
+    predictions = tabulate(model, slices, outputs, _postprocess(recorder.logits, postprocessing), chosen["coverage"])
+    judgement = judge_scans(description, slices, predictions, outputs, str(chosen["series"]))
+    gallery = gallery_for(chosen, model, slices, predictions, outputs)
+    with run.claim(folder, _OUTPUTS):
+        write_judgement(judgement, folder)
+        run.write_unreadable(slices.unreadable, folder)
+        _print_answers(judgement, slices)
+        by = chosen["by"] and str(chosen["by"])
+        report = write_prediction_report(
+            folder, judgement, slices, about_model(model, chosen), gallery, description, by
+        )
     logger.info("Predictions: %s\nReport: %s", folder / run.PREDICTIONS, report)
+
+
+def _print_answers(judgement: Judgement, slices: SliceSet) -> None:
+    loose = judgement.predictions.table[~slices.table["whole"]]
+    lines = [f"{short(image_name(row))}: {describe_answer(row)}" for _, row in loose.head(_MOST_PRINTED + 1).iterrows()]
+    lines += [f"{short(case.answer['path'])}: {describe_answer(pd.Series(case.answer))}" for case in judgement.cases]
+    lines += [
+        f"Passed over {row.series} of {short(row.path)}: {row.reason}." for row in judgement.passed_over.itertuples()
+    ]
+    if 0 < len(lines) <= _MOST_PRINTED:
+        logger.info("%s", "\n".join(lines))
 
 
 def _postprocess(logits: Tensor, postprocessing: Step | None) -> Tensor | None:
@@ -99,6 +121,6 @@ def gallery_for(
 def about_model(model: Model, chosen: Chosen) -> str:
     about = model.describe()
     scaled = f", temperature {about.temperature:g}" + " (at its bound)" * (about.temperature in BOUNDS)
-    data = f" Data: {short(str(chosen['dataset_dir']))}." if chosen["dataset_dir"] else ""
+    data = f" Data: {short(str(chosen['dataset_dir']))}." if chosen["dataset_dir"] and chosen["show_images"] else ""
     scaled *= about.temperature != 1
     return f"Model: {about.architecture} at {about.image_size} px, epoch {about.epoch}{scaled}.{data}"

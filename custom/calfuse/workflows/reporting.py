@@ -10,11 +10,12 @@ from calfuse.errors import CalfuseError
 from calfuse.predictions import Predictions
 from calfuse.report.comparison import write_comparison
 from calfuse.report.evaluation import write_evaluation_report
+from calfuse.report.methods import methods
 from calfuse.report.page import REPORT
 from calfuse.report.pictures import Gallery, short
-from calfuse.report.summary import METRICS, summarise, write_summary
+from calfuse.report.summary import METRICS, check_column, summarise, write_summary
 from calfuse.report.wording import findings
-from calfuse.runs.folder import check_unused
+from calfuse.runs.folder import check_unused, claim
 from calfuse.settings.chosen import Chosen
 
 logger = logging.getLogger(__name__)
@@ -25,18 +26,23 @@ def report(chosen: Chosen) -> None:
     if not paths:
         raise CalfuseError("Nothing to report on. Pass --predictions with one or more tables.")
     check_unused(folder, (METRICS, REPORT))
-    tables = [Predictions.read(path, chosen["class_map"]) for path in paths]
-    if len(tables) == 1:
-        summary = summarise(tables[0])
-        write_summary(summary, folder)
-        gallery = Gallery(paths[0].parent) if chosen["show_images"] else None
-        sentences = findings(tables[0], summary)
-        page = write_evaluation_report(folder, tables[0], summary, short(str(paths[0])), gallery, note=note)
-    else:
-        models = defaultdict(list)
-        for name, table in zip(_model_names(paths), tables, strict=True):
-            models[name].append(table)
-        sentences, page = write_comparison(folder, models, f"{len(tables)} predictions tables.", note)
+    tables = [Predictions.read(path, chosen["class_map"], chosen["encoding"]) for path in paths]
+    by = chosen["by"] and str(chosen["by"])
+    check_column(by, tables[0].extra)
+    with claim(folder, (METRICS, REPORT)):
+        if len(tables) == 1:
+            summary = summarise(tables[0], by)
+            write_summary(summary, folder)
+            gallery = Gallery(paths[0].parent) if chosen["show_images"] else None
+            sentences, about = findings(tables[0], summary), short(str(paths[0]))
+            page = write_evaluation_report(
+                folder, tables[0], summary, about, gallery, note=note, methods=methods(summary)
+            )
+        else:
+            models = defaultdict(list)
+            for name, table in zip(_model_names(paths), tables, strict=True):
+                models[name].append(table)
+            sentences, page = write_comparison(folder, models, f"{len(tables)} predictions tables.", note, by=by)
     logger.info("%s\nReport: %s", "\n".join(sentences), page)
 
 

@@ -1,0 +1,103 @@
+"""Active learning in MONAI Label: which scan to outline next, and fine-tuning on the outlines so far."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from answering import Data, Served
+from monailabel.interfaces.datastore import Datastore, DefaultLabelTag
+from monailabel.interfaces.tasks.strategy import Strategy
+from monailabel.interfaces.tasks.train import TrainTask
+
+from calfuse import CalfuseError
+from calfuse.datasets.tables import write_table
+from calfuse.files import atomic_file
+from calfuse.reading.reader import read_scan
+from calfuse.runs.checkpoint import read_description
+
+
+class MostUncertain(Strategy):
+    """Each scan is judged once for each model. One that was served and skipped waits until the rest have been."""
+
+    def __init__(self, served: Served) -> None:
+        super().__init__("The unlabelled scan whose verdict has the lowest confidence")
+        self.served = served
+        self.confidences: dict[tuple[str, int], float] = {}
+        self.turns: dict[str, int] = {}
+
+    def __call__(self, request: Data, datastore: Datastore) -> Data | None:
+        names = datastore.get_unlabeled_images()
+        ranked = sorted(
+            (self.turns.get(name, 0), self._confidence(datastore.get_image_uri(name)), name) for name in names
+        )
+        if not ranked:
+            return None
+        turns, confidence, name = ranked[0]
+        self.turns[name] = turns + 1
+        return {"id": name, "confidence": confidence}
+
+    def _confidence(self, image: str) -> float:
+        key = image, self.served.path.stat().st_mtime_ns
+        if key not in self.confidences:
+            try:
+                judgement = self.served.judge(image)
+                table = judgement.table() if judgement.cases else judgement.predictions.table
+                self.confidences[key] = float(table["confidence"].min())
+            except CalfuseError:
+                self.confidences[key] = 1.0  # Nobody can outline it either.
+        return self.confidences[key]
+
+
+class FineTune(TrainTask):
+    """Runs `calfuse train --checkpoint` into a new folder under `runs`, and then serves its model."""
+
+    def __init__(self, served: Served, runs: Path) -> None:
+        super().__init__("Fine-tune on the submitted outlines. An empty one means no tumor.")
+        self.served, self.runs = served, runs
+
+    def config(self) -> Data:
+        return {"max_epochs": 5, "learning_rate": 1e-4, "val_split": 0.2, "head_only": False}
+
+    def stats(self) -> Data:
+        return {"best_metric": self.served.model.describe().validation.get("accuracy", 0)}
+
+    def __call__(self, request: Data, datastore: Datastore) -> Data:
+        rows = [self._row(name, datastore) for name in datastore.get_labeled_images()]
+        if len(rows) < 2:
+            raise CalfuseError(f"Fine-tuning needs two labelled scans or more, and has {len(rows)}.")
+        self.runs.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=time.strftime("label-%Y%m%d-%H%M%S-"), dir=self.runs))
+        write_table(pd.DataFrame(rows), folder / "labels.csv")
+        given = self.config() | request
+        settings: dict[str, Any] = {name: given[name] for name in ("learning_rate", "head_only")}
+        settings |= {"epochs": given["max_epochs"], "validation_fraction": given["val_split"]}
+        # Always from the model that the server started with, which has seen none of the scans now held out.
+        settings |= {"checkpoint": self._first_model(), "trust_code": self.served.trust_code}
+        settings |= {"dataset_dir": folder / "labels.csv", "output_dir": folder}
+        flags = [f"--{name}={value}" for name, value in settings.items()]
+        subprocess.run([sys.executable, "-m", "calfuse", "train", *flags], check=True)
+        with atomic_file(self.served.path) as file:
+            file.write((folder / "model.pt").read_bytes())
+        return {"run": str(folder), **read_description(folder / "model.pt").validation}
+
+    def _first_model(self) -> Path:
+        first = self.served.path.with_name("first.pt")
+        if not first.exists():
+            with atomic_file(first) as file:
+                file.write(self.served.path.read_bytes())
+        return first
+
+    def _row(self, name: str, datastore: Datastore) -> dict[str, str]:
+        """A scan's class is that of its mask's commonest value."""
+        mask = datastore.get_label_uri(name, DefaultLabelTag.FINAL)
+        values = np.stack(list(read_scan(Path(mask)).slices.values())).astype(int)
+        value = int(np.bincount(values[values > 0], minlength=1).argmax())
+        classes = [self.served.model.describe().absent, *self.served.labels]
+        if value >= len(classes):
+            raise CalfuseError(f"The outline of {name} has the value {value}, and the labels are {self.served.labels}.")
+        return {"path": datastore.get_image_uri(name), "label": classes[value], "mask": mask, "patient": name}

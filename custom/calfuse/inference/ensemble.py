@@ -1,0 +1,67 @@
+"""Several checkpoints that answer as one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import mean
+
+import torch
+from torch import Tensor, nn
+
+from calfuse.errors import CalfuseError
+from calfuse.inference.model import Model
+
+
+class _Members(nn.Module):
+    """The mean of the members' own calibrated probabilities."""
+
+    def __init__(self, members: Sequence[Model]) -> None:
+        super().__init__()
+        self.members, self.num_features = nn.ModuleList(members), sum(member.num_features for member in members)
+
+    def outputs(self, image: Tensor) -> dict[str, Tensor]:
+        each = [member.outputs(image) for member in self.members]  # type: ignore[operator]
+        logits = torch.stack([one["logits"].log_softmax(1) for one in each]).logsumexp(0) - math.log(len(each))
+        found = {"logits": logits, "features": torch.cat([one["features"] for one in each], 1)}
+        if all("map" in one for one in each):
+            found["map"] = torch.stack([one["map"] for one in each]).mean(0)
+        return found
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.outputs(image)["logits"]
+
+
+class Ensemble(Model):
+    """It defers under its members' mean threshold. It has no prediction sets, which only its own errors could set."""
+
+    def __init__(self, members: Sequence[Model]) -> None:
+        each = [member.describe() for member in members]
+        for name in ("classes", "transforms"):
+            if any(getattr(one, name) != getattr(each[0], name) for one in each):
+                raise CalfuseError(f"The checkpoints differ in their {name}, so they cannot predict together.")
+        thresholds = [one.defer_below for one in each if one.defer_below is not None]
+        description = replace(
+            each[0],
+            architecture=f"ensemble of {len(each)}",
+            mirror_average=False,
+            temperature=1.0,
+            class_shifts=[],
+            defer_below=mean(min(1, one) for one in thresholds) if thresholds else None,
+            unfamiliar_above=1.0 if all(one.unfamiliar_above for one in each) else None,
+            set_scores={},
+            earlier_limits=[],
+            split_digest=" ".join(one.identity() for one in each),
+        )
+        super().__init__(_Members(members), description)
+
+    def members(self) -> list[Model]:
+        return list(self.network.members)  # type: ignore[arg-type]
+
+    def locates(self) -> bool:
+        return all(member.locates() for member in self.members())
+
+    def strangeness(self, features: Tensor) -> Tensor:
+        parts = zip(self.members(), features.split([member.num_features for member in self.members()], 1), strict=True)
+        return torch.stack([one.strangeness(own) / (one.describe().unfamiliar_above or 1) for one, own in parts]).mean(
+            0
+        )

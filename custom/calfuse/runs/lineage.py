@@ -1,0 +1,85 @@
+"""What a model takes over from the one that it is fine-tuned or calibrated from."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+from torch import Tensor, nn
+
+from calfuse.audit.fingerprints import Fingerprints
+from calfuse.calibration.fitting import Calibration
+from calfuse.errors import CalfuseError, first_line
+from calfuse.inference.description import Description
+from calfuse.inference.model import Model
+from calfuse.networks.base import last_linear
+from calfuse.networks.locating import Locator
+from calfuse.reading.kinds import family
+from calfuse.runs import folder as run
+
+
+def take_weights(network: nn.Module, parent: Model, classes: Sequence[str], head_only: bool) -> None:
+    """With other classes, the last linear layer starts anew."""
+    weights, last = parent.network.state_dict(), last_linear(network)
+    if list(classes) != parent.describe().classes and last is not None:
+        (prefix,) = (name for name, module in network.named_modules() if module is last)
+        weights |= last.state_dict(prefix=f"{prefix}.")
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        raise CalfuseError(f"The checkpoint does not fit this network: {first_line(error).rstrip(':')}.") from error
+    if head_only:
+        network.requires_grad_(isinstance(network, Locator))
+        if isinstance(network, Locator):
+            network.trunk.requires_grad_(False)
+        else:
+            getattr(network, "head", last or network).requires_grad_(True)
+    # A few patients' batch statistics would overwrite those of the whole first set.
+    for module in network.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.register_forward_pre_hook(_keep_statistics)
+
+
+def _keep_statistics(module: nn.Module, inputs: object) -> None:
+    module.eval()
+
+
+def calibrated_model(
+    network: nn.Module, description: Description, fitted: Calibration, parent: Model | None, drift: Tensor | float = 0.0
+) -> Model:
+    """It stays familiar with what its parent knew. `drift` is how far fine-tuning has moved the features."""
+    values = {name: value for name, value in vars(fitted).items() if name != "distance"}
+    limits = [parent.describe().unfamiliar_above, *parent.describe().earlier_limits] if parent else []
+    model = Model(network, replace(description, **values, earlier_limits=limits), fitted.distance)
+    if parent:
+        model.earlier = copy.deepcopy(nn.ModuleList([parent.distance, *parent.earlier])).cpu()
+        for distance in model.earlier:
+            distance.mean += drift
+    return model
+
+
+def kinds_of(table: pd.DataFrame, parent: Model | None) -> list[str]:
+    """The kinds of image in a set and its parent's. None at all if most of either set did not say."""
+    shares = table["kind"].map(family).value_counts(normalize=True)
+    own = set(shares.index[shares >= 0.01]) - {""}
+    if parent:
+        return sorted({*known, *own}) if (known := parent.describe().kinds) else []
+    return sorted(own) if shares.get("", 0) < 0.5 else []
+
+
+def seen_by(checkpoint: Path, description: Description) -> tuple[Fingerprints | None, bool]:
+    """The images that trained or calibrated a checkpoint, from its folder, and whether those are all of them."""
+    own, earlier = (checkpoint.parent / name for name in (run.FINGERPRINTS, run.EARLIER))
+    stored = Fingerprints.load(own) if own.exists() else None
+    if not stored or run.split_digest(stored.table) != description.split_digest:
+        return None, False
+    seen = stored.where(stored.table["split"] != "test")
+    if description.earlier_limits and earlier.exists():
+        return Fingerprints.join([seen, Fingerprints.load(earlier)]), description.recipe.get("ancestry_known", False)
+    return seen, not description.earlier_limits
+
+
+def pass_on_fingerprints(checkpoint: Path, parent: Model, folder: Path) -> None:
+    if seen := seen_by(checkpoint, parent.describe())[0]:
+        seen.save(folder / run.EARLIER)

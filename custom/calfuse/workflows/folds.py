@@ -1,0 +1,128 @@
+"""`train --folds`: cross-validation by patient or by a column, continuing from whatever is already there."""
+
+import logging
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from calfuse import processes
+from calfuse.audit.fingerprints import Fingerprints
+from calfuse.audit.links import find_groups
+from calfuse.datasets import public
+from calfuse.datasets.entries import Entry
+from calfuse.datasets.slices import load_slices
+from calfuse.datasets.sources import find_labelled
+from calfuse.datasets.splits import assign_folds
+from calfuse.datasets.tables import write_table
+from calfuse.errors import CalfuseError
+from calfuse.predictions import Predictions
+from calfuse.report.evaluation import write_evaluation_report
+from calfuse.report.methods import methods
+from calfuse.report.page import REPORT
+from calfuse.report.summary import summarise, write_summary
+from calfuse.report.wording import findings
+from calfuse.runs import folder as run
+from calfuse.runs.checkpoint import read_description
+from calfuse.settings.chosen import Chosen
+from calfuse.settings.commands import COMMANDS
+from calfuse.workflows.launch import launch
+from calfuse.workflows.planning import LOCAL_SETTINGS
+
+logger = logging.getLogger(__name__)
+
+_FOLDS = "folds.csv"
+
+
+def cross_validate(chosen: Chosen) -> None:
+    folder = chosen["output_dir"]
+    continuing = chosen["resume"] and (folder / _FOLDS).exists()
+    taken = (run.CONFIG, run.BEST, run.PREDICTIONS, REPORT)
+    run.check_unused(folder, () if continuing else taken, "Choose another output_dir, or pass --resume True.")
+    if continuing:
+        defaults = {name: setting.default for name, setting in COMMANDS["train"].settings().items()}
+        run.check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, LOCAL_SETTINGS)
+    rows = _rows_by_fold(chosen)
+    if continuing:
+        run.check_same_data(folder, run.read_images(folder / _FOLDS), rows)
+    places = [folder / f"fold-{number}" for number in range(1, rows["fold"].max() + 1)]
+    processes.gather(None)
+    with run.lock(folder):
+        if processes.is_main():
+            run.write_config(chosen.as_config() | {"resume": False}, folder / run.CONFIG)
+            write_table(rows, folder / _FOLDS)
+        for number, place in enumerate(places, 1):
+            _run_fold(chosen, rows.assign(split=np.where(rows["fold"] == number, "test", "train")), place)
+        if processes.is_main():
+            _pool(chosen, places)
+
+
+def _rows_by_fold(chosen: Chosen) -> pd.DataFrame:
+    """The user's entries as a table, each with its patient as found, its `group` and its `fold` from 1."""
+    source, split = chosen["dataset_dir"] or public.download(public.BRISC), chosen["split"].replace("auto", "train")
+    entries = find_labelled(
+        source, split, chosen["class_map"], with_held_out=["validation"], encoding=chosen["encoding"]
+    )
+    slices = load_slices(entries, 1, chosen["cache_dir"], absent=str(chosen["absent_class"]))
+    table = slices.table.assign(group=find_groups(Fingerprints.of(slices)))
+    if isinstance(chosen["folds"], str) and chosen["folds"] not in slices.extra:
+        raise CalfuseError(
+            f"folds names the column {chosen['folds']!r}; the table's own are: {', '.join(slices.extra) or 'none'}."
+        )
+    table["fold"] = assign_folds(table, chosen["folds"], chosen["split_seed"])
+    known = table.drop_duplicates("path").set_index("path")[["patient", "digest", "group", "fold"]].to_dict("index")
+    rows = pd.DataFrame(
+        [_as_row(entry) | known[str(entry.path)] | _place(entry) for entry in entries if str(entry.path) in known]
+    )
+    return rows[~(rows.duplicated("path") & rows["path"].map(lambda path: Path(path).is_dir()))].reset_index(drop=True)
+
+
+def _as_row(entry: Entry) -> dict[str, object]:
+    return dict(entry.extra) | {
+        "label": entry.label,
+        "mask": str(entry.mask or ""),
+        "frame": "" if entry.frame is None else str(entry.frame),
+    }
+
+
+def _place(entry: Entry) -> dict[str, object]:
+    """A whole DICOM series is named by its folder."""
+    number = "" if entry.series or entry.slice is None else str(entry.slice)
+    return {"path": str(entry.path.parent if entry.series else entry.path), "slice": number}
+
+
+def _run_fold(chosen: Chosen, rows: pd.DataFrame, place: Path) -> None:
+    if processes.gather((place / "evaluation" / REPORT).exists())[0]:
+        logger.info("%s is already tested.", place.name)
+        return
+    table = place.with_suffix(".csv")
+    if processes.is_main():
+        write_table(rows.drop(columns=["digest", "group"]), table)
+    processes.gather(None)
+    shared = {"dataset_dir": table, "class_map": None, "encoding": None, "device": chosen.requested["device"]}
+    own = {"folds": None, "split": "train", "test_fraction": 0, "output_dir": place, "resume": True}
+    launch("train", {**chosen.settings, **chosen.requested, **chosen.wiring, **shared, **own}, finalize=False)
+    own = {"checkpoint": place, "split": "test", "output_dir": place / "evaluation", "trust_code": True}
+    if processes.is_main():
+        shutil.rmtree(place / "evaluation", ignore_errors=True)  # What a stop left half written.
+    processes.gather(None)
+    launch("evaluate", shared | own | {"show_images": False}, finalize=False)
+
+
+def _pool(chosen: Chosen, places: list[Path]) -> None:
+    parts = [Predictions.read(place / "evaluation" / run.PREDICTIONS) for place in places]
+    tables = [part.table.assign(group=part.table["fold"] + "-" + part.table["group"]) for part in parts]
+    pooled = replace(parts[0], table=pd.concat(tables, ignore_index=True))
+    pooled.write(chosen["output_dir"] / run.PREDICTIONS)
+    by_column = isinstance(chosen["folds"], str)
+    summary = summarise(pooled, chosen["folds"] if by_column else "fold")
+    write_summary(summary, chosen["output_dir"])
+    design = f"one {chosen['folds']} left out in turn" if by_column else f"{len(places)} folds by patient"
+    about = f"Cross-validation with {design}. Each slice was predicted by a model that had not seen its patient."
+    paragraph = f"{methods(summary, read_description(places[0] / run.BEST))} {about}"
+    page = write_evaluation_report(
+        chosen["output_dir"], pooled, summary, about, None, note=str(chosen["note"]), methods=paragraph
+    )
+    logger.info("%s\nReport: %s", "\n".join(findings(pooled, summary)), page)
