@@ -65,6 +65,9 @@ def write_tables(brisc: Path, outside: Path, work: Path) -> None:
     groups = find_groups(Fingerprints.of(slices))
     splits = assign_splits(slices.table, groups, {"test": 0.2, "validation": 0.1}, seed=43)
     table = slices.table[["path", "label", "patient"]].assign(split=splits)
+    # BRISC calls all of its slices T1. This list, which is model-labelled, names the tumor-free ones that are not.
+    sequences = pd.read_csv(Path(__file__).with_name("brisc_sequences.csv"), index_col="stem")["sequence"]
+    table["sequence"] = [sequences.get(Path(path).stem, "") for path in table["path"]]
     free = pd.read_csv(outside / "tumor_free" / "volumes.csv").query("split == 'train'")
     free["path"] = [outside / "tumor_free" / path for path in free["path"]]
     work.mkdir(parents=True, exist_ok=True)

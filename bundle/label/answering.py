@@ -78,10 +78,8 @@ class ClassifySlices(BundleInferTask):
     def run_inferer(self, data: Data, convert_to_batch: bool = True, device: str = "cpu") -> Data:
         model = self.served.model
         outputs = model.outputs(data["image"].as_tensor()[None].to(model.description.device))
-        confidence, distance = outputs["logits"].double().softmax(1).amax(1), model.strangeness(outputs["features"])
-        flags = {
-            name: values.item() for name, values in flag(model.describe(), confidence, distance, [data["kind"]]).items()
-        }
+        found = flag(model, outputs["logits"].double().softmax(1).amax(1), outputs["features"], [data["kind"]])
+        flags = {name: values.item() for name, values in found.items()}
         return data | {"pred": MetaTensor(outputs["logits"][0]), "flags": flags}
 
     def writer(self, data: Data, extension: Any = None, dtype: Any = None) -> tuple[None, Data]:

@@ -15,7 +15,7 @@ from sklearn.metrics import log_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from calfuse import Classifier
-from calfuse.datasets.phantoms import write_phantoms
+from calfuse.datasets.phantoms import phantom, write_phantoms
 from calfuse.export.bundle import write_bundle
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
@@ -231,3 +231,19 @@ def test_a_full_or_read_only_disk_gets_one_line(tmp_path, recipe, monkeypatch, p
 
     monkeypatch.setattr(place, refuse)
     assert os.strerror(cause) in refusal("train", **recipe, output_dir=tmp_path)
+
+
+def test_a_kind_with_no_tumors_in_training_is_recognised_and_named(tmp_path, phantoms, other_phantoms):
+    rows = pd.read_csv(phantoms).assign(
+        path=lambda rows: [phantoms.parent / path for path in rows["path"]], sequence="T1"
+    )
+    for k in range(17):
+        Image.fromarray(255 - phantom("no_tumor", 300 + k)).save(tmp_path / f"{k}.png")
+    inverted = pd.DataFrame({"path": [f"{k}.png" for k in range(16)], "label": "no_tumor", "sequence": "FLAIR"})
+    pd.concat([rows, inverted]).to_csv(tmp_path / "t.csv", index=False)
+    calfuse("train", **TINY | {"epochs": 3}, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "run")
+    shutil.copy(rows["path"][0], tmp_path / "scan_t2.png")
+    reasons = Classifier.load(tmp_path / "run").predict(
+        [tmp_path / "16.png", tmp_path / "scan_t2.png", other_phantoms]
+    )["reason"]
+    assert [reason.partition(": ")[2] for reason in reasons] == ["looks like FLAIR", "T2"] + [""] * 16

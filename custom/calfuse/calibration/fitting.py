@@ -20,13 +20,14 @@ _MOST_FOLDS = 10
 
 @dataclass(frozen=True)
 class Sample:
-    """`logits` are at a temperature of 1. `groups` number the patients."""
+    """`logits` are at a temperature of 1. `groups` number the patients. Only `own_kind` slices become familiar."""
 
     logits: Tensor
     features: Tensor
     labels: Tensor
     groups: Tensor
     classes: Sequence[str]
+    own_kind: Tensor | None = None
 
     def where(self, mask: Tensor) -> "Sample":
         return Sample(self.logits[mask], self.features[mask], self.labels[mask], self.groups[mask], self.classes)
@@ -63,16 +64,17 @@ def fit_calibration(
         fitted, shifts = fit_temperature(sample.logits.double(), labels), []
         temperature = fitted if scaling == "temperature" else 1.0
         probabilities = (sample.logits.double() / temperature).softmax(1)
+    ordinary = sample if sample.own_kind is None else sample.where(sample.own_kind)
     total = tally(probabilities, labels)
     return Calibration(
         temperature=temperature,
         fitted_temperature=fitted,
         class_shifts=shifts,
         defer_below=fit_deferral(probabilities, labels, target_error),
-        unfamiliar_above=fit_unfamiliar_threshold(sample.features, sample.groups),
+        unfamiliar_above=fit_unfamiliar_threshold(ordinary.features, ordinary.groups),
         set_scores=fit_set_scores(probabilities, labels, sample.groups, sample.classes),
         validation={name: float(getattr(total, name)) for name in ("n", *HEADLINE)},
-        distance=FeatureDistance.fit(sample.features),
+        distance=FeatureDistance.fit(ordinary.features),
     )
 
 

@@ -22,6 +22,7 @@ from calfuse.datasets.patients import UNKNOWN, identify
 from calfuse.datasets.tables import encoding_hint
 from calfuse.errors import CalfuseError
 from calfuse.reading.grid import Grid
+from calfuse.reading.kinds import kind_from_name
 from calfuse.reading.reader import PICTURES, file_format
 from calfuse.transforms.pipeline import Pipeline
 
@@ -75,6 +76,11 @@ class SliceSet:
 
     def shows_head(self) -> np.ndarray:
         return self.field("head") >= _LEAST_HEAD
+
+    def with_stated_kinds(self) -> "SliceSet":
+        """For fitting a model, a table's `sequence` column outranks what a file says of itself."""
+        stated = self.table.get("sequence", pd.Series("", self.table.index)).fillna("").map(kind_from_name)
+        return replace(self, table=self.table.assign(kind=stated.where(stated != "", self.table["kind"])))
 
     def with_heads(self) -> "SliceSet":
         """A slice that was named is used whatever it shows. Of a whole volume, those with no head are not."""

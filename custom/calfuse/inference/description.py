@@ -49,8 +49,10 @@ class Description:
     transforms: list[dict[str, Any]] = field(default_factory=list)
     # Added to the logits after the temperature, where a site's classes are more or less common than in training.
     class_shifts: list[float] = field(default_factory=list)
-    # The kinds of image that training was known to hold. Any other known kind is unfamiliar. None: not recorded.
+    # The kinds of image in which training showed it tumors. Any other known kind is unfamiliar. None: not recorded.
     kinds: list[str] | None = None
+    # The kinds that its recogniser tells from those by their features.
+    other_kinds: list[str] = field(default_factory=list)
     # For prediction sets: one score for each calibration patient, under "" and by class.
     set_scores: dict[str, list[float]] = field(default_factory=dict)
     # For each earlier model that this one was fine-tuned or calibrated from, its own `unfamiliar_above`.

@@ -49,6 +49,7 @@ class Ensemble(Model):
             defer_below=mean(min(1, one) for one in thresholds) if thresholds else None,
             unfamiliar_above=1.0 if all(one.unfamiliar_above for one in each) else None,
             set_scores={},
+            other_kinds=[],
             earlier_limits=[],
             split_digest=" ".join(one.identity() for one in each),
         )
@@ -59,6 +60,10 @@ class Ensemble(Model):
 
     def locates(self) -> bool:
         return all(member.locates() for member in self.members())
+
+    def recognise(self, features: Tensor) -> list[str]:
+        first = self.members()[0]
+        return first.recognise(features[:, : first.num_features])
 
     def strangeness(self, features: Tensor) -> Tensor:
         parts = zip(self.members(), features.split([member.num_features for member in self.members()], 1), strict=True)

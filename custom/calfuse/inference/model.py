@@ -28,6 +28,8 @@ class Model(nn.Module):
         self.num_features = feature_count(network, len(description.classes))
         self.distance = distance or FeatureDistance(self.num_features)
         self.earlier = nn.ModuleList(FeatureDistance(self.num_features) for _ in description.earlier_limits)
+        others = len(description.other_kinds)
+        self.recogniser = nn.Linear(self.num_features, 1 + others) if others else nn.Identity()
         self.class_shifts = [float(shift) for shift in description.class_shifts or [0] * len(description.classes)]
         self.mirror_average = description.mirror_average
         self.temperature = float(description.temperature)
@@ -58,6 +60,15 @@ class Model(nn.Module):
         scales = [limit and about.unfamiliar_above and about.unfamiliar_above / limit for limit in about.earlier_limits]
         earlier = [scale * distance(features) for scale, distance in zip(scales, self.earlier, strict=True) if scale]
         return torch.stack([self.distance(features), *earlier]).amin(0)
+
+    def recognise(self, features: Tensor) -> list[str]:
+        """The other kind of image that each slice looks like, or nothing."""
+        names = ["", *self.describe().other_kinds]
+        return (
+            [names[index] for index in self.recogniser(features).argmax(1).tolist()]
+            if names[1:]
+            else [""] * len(features)
+        )
 
     def describe(self) -> Description:
         return Description.from_json(bytes(self.description.tolist()))

@@ -41,9 +41,11 @@ def run_model(
     return joined(batches)
 
 
-def sample_of(rows: pd.DataFrame, outputs: Outputs, classes: list[str]) -> Sample:
+def sample_of(rows: pd.DataFrame, outputs: Outputs, description: Description) -> Sample:
+    classes = description.classes
+    own_kind = torch.tensor([not description.foreign_kind(kind) for kind in rows["kind"]])
     labels, groups = (torch.tensor(column.tolist()) for column in (rows["label"].map(classes.index), rows["group"]))
-    return Sample(outputs["logits"], outputs["features"], labels, groups, classes)
+    return Sample(outputs["logits"], outputs["features"], labels, groups, classes, own_kind if own_kind.any() else None)
 
 
 def joined(batches: list[Outputs]) -> Outputs:
@@ -61,11 +63,10 @@ def tabulate(
     """`probabilities` stand in for the logits' softmax, where a config's postprocessing has made them."""
     description = model.describe()
     probabilities = outputs["logits"].double().softmax(1) if probabilities is None else probabilities
-    distance = model.strangeness(outputs["features"].to(model.description.device)).cpu()
-    flags = flag(description, probabilities.amax(1), distance, slices.table["kind"].tolist())
+    flags = flag(model, probabilities.amax(1), outputs["features"], slices.table["kind"].tolist())
     rows = slices.rows()
     rows = rows.drop(columns=[name for name in slices.extra if is_ours(name)])
-    rows = rows.assign(**columns, **flags, distance=distance.double().numpy().round(3))
+    rows = rows.assign(**columns, **flags)
     if coverage:
         rows["set"] = name_sets(
             prediction_sets(probabilities, description.set_scores, description.classes, coverage), description.classes
@@ -73,17 +74,25 @@ def tabulate(
     return Predictions.build(rows, probabilities, description.classes, slices.extra)
 
 
-def flag(description: Description, confidence: Tensor, distance: Tensor, kinds: list[str]) -> dict[str, np.ndarray]:
-    """`defer` and `unfamiliar`, as far as their thresholds were fitted, and the `reason` for the second."""
+@torch.no_grad()
+def flag(model: Model, confidence: Tensor, features: Tensor, kinds: list[str]) -> dict[str, np.ndarray]:
+    """`defer` and `unfamiliar`, as far as their thresholds were fitted, with the second's `distance` and `reason`."""
+    description, features = model.describe(), features.to(model.description.device)
+    distance = model.strangeness(features).cpu()
     flags = {name: values.cpu().numpy() for name, values in description.flags(confidence, distance).items()}
-    far = flags.get("unfamiliar", np.zeros(len(kinds), bool))
-    foreign = np.array([description.foreign_kind(kind) for kind in kinds], bool)
-    if foreign.any():
-        flags["unfamiliar"] = far | foreign
-    named = [f"not trained on this kind of image: {kind}" for kind in kinds]
-    return flags | {
-        "reason": np.where(foreign, named, np.where(far, "unlike the images that it was calibrated on", ""))
-    }
+    reasons = []
+    for stated, seen, far in zip(
+        kinds, model.recognise(features), flags.get("unfamiliar", [False] * len(kinds)), strict=True
+    ):
+        if description.foreign_kind(stated):
+            reasons.append(f"not the model's kind of image: {stated}")
+        elif description.foreign_kind(seen):
+            reasons.append(f"not the model's kind of image: looks like {seen}")
+        else:
+            reasons.append("unlike the images that it was calibrated on" if far else "")
+    if "unfamiliar" in flags or any(reasons):
+        flags["unfamiliar"] = np.array(reasons) != ""
+    return flags | {"distance": distance.double().numpy().round(3), "reason": np.array(reasons)}
 
 
 def explain(model: Model, slices: SliceSet, rows: np.ndarray, classes: Tensor) -> np.ndarray:

@@ -51,17 +51,21 @@ def calibrated_model(
     """It stays familiar with what its parent knew. `drift` is how far fine-tuning has moved the features."""
     values = {name: value for name, value in vars(fitted).items() if name != "distance"}
     limits = [parent.describe().unfamiliar_above, *parent.describe().earlier_limits] if parent else []
-    model = Model(network, replace(description, **values, earlier_limits=limits), fitted.distance)
+    others = parent.describe().other_kinds if parent else []
+    model = Model(network, replace(description, **values, earlier_limits=limits, other_kinds=others), fitted.distance)
     if parent:
         model.earlier = copy.deepcopy(nn.ModuleList([parent.distance, *parent.earlier])).cpu()
         for distance in model.earlier:
             distance.mean += drift
+    if parent and isinstance(parent.recogniser, nn.Linear):
+        model.recogniser = layer = copy.deepcopy(parent.recogniser).cpu().requires_grad_(False)
+        layer.bias -= (layer.weight * drift).sum(1)
     return model
 
 
-def kinds_of(table: pd.DataFrame, parent: Model | None) -> list[str]:
-    """The kinds of image in a set and its parent's. None at all if most of either set did not say."""
-    shares = table["kind"].map(family).value_counts(normalize=True)
+def kinds_of(table: pd.DataFrame, absent: str, parent: Model | None) -> list[str]:
+    """The kinds of image in which a set and its parent's show tumors. None at all if most of either did not say."""
+    shares = table["kind"][table["label"] != absent].map(family).value_counts(normalize=True)
     own = set(shares.index[shares >= 0.01]) - {""}
     if parent:
         return sorted({*known, *own}) if (known := parent.describe().kinds) else []

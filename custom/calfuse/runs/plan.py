@@ -17,9 +17,12 @@ from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Outputs, run_model, sample_of
+from calfuse.reading.kinds import family
 from calfuse.runs.lineage import calibrated_model, take_weights
 
 logger = logging.getLogger(__name__)
+
+_FEWEST_OF_A_KIND = 10
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,11 @@ class Plan:
     def part(self, split: str) -> SliceSet:
         return self.slices.where(self.slices.table["split"] == split)
 
+    def other_kinds(self) -> list[str]:
+        """The kinds of image that training holds enough of to recognise, and no tumor in."""
+        counts = self.part("train").table["kind"].map(family).value_counts()
+        return sorted(kind for kind in counts.index[counts >= _FEWEST_OF_A_KIND] if self.description.foreign_kind(kind))
+
     def start(self, network: nn.Module) -> nn.Module:
         """The network, with the parent's weights if there is one."""
         if self.parent:
@@ -66,7 +74,7 @@ class Plan:
 
     def calibrated(self, network: nn.Module, epoch: int, outputs: Outputs) -> Model:
         """`outputs` have a row for each validation slice, at a temperature of 1."""
-        recipe, sample = self.description.recipe, sample_of(self.part("validation").table, outputs, self.classes)
+        recipe, sample = self.description.recipe, sample_of(self.part("validation").table, outputs, self.description)
         fitted = fit_calibration(
             sample, "temperature" if recipe["temperature_scaling"] else "none", recipe["target_error"]
         )

@@ -37,8 +37,9 @@ def calibrate(chosen: Chosen, bundle_root: Path) -> None:
     checkpoint = find_checkpoint(chosen["checkpoint"], bundle_root)
     parent = load_model(checkpoint, trust_code=chosen["trust_code"])
     about, slices = parent.describe(), _read_sample(chosen, parent)
+    about = replace(about, kinds=lineage.kinds_of(slices.table, about.absent, parent))
     raw = Model(parent.network, replace(about, temperature=1.0, class_shifts=[]))
-    sample = sample_of(slices.table, run_model(for_prediction(raw, chosen["device"]), slices), about.classes)
+    sample = sample_of(slices.table, run_model(for_prediction(raw, chosen["device"]), slices), about)
 
     target = about.recipe.get("target_error", 0.01) if chosen["target_error"] is None else chosen["target_error"]
     seen, complete = lineage.seen_by(checkpoint, about)
@@ -51,7 +52,6 @@ def calibrate(chosen: Chosen, bundle_root: Path) -> None:
         "validation": slices.table["label"].value_counts().reindex(about.classes, fill_value=0).to_dict()
     }
     described = replace(about, recipe=recipe, counts=counts, split_digest=run.split_digest(slices.table))
-    described = replace(described, kinds=lineage.kinds_of(slices.table, parent))
     model = lineage.calibrated_model(parent.network, described, fit_calibration(sample, "priors", target), parent)
 
     images = Fingerprints.of(slices)
@@ -80,7 +80,7 @@ def _read_sample(chosen: Chosen, model: Model) -> SliceSet:
         chosen["dataset_dir"], split, chosen["class_map"], about.classes, encoding=chosen["encoding"]
     )
     slices = load_slices(entries, model.pipeline(), absent=about.absent if about.absent in about.classes else None)
-    slices = slices.with_heads()
+    slices = slices.with_heads().with_stated_kinds()
     groups = find_groups(Fingerprints.of(slices))
     if (patients := len(set(groups))) < _FEWEST_PATIENTS:
         raise CalfuseError(

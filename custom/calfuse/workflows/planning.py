@@ -72,7 +72,7 @@ def _read(chosen: Chosen) -> SliceSet:
     slices = load_slices(entries, pipeline, chosen["cache_dir"], masks=masks, absent=str(chosen["absent_class"]))
     if masks:
         logger.info("%d slices have a mask that is not empty.", np.count_nonzero(slices.field("area")))
-    return slices.with_heads()
+    return slices.with_heads().with_stated_kinds()
 
 
 def _last_state(folder: Path, epochs: int) -> dict[str, Any] | None:
@@ -148,7 +148,7 @@ def _describe(slices: SliceSet, classes: list[str], chosen: Chosen, parent: Mode
         recipe=recipe,
         public_slices=public_slices,
         counts=_counts(table, classes),
-        kinds=kinds_of(table, parent),
+        kinds=kinds_of(table, str(chosen["absent_class"]), parent),
         network=chosen.written("network_def"),
         transforms=_transforms(chosen),
     )

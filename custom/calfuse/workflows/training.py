@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
+from calfuse.calibration.recognising import fit_recogniser
 from calfuse.datasets.slices import SliceSet
 from calfuse.datasets.tables import write_table
 from calfuse.errors import CalfuseError, first_line
@@ -21,6 +23,7 @@ from calfuse.inference.model import Model
 from calfuse.inference.predictor import run_model, tabulate
 from calfuse.networks import AllOutputs
 from calfuse.networks.folding import for_prediction
+from calfuse.reading.kinds import family
 from calfuse.report.comparison import write_comparison
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import find_checkpoint, load_model, save_model
@@ -32,6 +35,8 @@ from calfuse.workflows.planning import plan_run
 __all__ = ["plan_run", "train"]
 
 logger = logging.getLogger(__name__)
+
+_MOST_OF_A_KIND = 1500
 
 
 def train(chosen: Chosen, plan: Plan, trainer: Trainer, writer: SummaryWriter | None) -> None:
@@ -48,8 +53,8 @@ def train(chosen: Chosen, plan: Plan, trainer: Trainer, writer: SummaryWriter | 
         logger.info("%s in %s", f"Continuing after epoch {done}" if done else "Starting a run", plan.folder)
         if done < trainer.state.max_epochs:  # Ignite would start a finished run again from its first epoch.
             trainer.run()
-        if chosen["half_precision"] and processes.is_main():
-            _calibrate_stored_weights(plan, chosen)
+        if (chosen["half_precision"] or plan.other_kinds()) and processes.is_main():
+            _finish_stored_model(plan, chosen)
         if plan.parent and processes.is_main():
             _report_before_and_after(plan, plan.parent, chosen)
     processes.gather(None)
@@ -97,12 +102,24 @@ def _check_wiring(plan: Plan, trainer: Any, chosen: Chosen) -> None:
             )
 
 
-def _calibrate_stored_weights(plan: Plan, chosen: Chosen) -> None:
-    """Rounding changed the weights, so their validation figures and calibration are measured again."""
+def _finish_stored_model(plan: Plan, chosen: Chosen) -> None:
+    """Calibrate the weights as they are stored, since rounding may have changed them, and fit their recogniser."""
     stored = load_model(plan.folder / run.BEST, trust_code=True)
     unscaled = for_prediction(Model(stored.network, plan.description), chosen["device"])
     model = plan.calibrated(stored.network, stored.describe().epoch, run_model(unscaled, plan.part("validation")))
-    save_model(model, plan.folder / run.BEST, half_precision=True)
+    if others := plan.other_kinds():
+        kinds = plan.slices.table[plan.slices.table["split"] == "train"].drop_duplicates("record")["kind"]
+        drawn = kinds.sample(frac=1, random_state=0).groupby(kinds).head(_MOST_OF_A_KIND).index
+        slices = plan.slices.where(plan.slices.table.index.isin(drawn))
+        recogniser = fit_recogniser(
+            run_model(unscaled, slices)["features"], slices.table["kind"].map(family).tolist(), others
+        )
+        earlier, model = (
+            model.earlier,
+            Model(model.network, replace(model.describe(), other_kinds=others), model.distance),
+        )
+        model.earlier, model.recogniser = earlier, recogniser
+    save_model(model, plan.folder / run.BEST, chosen["half_precision"])
 
 
 def _write_split(slices: SliceSet, folder: Path) -> None:
