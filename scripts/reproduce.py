@@ -42,9 +42,7 @@ def plan(epochs: int, calibrated_epochs: int) -> dict[str, Run]:
         runs[f"new_patients/{architecture}-seed43"] = Run(
             settings, ("held_out", *["shift"] * (architecture == "fusion"))
         )
-    runs["calibrated/fusion-seed43"] = Run(
-        f"{CALIBRATED} --epochs {calibrated_epochs}", ("held_out", "bt_mri", "shift")
-    )
+    runs["calibrated/fusion-seed43"] = Run(f"{CALIBRATED} --epochs {calibrated_epochs}", ("held_out", "shift"))
     for seed in (43, 356, 433):
         for architecture in ("fusion", "resnet50", "swin_t"):
             settings = f"--split_by image --architecture {architecture} --seed {seed} --epochs {epochs}"

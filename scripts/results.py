@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import mean
 
 import pandas as pd
+import shipped_results
 from result_figures import overlap_figure, shift_figure
 
 from calfuse.predictions import Predictions
@@ -18,7 +19,6 @@ from calfuse.report.wording import LINK_NAMES, NAMES, show, span
 
 ROOT = Path(__file__).parents[1]
 PAPER = {"Runs": "3", "Accuracy": "99.20%", "ECE": "0.0041", "Brier per class": "0.0028", "NLL": "0.0277"}
-TARGETS = {"Accuracy": "97% or more", "ECE": "0.015 or less", "NLL": "0.10 or less"}
 RECIPES = {"new_patients": "Paper's recipe", "calibrated": "Calibrated recipe"}
 
 
@@ -101,12 +101,6 @@ def print_links(runs: Sequence[Run]) -> None:
     )
 
 
-def print_deferral(summary: Summary) -> None:
-    parts = summary["deferral"]["by_class"] | {"All": summary["deferral"]}
-    titles = {"coverage": "Slices kept", "risk": "Errors among them"}
-    print_table(["", *parts], ([titles[key], *(show("share", part[key]) for part in parts.values())] for key in titles))
-
-
 def print_strongest_shifts(tables: dict[str, pd.DataFrame]) -> None:
     cells = {
         f"{NAMES[metric]}, {name.lower()}": [show(metric, value) for value in table[table["strength"] == 3][metric]]
@@ -133,19 +127,17 @@ def main() -> None:
     overlap_figure(defaults[0].predictions).savefig(arguments.figures / "overlap.png", dpi=110)
 
     print("## New patients\n")
-    folder, shipped = results / "new_patients/held_out", read_runs(results / "calibrated/held_out", "fusion")
+    folder, calibrated = results / "new_patients/held_out", read_runs(results / "calibrated/held_out", "fusion")
     models = {f"`{name}`": read_runs(folder, name) for name in ("fusion", "fusion_cnn_only", "swin_t")}
-    print_comparison(models | {"Shipped model": shipped}, {"Its target": TARGETS})
+    print_comparison(models | {"`fusion`, calibrated recipe": calibrated}, {})
     paths = {name: results / study / "shift/fusion-seed43.csv" for study, name in RECIPES.items()}
     if shifts := {name: pd.read_csv(path) for name, path in paths.items() if path.exists()}:
         print_strongest_shifts(shifts)
         shift_figure(shifts).savefig(arguments.figures / "shift.png", dpi=110)
 
     print("## The shipped model\n")
-    print_deferral(shipped[0].summary)
-    bt_mri = read_runs(results / "calibrated/bt_mri", "fusion")
-    print_comparison({"On BT-MRI Testing": bt_mri}, {})
-    print_links(bt_mri)
+    for table in shipped_results.tables(results / "locating"):
+        print_table(*table)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Train the model that calfuse ships, or the short trials behind its recipe, through calfuse's own commands.
 
-A trial is scored on validation rows only. Finished work is skipped, and an interrupted run continues.
+A trial is scored on validation rows only. An interrupted run continues, and finished evaluations are kept.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from calfuse.datasets.sources import find_labelled
 from calfuse.datasets.splits import assign_splits
 from calfuse.locations import CONFIGS
 from calfuse.processes import choose_device
+from calfuse.reading.reader import read_scan
 from calfuse.runs.checkpoint import read_description
 from calfuse.workflows.launch import launch
 
@@ -32,6 +33,7 @@ SHIPPED |= {"half_precision": True}
 TRIAL = {"architecture": "efficientnet_b0.ra_in1k", "image_size": 112, "epochs": 2}
 # The four tumor-free volumes are the only source of normal skull bases and vertices, so each epoch repeats them.
 REPEATS = 3
+_DROPPED = ["prediction", "confidence", "nearest", "similarity", "distance", "reason", "source"]
 
 
 def recipes() -> dict[str, dict[str, Any]]:
@@ -99,25 +101,32 @@ def score(checkpoint: Path, name: str, split: str, arguments: argparse.Namespace
     }
     if split == "test":
         sets["teaching"] = (outside / "teaching" / "slices.csv", outside / "teaching")
+        sets["lgg_volumes"] = (outside / "lgg" / "volumes.csv", outside / "lgg")
     for title, (table, root) in sets.items():
-        folder, stored = arguments.work / name / split / title, arguments.results / name / split / f"{title}.csv"
-        if stored.exists():
-            continue
+        folder, stored = arguments.work / name / split / title, arguments.results / name / split
         if not (folder / "report.html").exists():
             shutil.rmtree(folder, ignore_errors=True)
             settings = {"checkpoint": checkpoint, "dataset_dir": table, "split": split, "output_dir": folder}
             launch("evaluate", settings | {"cache_dir": arguments.work / "cache"})
-        rows = pd.read_csv(folder / "predictions.csv")
-        rows["path"] = [Path(os.path.relpath(path, root)).as_posix() for path in rows["path"]]
-        stored.parent.mkdir(parents=True, exist_ok=True)
-        dropped = ["prediction", "confidence", "nearest", "similarity", "distance"]
-        rows.drop(columns=dropped, errors="ignore").to_csv(stored, index=False, float_format="%.6g")
+        stored.mkdir(parents=True, exist_ok=True)
+        if title != "lgg_volumes":
+            rows = pd.read_csv(folder / "predictions.csv").drop(columns=_DROPPED, errors="ignore")
+            if title == "lgg":
+                depths = {path: len(read_scan(Path(path)).slices) for path in set(rows["path"])}
+                rows["height"] = (rows["slice"] + 0.5) / rows["path"].map(depths)
+            store(rows, root, stored / f"{title}.csv")
+        if split == "test" and (folder / "scans.csv").exists():
+            store(pd.read_csv(folder / "scans.csv").drop(columns="mask"), root, stored / f"{root.name}_scans.csv")
+
+
+def store(rows: pd.DataFrame, root: Path, path: Path) -> None:
+    rows["path"] = [Path(os.path.relpath(one, root)).as_posix() for one in rows["path"]]
+    rows.to_csv(path, index=False, float_format="%.6g")
 
 
 def install(folder: Path, brisc: Path) -> None:
     held_out = pd.read_csv(folder / "split.csv").query("split == 'test'")
-    held_out["path"] = [Path(os.path.relpath(path, brisc)).as_posix() for path in held_out["path"]]
-    held_out[["path", "label", "patient"]].to_csv(ROOT / "bundle" / "models" / "test_set.csv", index=False)
+    store(held_out[["path", "label", "patient"]].copy(), brisc, ROOT / "bundle" / "models" / "test_set.csv")
     shutil.copyfile(folder / "model.pt", ROOT / "bundle" / "models" / "model.pt")
 
 

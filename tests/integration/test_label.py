@@ -13,6 +13,7 @@ import pytest
 import requests
 import SimpleITK
 from PIL import Image
+from scipy.ndimage import rotate
 
 from calfuse import Classifier
 from calfuse.runs.checkpoint import read_description
@@ -82,7 +83,8 @@ def test_our_app_adds_the_flags_and_takes_volumes(tmp_path, trained, files):
 def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path, locator):
     (final := tmp_path / "studies" / "labels" / "final").mkdir(parents=True)
     for k, lesion in enumerate([range(4, 8), range(2, 6), (), range(3, 8), (), range(5, 7)]):
-        values, masks = lesion_stack(lesion, k)
+        # Turned, or the audit would take these drawn heads for copies of one patient's.
+        values, masks = (rotate(one, 7 * k, (1, 2), reshape=False, order=0) for one in lesion_stack(lesion, k))
         write_nifti(tmp_path / "studies" / f"{k}.nii.gz", values)
         if k < 4:
             write_nifti(final / f"{k}.nii.gz", masks)

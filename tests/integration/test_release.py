@@ -58,7 +58,7 @@ def test_its_checkpoints_predict_the_same(release, phantoms, checkpoint, table):
     before, now = pd.read_csv(release / table, index_col=0), Classifier.load(release / checkpoint).predict(phantoms)
     np.testing.assert_allclose(now.filter(regex="^p_"), before.filter(regex="^p_"), atol=1e-4)
     assert list(now)[: before.shape[1]] == list(before)
-    assert now[["defer", "unfamiliar"]].equals(before[["defer", "unfamiliar"]])
+    assert now.select_dtypes(bool).equals(before.select_dtypes(bool))
 
 
 @pytest.mark.parametrize(

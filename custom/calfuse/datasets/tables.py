@@ -17,9 +17,11 @@ from calfuse.errors import CalfuseError, first_line
 from calfuse.files import write_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
-MAX_TABLE_BYTES = 100_000_000
+MAX_TABLE_BYTES = 50_000_000
 MAX_ROWS = 500_000
 _HEADER_WITHIN = 50
+# openpyxl makes an object of every cell in a sheet's range, empty or not.
+_MOST_CELLS = 5_000_000
 _FORMULA_START = r"'*[=+\-@\t\r]"
 _OTHER_NAMES = {
     "path": ("file", "filename", "filepath", "image", "imagepath"),
@@ -95,6 +97,8 @@ def _readings(path: Path, encoding: str | None) -> Iterator[Rows]:
 
 def _sheet_rows(sheet: Any) -> Rows:
     """A cell that is merged downwards shows on every row that it spans."""
+    if sheet.max_row * sheet.max_column > _MOST_CELLS:
+        raise CalfuseError(f"The sheet {sheet.title} spans {sheet.dimensions}. Delete its unused rows and columns.")
     merged = {
         (row, span.min_col): span.start_cell
         for span in sheet.merged_cells

@@ -32,7 +32,6 @@ SWIN_REPOSITORY = "microsoft/swin-tiny-patch4-window7-224"
 REVISIONS = {
     RESNET_REPOSITORY: "767268603ca0cb0bfe326fa87277f19c419566ef",
     SWIN_REPOSITORY: "d00d478bfaf1f417d34a1186673ad4b4be264c51",
-    "timm/convnext_pico.d1_in1k": "0d879cb0cfd9b851a13f007d3ed170dd049f1476",
     "timm/efficientnet_b0.ra_in1k": "1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a",
 }
 

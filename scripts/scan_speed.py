@@ -1,0 +1,41 @@
+"""Time `predict` from a cold start on generated volumes, and `calibrate` on 500 slices. Needs Linux or macOS."""
+
+import tempfile
+from pathlib import Path
+
+import nibabel
+import numpy as np
+from scale import measure
+
+from calfuse.datasets.phantoms import phantom, write_phantoms
+
+
+def write_scans(folder: Path, count: int, side: int, depth: int) -> Path:
+    folder.mkdir()
+    kinds = [phantom(label, 1, size=side).T.astype(np.int16) * 8 for label in ("no_tumor", "glioma")]
+    volume = np.stack([kinds[abs(k - depth / 2) < depth / 8] for k in range(depth)], -1)
+    for number in range(count):
+        nibabel.save(
+            nibabel.Nifti1Image(volume, np.diag([-1, -1, max(1, 150 / depth), 1])), folder / f"{number}.nii.gz"
+        )
+    return folder
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        for number, (count, side, depth) in enumerate([(1, 256, 176), (1, 512, 400), (10, 256, 24), (100, 256, 24)]):
+            scans = write_scans(work / str(number), count, side, depth)
+            print(
+                f"{count:3} of {side} x {side} x {depth:3}",
+                measure("predict", "--dataset_dir", scans, "--output_dir", work / f"out{number}"),
+                flush=True,
+            )
+        sample = write_phantoms(work / "sample", range(25), slices=20)
+        print(
+            "calibrate, 500 slices ", measure("calibrate", "--dataset_dir", sample, "--output_dir", work / "calibrated")
+        )
+
+
+if __name__ == "__main__":
+    main()
