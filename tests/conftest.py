@@ -15,6 +15,14 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def no_drawing(request, monkeypatch):
+    """Rendering is most of a small run's time, so only the shared runs and the tests marked `figures` do it."""
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr("calfuse.report.page._save", lambda plot, folder: "")
+        monkeypatch.setattr("calfuse.handlers.TensorBoardFigures._draw", lambda self, engine: None)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("CALFUSE_DATA"):

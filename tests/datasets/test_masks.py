@@ -7,7 +7,7 @@ from PIL import Image
 from calfuse import CalfuseError
 from calfuse.datasets.slices import load_slices
 from calfuse.datasets.sources import find_labelled, find_unlabelled
-from scans import head, lesion_stack, write_nifti
+from scans import head, lesion_stack, write_nifti, write_series
 
 VALUES, MASK = head((24, 19))
 
@@ -75,3 +75,11 @@ def test_a_tumor_free_volume_needs_no_mask_and_a_tumor_does(tmp_path):
     assert len(loaded(tmp_path / "no_tumor").with_heads()) == 10
     with pytest.raises(CalfuseError, match="Give it a mask"):
         loaded(tmp_path / "glioma")
+
+
+def test_one_nifti_mask_covers_a_dicom_series(tmp_path):
+    values, masks = lesion_stack()
+    write_series(tmp_path / "series", values)
+    write_nifti(tmp_path / "outline.nii", masks)
+    (tmp_path / "t.csv").write_text("path,label,mask\nseries,glioma,outline.nii")
+    assert loaded(tmp_path / "t.csv").field("area").tolist() == masks.sum((1, 2)).tolist()

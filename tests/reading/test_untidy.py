@@ -177,6 +177,7 @@ def test_volumes_with_the_same_header_are_not_the_same_file(tmp_path):
         ("sub-01_T2w.nii", "T2"),
         ("AAHead_Scout", "localizer"),
         ("project12_location.nii", ""),
+        ("T1001.nii", ""),
     ],
 )
 def test_a_name_gives_the_kind(name, kind):

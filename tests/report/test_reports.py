@@ -26,6 +26,7 @@ def reported(folder, frame):
     return json.loads((folder / "metrics.json").read_text()), (folder / "report.html").read_text()
 
 
+@pytest.mark.figures
 def test_any_models_table_gets_metrics_figures_and_a_self_contained_page(tmp_path):
     metrics, page = reported(tmp_path, table())
     assert [metrics[name] for name in ("n", "groups", "accuracy", "ece", "brier")] == pytest.approx(
@@ -41,6 +42,7 @@ def test_miscalibration_is_named(tmp_path, confidence, right, verdict):
     assert f"measurably {verdict}" in reported(tmp_path, table(confidence, right))[1]
 
 
+@pytest.mark.figures
 def test_names_stay_text(tmp_path):
     _, page = reported(tmp_path, table(names=("<script>", r"$\oops$")).assign(path="<img onerror=x>"))
     assert "<script>" not in page and "&lt;script&gt;" in page and "&lt;img onerror" in page
@@ -94,6 +96,7 @@ def mixed(count=120, classes=("glioma", "no_tumor", "pituitary")):
     return pd.DataFrame(rows | {f"p_{name}": column for name, column in zip(classes, probabilities.T, strict=True)})
 
 
+@pytest.mark.figures
 def test_a_column_splits_the_report_and_its_tables_and_figures_are_fit_for_a_paper(tmp_path):
     (frame := mixed()).to_csv(tmp_path / "t.csv", index=False)
     assert "the table's own are: site" in refusal(

@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from monai.transforms import CenterSpatialCropd, Flipd, Resized, Rotate90d
 from scipy.ndimage import binary_fill_holes, center_of_mass
 
+from calfuse import CalfuseError
 from calfuse.datasets.batches import PrepareSlices
-from calfuse.transforms import CropToHeadd, ScaleToUnitd, Stretchd, Windowd
+from calfuse.transforms import CropToHeadd, LoadSliced, ScaleToUnitd, Stretchd, Windowd
 from calfuse.transforms.augment import Affine, Batch, Mirror
 from calfuse.transforms.head import Survey
 from calfuse.transforms.lesions import DarkLesion, FadeEnhancement, HealthyHalf, Highlights
@@ -109,3 +112,19 @@ def test_fading_dims_the_tumor_and_highlights_spare_the_brain():
     dim = before.grey / 3
     gain = Highlights(1, 4)(dim) - dim
     assert gain[inside].mean() > 0.1 and not gain[dim < brain / 3].any()
+
+
+@given(
+    st.tuples(*[st.sampled_from([1, 2, 9, 40, 600])] * 2),
+    st.sampled_from([0, 0.001, 0.5, 1]),
+    st.sampled_from([1, 1e-6]),
+)
+def test_any_picture_gives_a_finite_square(shape, filled, spacing):
+    values = (np.random.default_rng(0).random(shape) < filled) * np.float32(7)
+    grey = through(values, spacing=(1, spacing))[0]
+    assert grey.shape == (64, 64) and 0 <= grey.min() <= grey.max() <= 1
+
+
+def test_a_file_that_cannot_be_loaded_raises_our_error(tmp_path):
+    with pytest.raises(CalfuseError, match="does not exist"):
+        LoadSliced("image", 64)({"image": tmp_path / "a.png"})

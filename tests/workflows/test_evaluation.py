@@ -97,6 +97,7 @@ def test_calibration_was_fitted_on_the_validation_split(tmp_path, trained):
     assert table["defer"].tolist() == (table["confidence"] <= table["confidence"][wrong].max()).tolist()
 
 
+@pytest.mark.figures
 def test_predict_python_and_the_bare_model_agree_and_a_bad_file_stops_nothing(tmp_path, trained):
     (inputs := tmp_path / "in").mkdir()
     (inputs / "a.png").write_text("broken")

@@ -16,8 +16,8 @@ def fit_recogniser(features: Tensor, kinds: Sequence[str], others: Sequence[str]
     fitted = LogisticRegression(C=0.01, class_weight="balanced", max_iter=1000).fit(
         (features - mean) / deviation, labels
     )
-    rows = np.column_stack([fitted.coef_, fitted.intercept_])
-    rows = torch.tensor(rows if len(others) > 1 else np.vstack([0 * rows, rows]), dtype=torch.float32)
+    rows = torch.tensor(np.column_stack([fitted.coef_, fitted.intercept_]), dtype=torch.float32)
+    rows = rows if len(others) > 1 else torch.cat([0 * rows, rows])
     layer, weight = nn.Linear(features.shape[1], len(rows)), rows[:, :-1] / deviation
     layer.load_state_dict({"weight": weight, "bias": rows[:, -1] - weight @ mean})
     return layer.requires_grad_(False)

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from calfuse.audit.thumbnails import THUMBNAIL_SHAPE, thumbnail
-from calfuse.datasets.masks import binary
+from calfuse.datasets.masks import Mask, read_masks
 from calfuse.errors import CalfuseError
 from calfuse.reading.kinds import kind_from_pixels
 from calfuse.reading.reader import PICTURES, file_format, read_scan, voxel_files
@@ -70,7 +70,7 @@ class Decoder:
         `head` is the share of the head's box that the slice fills, and `area` the number of its own pixels in its mask.
         """
         square = (self.pipeline.size,) * 2
-        fields = [("pixels", "u1" if self.pipeline.eight_bit else "f4", square), ("affine", "f8", (2, 3))]
+        fields: list[Any] = [("pixels", "u1" if self.pipeline.eight_bit else "f4", square), ("affine", "f8", (2, 3))]
         fields += [("shape", "i4", (2,)), ("voxel", "f4", (3,)), ("head", "f4", ()), ("area", "i4", ())]
         return np.dtype(
             fields + [("mask", "u1", square)] * self.masks + [("thumbnail", "u1", THUMBNAIL_SHAPE)] * self.thumbnails
@@ -79,19 +79,23 @@ class Decoder:
     def __call__(self, requests: Sequence[Request]) -> list[tuple[Decoded, bytes]]:
         with nullcontext() if file_format(requests[0].path) in PICTURES else _ONE_VOLUME:
             read = [_read(request, len(requests)) for request in requests]
-            scans = [outcome[0] for outcome in read if not isinstance(outcome, str)]
+            scans = [scan for scan in read if isinstance(scan, Scan)]
+            try:
+                masks = _masks(requests, read)
+            except CalfuseError as error:
+                return [(Decoded(problem=one if isinstance(one, str) else str(error)), b"") for one in read]
             survey = Survey([values for scan in scans for values in scan.slices.values()])
             steps = np.diff([height for scan in scans for height in scan.heights])
             thickness = float(np.median(np.abs(steps))) if len(steps) else np.nan
             return [
-                (Decoded(problem=outcome), b"")
-                if isinstance(outcome, str)
-                else self._records(request, *outcome, survey, thickness)
-                for request, outcome in zip(requests, read, strict=True)
+                (Decoded(problem=scan), b"")
+                if isinstance(scan, str)
+                else self._records(request, scan, mask, survey, thickness)
+                for request, scan, mask in zip(requests, read, masks, strict=True)
             ]
 
     def _records(
-        self, request: Request, scan: Scan, mask: dict[int, np.ndarray] | None, survey: Survey, thickness: float
+        self, request: Request, scan: Scan, mask: Mask | None, survey: Survey, thickness: float
     ) -> tuple[Decoded, bytes]:
         kept = [number for number in scan.slices if request.numbers is None or number in request.numbers]
         records, in_volume = np.zeros(len(kept), self.record), len(survey.slices) > 1
@@ -120,28 +124,23 @@ def preview_name(path: Path | str, frame: int | None, number: int) -> str:
     return hashlib.sha256(ascii((str(path), frame, number)).encode()).hexdigest()[:24] + ".jpg"
 
 
-def read_mask(path: Path, scan: Scan) -> dict[int, np.ndarray]:
-    """By the scan's slice numbers. Both list their slices by position, however each file stores them."""
-    try:
-        mask = read_scan(path)
-    except CalfuseError as error:
-        raise CalfuseError(f"has a mask, {path}, that {error}") from error
-    slices = list(mask.slices.values())
-    if scan.grid and mask.grid and scan.grid.acquired is not None:  # A mask seldom says how its scan was acquired.
-        slices = list(mask.grid.recut(mask.slices, scan.grid).values())
-    ours, theirs = ((*one[0].shape, len(one)) for one in (list(scan.slices.values()), slices))
-    if ours != theirs:
-        raise CalfuseError(f"has the size {ours}, and its mask {path} has {theirs}")
-    return dict(zip(scan.slices, binary(np.stack(slices)), strict=True))
+def _masks(requests: Sequence[Request], read: Sequence[Scan | str]) -> list[Mask | None]:
+    """Each file's own mask, or its share of one that covers the whole series."""
+    if len(requests) > 1 and requests[0].mask and len({request.mask for request in requests}) == 1:
+        if not all(isinstance(scan, Scan) for scan in read):
+            raise CalfuseError("is in a series with an unreadable file, so its mask cannot be matched")
+        return [*read_masks(requests[0].mask, read)]  # type: ignore[arg-type]
+    pairs = zip(requests, read, strict=True)
+    return [read_masks(one.mask, [scan])[0] if one.mask and isinstance(scan, Scan) else None for one, scan in pairs]
 
 
-def _read(request: Request, files: int) -> tuple[Scan, dict[int, np.ndarray] | None] | str:
-    """The scan and its mask, or else what is wrong with them."""
+def _read(request: Request, files: int) -> Scan | str:
+    """The scan, or else what is wrong with it."""
     try:
         scan = read_scan(request.path, request.frame)
         first = next(iter(scan.slices.values()))
-        check_size(*first.shape, files, first.itemsize)  # type: ignore[call-arg]
-        return scan, read_mask(request.mask, scan) if request.mask else None
+        check_size(first.shape[0], first.shape[1], files, first.itemsize)
+        return scan
     except CalfuseError as error:
         return str(error)
 

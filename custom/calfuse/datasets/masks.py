@@ -2,10 +2,18 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+
+from calfuse.errors import CalfuseError
+from calfuse.reading.reader import read_scan
+from calfuse.reading.scan import Scan
+
+# By slice number.
+Mask = dict[int, np.ndarray]
 
 # The class of a slice whose mask is all that is known of it. class_map renames it.
 OUTLINED = "tumor"
@@ -16,6 +24,21 @@ _ENDINGS = ("_mask", "_seg", "-mask", "-seg")
 def binary(mask: np.ndarray) -> np.ndarray:
     """Any label but 0. A mask drawn in white may carry faint traces of JPEG compression, which do not count."""
     return mask > (15 if mask.max() > 127 else 0)
+
+
+def read_masks(path: Path, scans: Sequence[Scan]) -> list[Mask]:
+    """One file's mask, shared out over the files of a volume. Both list their slices by position."""
+    try:
+        mask = read_scan(path)
+    except CalfuseError as error:
+        raise CalfuseError(f"has a mask, {path}, that {error}") from error
+    plane = scans[0].about.plane  # A mask seldom says how its scan was acquired.
+    slices = list((mask.grid.recut(mask.slices, plane) if mask.grid and plane else mask.slices).values())
+    ours, theirs = ((*one[0].shape, len(one)) for one in ([v for scan in scans for v in scan.slices.values()], slices))
+    if ours != theirs:
+        raise CalfuseError(f"has the size {ours}, and its mask {path} has {theirs}")
+    planes = iter(binary(np.stack(slices)))
+    return [{number: next(planes) for number in scan.slices} for scan in scans]
 
 
 def stem(path: Path) -> str:

@@ -146,8 +146,8 @@ def load_slices(
         raise CalfuseError(
             f"No image could be read ({len(problems)} tried): {problems[0][0]} {problems[0][2]}.{_hint(problems[0])}"
         )
-    for problem in problems:
-        logger.warning("Left out: %s %s.%s", problem[0], problem[2], _hint(problem))
+    for lost in problems:
+        logger.warning("Left out: %s %s.%s", lost[0], lost[2], _hint(lost))
     logger.info("Read %d slices. Unreadable files: %d.", len(rows), len(problems))
     extra = list(dict.fromkeys(name for entry in entries for name, _ in entry.extra if name not in _COLUMNS))
     table = pd.DataFrame(rows, columns=_COLUMNS + extra).astype({"slice": "Int64", "frame": "Int64"})

@@ -98,8 +98,8 @@ class Description:
     def from_json(cls, data: bytes) -> "Description":
         stored = json.loads(data)
         check_format(stored["format_version"])
-        known = {part.name: stored[part.name] for part in fields(cls) if part.name in stored}
-        return cls(**known | {"format_version": FORMAT_VERSION})
+        stored["format_version"] = FORMAT_VERSION
+        return cls(**{part.name: stored[part.name] for part in fields(cls) if part.name in stored})
 
 
 def check_format(version: int) -> None:

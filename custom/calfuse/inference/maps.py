@@ -23,7 +23,7 @@ def outline(logits: Tensor, affine: np.ndarray, size: int, shape: Sequence[int])
 def peak_in_mask(slices: SliceSet, outputs: Outputs) -> pd.Series:
     """For each slice whose mask is not empty, whether the map's highest point lies in it."""
     hits = pd.Series(pd.NA, slices.table.index, "boolean")
-    for row in np.flatnonzero(slices.field("area")) if "map" in outputs else ():
+    for row in np.flatnonzero(slices.field("area")).tolist() if "map" in outputs else ():
         mask = slices.field("mask", [row])[0]
         hits[row] = mask.flat[int(_enlarged(outputs["map"][row, 0], len(mask)).argmax())] > 127
     return hits

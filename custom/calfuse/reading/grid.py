@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calfuse.reading.orientation import AXIAL, plane_of, slice_normal, upright, upright_spacing
+from calfuse.reading.orientation import AXIAL, PLANES, plane_of, slice_normal, upright, upright_spacing
 
 # Spacings within 10% of the largest count as equally coarse.
 _COARSE = 0.9
@@ -51,14 +51,12 @@ class Grid:
         stack = np.moveaxis(values, self.axis, 0)
         return {number: upright(stack[number], down, right) for number in numbers}
 
-    def recut(self, slices: dict[int, np.ndarray], like: "Grid") -> dict[int, np.ndarray]:
-        """This grid's slices, cut again in the plane in which `like` is cut."""
+    def recut(self, slices: dict[int, np.ndarray], plane: str) -> dict[int, np.ndarray]:
+        """This grid's slices, cut again in another plane."""
         values = np.empty(self.shape, next(iter(slices.values())).dtype)
         for number, view in self.slices(values).items():
             view[...] = slices[number]
-        return replace(self, acquired=int(np.abs(self._directions @ like._directions[like.axis]).argmax())).slices(
-            values
-        )
+        return replace(self, acquired=int(np.abs(self._directions[:, PLANES.index(plane)]).argmax())).slices(values)
 
     @property
     def _directions(self) -> np.ndarray:

@@ -9,7 +9,7 @@ T1, CONTRAST_T1 = "T1", "contrast T1"
 # These are no image of a head in any sequence, so they never get a verdict.
 NOT_SCANS = ("localizer", "mask", "screenshot")
 
-_T1_WORDS = r"t1\w*|mp2?rage|[if]?r?spgr|bravo"
+_T1_WORDS = r"t1[a-z]*|mp2?rage|[if]?r?spgr|bravo"
 # The first that matches decides: a T1 FLAIR is a T1, and a T2 FLAIR a FLAIR.
 _WORDS = {
     "localizer": r"locali[sz]er\w*|scout|survey|aahead\w*|loc",

@@ -7,7 +7,7 @@ SAGITTAL, CORONAL, AXIAL = range(3)
 _VIEWS = {SAGITTAL: ((0, 0, -1), (0, 1, 0)), CORONAL: ((0, 0, -1), (1, 0, 0)), AXIAL: ((0, 1, 0), (1, 0, 0))}
 PLANES = ("sagittal", "coronal", "axial")
 # For each plane, the patient's sides at the left, the right and the bottom of the screen.
-SIDES = {"sagittal": "APF", "coronal": "RLF", "axial": "RLP"}
+SIDES = {"sagittal": ("A", "P", "F"), "coronal": ("R", "L", "F"), "axial": ("R", "L", "P")}
 
 
 def plane_of(down: np.ndarray, right: np.ndarray) -> str:

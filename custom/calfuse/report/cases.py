@@ -64,7 +64,7 @@ def _pictures(case: Case) -> dict[str, Any]:
         "outlines": [] if case.cells is None else [_path(mask) for mask in case.outlines()],
         "size": [width, height],
         "aspect": width * voxel[1] / (height * voxel[0]),
-        "sides": SIDES.get(table["plane"][0], "  ")[:2],
+        "sides": SIDES.get(table["plane"][0], ("", ""))[:2],
     }
 
 

@@ -127,7 +127,7 @@ def _one_against_rest(predictions: Predictions, absent: str) -> dict[str, Summar
     if absent in classes and len(classes) > 2:
         none = classes.index(absent)
         targets = {"any tumor": (1 - p[:, none], answer != none, y != none)} | targets
-    found = {}
+    found: dict[str, Summary] = {}
     for name, (probability, called, truth) in targets.items():
         scored = binary(probability, called, truth, groups)
         found[name] = {

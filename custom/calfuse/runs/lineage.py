@@ -56,10 +56,10 @@ def calibrated_model(
     if parent:
         model.earlier = copy.deepcopy(nn.ModuleList([parent.distance, *parent.earlier])).cpu()
         for distance in model.earlier:
-            distance.mean += drift
+            distance.get_buffer("mean").add_(drift)
     if parent and isinstance(parent.recogniser, nn.Linear):
         model.recogniser = layer = copy.deepcopy(parent.recogniser).cpu().requires_grad_(False)
-        layer.bias -= (layer.weight * drift).sum(1)
+        layer.bias.sub_((layer.weight * drift).sum(1))
     return model
 
 

@@ -36,7 +36,7 @@ def initialise(command: str, workflow: ConfigWorkflow) -> None:
     # A copy of an earlier release's config lacks the newer settings.
     settings = {name: convert(name, setting.default) for name, setting in COMMANDS[command].settings().items()}
     settings |= {name: convert(name, _given(parser, name)) for name in accepted if name in parser.get()}
-    requested = {name: settings[name] for name in ("device", "precision") if name in settings}
+    requested: dict[str, Any] = {name: settings[name] for name in ("device", "precision") if name in settings}
     if "device" in settings:
         device = settings["device"] = processes.choose_device(settings["device"])
         processes.start(device)

@@ -36,18 +36,17 @@ class Survey:
     @cached_property
     def frame(self) -> tuple[int, int, int, int]:
         """The picture inside any plain margins, black, grey or white."""
-        sample = self.sample
+        sample, (height, width) = self.sample, self.slices[0].shape
         for _ in range(2):  # White margins widen the range, which the second pass no longer sees.
             plain = 0.02 * float(np.ptp(sample))
             rows, columns = (np.flatnonzero(self.sample.std(axes) > plain) for axes in ((0, 2), (0, 1)))
             if min(len(rows), len(columns)) < 8:
-                return 0, 0, *self.slices[0].shape
+                return 0, 0, height, width
             top, bottom, left, right = rows[0], rows[-1] + 1, columns[0], columns[-1] + 1
             sample = self.sample[:, top:bottom, left:right]
         # Resampling and compression smear a bright margin's edge inwards.
         if self.sample[:, 0, 0].mean() > np.percentile(sample, 10) + 5 * plain and min(sample.shape[1:]) > 32:
             top, bottom, left, right = top + 2, bottom - 2, left + 2, right - 2
-        height, width = self.slices[0].shape
         step = self._step
         return int(top * step), int(left * step), int(min(bottom * step, height)), int(min(right * step, width))
 

@@ -34,6 +34,12 @@ class LoadSliced(Compose):
     def __init__(self, keys: KeysCollection, size: int = 224, steps: Sequence[Step] = ()) -> None:
         super().__init__([ReadSliced(keys), *(steps or (ScaleToUnitd(keys), Stretchd(size, keys))), Normalised(keys)])
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        except RuntimeError as error:  # Compose wraps whatever a step raises.
+            raise (users_mistake(error) or error) from None
+
 
 @dataclass(frozen=True)
 class Pipeline:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from calfuse.errors import CalfuseError
 from calfuse.reading.reader import read_scan, resize
-from calfuse.reading.scan import to_8_bit
+from calfuse.reading.scan import MAX_PIXELS, to_8_bit
 from calfuse.transforms.head import Survey, finite
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -100,6 +100,8 @@ class CropToHeadd(_Step):
             raise CalfuseError("CropToHeadd must come before any other transform that moves pixels.")
         box, frame, spacing = np.reshape(item["survey"].box, (2, 2)), item["survey"].frame, np.array(item["spacing"])
         sides = (1 + 2 * self.margin) * ((box[1] - box[0]) * spacing).max() / spacing
+        if sides.prod() > 2 * MAX_PIXELS:  # A strip, which no head is.
+            return image
         start = (box.mean(0) - sides / 2).round().astype(int)
         end = start + np.ceil(sides).astype(int)
         (top, left), (bottom, right) = np.maximum(start, frame[:2]), np.minimum(end, frame[2:])
