@@ -89,9 +89,12 @@ def test_windows_paths_are_found_beside_the_table(tmp_path):
 
 def test_a_decathlon_list_names_its_numbered_labels(tmp_path):
     listing = {"labels": {"0": "healthy", "1": "glioma"}, "training": [{"image": "./a.png", "label": 0}]}
-    (tmp_path / "d.json").write_text(json.dumps(listing | {"test": [{"image": "b.png", "label": 1}, "c.png"]}))
+    (tmp_path / "d.json").write_text(json.dumps(listing | {"test": [{"image": "b.png", "label": 1.0}, "c.png"]}))
     assert found(tmp_path / "d.json") == [("a.png", "no_tumor")]
     assert found(tmp_path / "d.json", "test") == [("b.png", "glioma")]
+    (tmp_path / "d.json").write_text(json.dumps(listing | {"test": [{"image": "b.png", "label": 2}]}))
+    with pytest.raises(CalfuseError, match="test item 1: .* no name for the label 2"):
+        found(tmp_path / "d.json")
 
 
 @pytest.mark.parametrize(

@@ -35,3 +35,25 @@ def test_an_installed_copy_trains_evaluates_and_predicts_elsewhere(tmp_path, pha
     picture = next(other_phantoms.parent.rglob("*.png"))
     python(command, "predict", *flags(dataset_dir=picture, output_dir="shipped"), **offline)
     assert pd.read_csv(tmp_path / "shipped" / "predictions.csv").filter(regex="^p_").shape == (1, 4)
+
+
+CURVES = """
+import mlflow
+client = mlflow.MlflowClient()
+(run,) = client.search_runs([client.get_experiment_by_name("calfuse").experiment_id])
+curves = [client.get_metric_history(run.info.run_id, name) for name in ("train_loss", "val_nll")]
+print([[point.step for point in curve] for curve in curves])
+"""
+
+
+def test_mlflow_gets_the_training_and_validation_curves(tmp_path, phantoms):
+    """In an environment of its own, because MONAI imports MLflow wherever it finds it, which takes a second."""
+    venv.create(tmp_path / "env", with_pip=True)
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    variables = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/log.db", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    inside = {"executable": tmp_path / "env" / "bin" / "python", "cwd": tmp_path, "env": variables}
+    python("-m", "pip", "install", "--no-compile", "mlflow", **inside)
+    settings = flags(**TINY | {"epochs": 2}, dataset_dir=phantoms, overlay="mlflow.yaml")
+    python("-m", "calfuse", "train", *settings, **inside)
+    assert python("-c", CURVES, **inside).stdout.splitlines()[-1] == "[[1, 2], [1, 2]]"

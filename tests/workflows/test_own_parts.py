@@ -144,16 +144,3 @@ def test_an_unknown_part_is_named(tmp_path, own, monkeypatch):
     monkeypatch.delattr("own_parts.Small")
     with pytest.raises(CalfuseError, match="own_parts.Small cannot be imported"):
         load_model(own, trust_code=True)
-
-
-@pytest.mark.integration
-def test_mlflow_gets_the_training_and_validation_curves(tmp_path, phantoms, monkeypatch):
-    import mlflow
-
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/log.db")
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    calfuse("train", **TINY | {"epochs": 2}, dataset_dir=phantoms, output_dir=tmp_path / "run", overlay="mlflow.yaml")
-    client = mlflow.MlflowClient()
-    (run,) = client.search_runs([client.get_experiment_by_name("calfuse").experiment_id])
-    for name in ("train_loss", "val_nll"):
-        assert [point.step for point in client.get_metric_history(run.info.run_id, name)] == [1, 2]

@@ -139,7 +139,9 @@ def _decathlon_rows(source: Path) -> dict[str, Row]:
         raise CalfuseError(f"{source} is not valid JSON: {error}.") from error
     sections = content if isinstance(content, dict) else {"": content}
     names = sections.get("labels") or {}
-    names = {str(key): str(name) for key, name in (names.items() if isinstance(names, dict) else enumerate(names))}
+    names = {
+        str(key): str(name or "") for key, name in (names.items() if isinstance(names, dict) else enumerate(names))
+    }
     rows: dict[str, Row] = {}
     for section, items in sections.items():
         if isinstance(items, list) and section.casefold() in ("", *SPLITS):
@@ -149,8 +151,10 @@ def _decathlon_rows(source: Path) -> dict[str, Row]:
                 row |= {"path": row.get("image", row.get("path", "")), "split": section or row.get("split", "")}
                 if file_format(source.parent / row.get("label", "")):  # In a segmentation task, the label is a mask.
                     row["mask"] = row.pop("label")
-                row["label"] = names.get(row.get("label", ""), row.get("label", ""))
-                rows[f"{section} item {position}".strip()] = row
+                place, label = f"{section} item {position}".strip(), whole_number(row.get("label", ""))
+                if names and label and not names.get(label) and label not in names.values():
+                    raise CalfuseError(f'{source}, {place}: "labels" gives no name for the label {label}.')
+                rows[place] = row | {"label": names.get(label, label)}
     if not rows:
         raise CalfuseError(f'{source} lists no images. Expected {{"training": [{{"image": ..., "label": ...}}]}}.')
     return rows

@@ -12,7 +12,7 @@ from calfuse.datasets.public import public_patient
 from calfuse.errors import CalfuseError
 from calfuse.reading.kinds import kind_from_name
 
-UNKNOWN = "nowhere"
+UNKNOWN = "no source"
 # What anonymisers leave in every file.
 _PLACEHOLDER = r"[\W_0x]*|anon(ym(ous|i[sz]ed)?)?|unknown|none|null|n/a|(patient)? ?(id)?|removed|de-?identified"
 _NOT_A_PATIENT = (

@@ -12,6 +12,7 @@ import contourpy
 import numpy as np
 import pandas as pd
 
+from calfuse.datasets.masks import stem
 from calfuse.files import write_text
 from calfuse.inference.scans import Case, Judgement
 from calfuse.reading.orientation import SIDES
@@ -41,7 +42,7 @@ def _row(number: int, case: Case, judgement: Judgement, absent: str, named: bool
     urgent = answer["prediction"] != absent
     return {
         "number": number,
-        "patient": (answer["patient"] or short(answer["path"])) if named else f"Scan {number}",
+        "patient": (answer["patient"] or stem(Path(answer["path"]))) if named else f"Scan {number}",
         "series": answer["series"] if named else case.slices.table["kind"][0],
         **{name: answer[name] for name in ("prediction", "confidence")},
         "volume": volume,
