@@ -8,6 +8,7 @@ import fnmatch
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ from calfuse.audit.links import find_groups
 from calfuse.datasets.slices import load_slices
 from calfuse.datasets.sources import find_labelled
 from calfuse.datasets.splits import assign_splits
+from calfuse.inference.model import Model
 from calfuse.locations import CONFIGS
 from calfuse.processes import choose_device
 from calfuse.reading.reader import read_scan
-from calfuse.runs.checkpoint import read_description
+from calfuse.runs.checkpoint import load_model, read_description, save_model
 from calfuse.workflows.launch import launch
 
 ROOT = Path(__file__).parents[1]
@@ -124,6 +126,14 @@ def store(rows: pd.DataFrame, root: Path, path: Path) -> None:
     rows.to_csv(path, index=False, float_format="%.6g")
 
 
+def other_mirroring(folder: Path) -> Path:
+    """The same weights with mirror averaging switched the other way, to see whether it pays."""
+    model = load_model(folder)
+    other = replace(model.describe(), mirror_average=not model.mirror_average, other_kinds=[])
+    save_model(Model(model.network, other, model.distance), folder / "other_mirroring.pt")
+    return folder / "other_mirroring.pt"
+
+
 def install(folder: Path, brisc: Path) -> None:
     held_out = pd.read_csv(folder / "split.csv").query("split == 'test'")
     store(held_out[["path", "label", "patient"]].copy(), brisc, ROOT / "bundle" / "models" / "test_set.csv")
@@ -149,6 +159,8 @@ def main() -> None:
     for name in names:
         folder = train(name, recipes()[name], arguments)
         score(folder, name, "validation", arguments)
+        if name == "shipped":
+            score(other_mirroring(folder), "trials/other_mirroring", "validation", arguments)
         if arguments.final and name == "shipped":
             install(folder, arguments.brisc)
             score(folder, name, "test", arguments)

@@ -1,6 +1,5 @@
 """The tables on the shipped model in docs/results.md, from the predictions in results/locating/."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -167,7 +166,7 @@ def trials(results: Path) -> Table:
         if (folder / "validation").exists():
             brisc, lgg = (Predictions.read(folder / "validation" / f"{name}.csv") for name in ("brisc", "lgg"))
             shares = [cell.split()[0] for cell in (called(lgg, True), called(lgg, False), peak(lgg))]
-            accuracy = json.loads((folder / "run.json").read_bytes())["validation"]["accuracy"]
+            accuracy = (brisc.table["label"] == brisc.table["prediction"]).mean()
             rows.append([title, auroc(lgg), *shares, show("share", accuracy), peak(brisc).split()[0]])
     return [
         "On validation data",

@@ -44,9 +44,8 @@ class JudgeStudy(Operator):
     def _judge(self) -> None:
         entries = find_unlabelled(self.study)
         dicoms = [entry for entry in entries if file_format(entry.path) == "dicom"]
-        for entry in entries:
-            if entry not in dicoms:
-                print(f"Left out: {entry.path} is not DICOM, which is all that this app takes.")
+        for path in sorted(entry.path for entry in set(entries) - set(dicoms)):
+            print(f"Left out: {path} is not DICOM, which is all that this app takes.")
         if not dicoms:
             raise CalfuseError("The input has no MR series. It holds: no DICOM study.")
         judgement, slices = assess(self.model, dicoms, previews=True)

@@ -21,7 +21,7 @@ def held_out():
 
 @pytest.fixture(scope="module")
 def published():
-    return pd.read_csv(ROOT / "results" / "calibrated" / "held_out" / "fusion-seed43.csv")
+    return pd.read_csv(ROOT / "results" / "locating" / "shipped" / "test" / "brisc.csv")
 
 
 def test_it_is_the_default_and_flags_noise(tmp_path):
@@ -41,6 +41,23 @@ def test_the_stored_weights_give_the_published_probabilities(real_data, publishe
     rows = pd.concat([published.nsmallest(8, "p_no_tumor"), published[published["defer"]].head(16)]).drop_duplicates()
     table = Classifier.load().predict([real_data / "brisc2025" / "classification_task" / path for path in rows["path"]])
     np.testing.assert_allclose(table[COLUMNS], rows[COLUMNS], atol=1e-4)
+
+
+def test_margins_and_darkness_change_no_answer(tmp_path, real_data, published):
+    rows = published[~published["defer"]].groupby("label").head(4)
+    for number, path in enumerate(rows["path"]):
+        grey = np.asarray(Image.open(real_data / "brisc2025" / "classification_task" / path).convert("L"))
+        changed = np.pad(grey, ((300, 40), (80, 400))), np.pad(grey, 150, constant_values=255), grey // 4
+        for kind, values in enumerate(changed):
+            Image.fromarray(values).save(tmp_path / f"{kind}-{number:02}.png")
+    expected = rows[COLUMNS].idxmax(axis=1).str.removeprefix("p_").tolist()
+    assert Classifier.load().predict(tmp_path)["prediction"].tolist() == 3 * expected
+
+
+@pytest.mark.integration
+def test_it_packages_with_its_credits(tmp_path):
+    calfuse("package", output_dir=tmp_path)
+    assert "Lesjak" in (tmp_path / "calfuse_classification" / "docs" / "data_license.txt").read_text()
 
 
 def test_no_held_out_patient_has_a_slice_elsewhere(real_data, held_out):

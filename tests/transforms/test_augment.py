@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from PIL import Image
@@ -90,3 +92,11 @@ def test_each_simulated_change_grows_with_its_strength():
         effects.setdefault(name, []).append(float((change(GREY) - GREY).abs().mean()))
     assert len(effects) == 5
     assert all(0 < weak < medium < strong for weak, medium, strong in effects.values()), effects
+
+
+def test_a_spawned_worker_gets_the_same_slices_from_shared_memory(tmp_path):
+    Image.fromarray(asymmetric()).save(path := tmp_path / "a.png")
+    dataset = SliceDataset(load_slices(find_unlabelled(path), 64), [])
+    expected = dataset[0]["image"]
+    assert torch.equal(pickle.loads(pickle.dumps(dataset))[0]["image"], expected)
+    assert dataset.arrays["image"].is_shared()

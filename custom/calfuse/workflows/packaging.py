@@ -15,6 +15,8 @@ from calfuse.settings.chosen import Chosen
 
 logger = logging.getLogger(__name__)
 
+_CREDITS = "data_license.txt"
+
 
 def package(chosen: Chosen, bundle_root: Path) -> None:
     folder, names = chosen["output_dir"], (BUNDLE_NAME, f"{BUNDLE_NAME}.zip")
@@ -30,6 +32,9 @@ def package(chosen: Chosen, bundle_root: Path) -> None:
             bundle = Path(staging, BUNDLE_NAME)
             write_bundle(checkpoint, description, bundle)
             write_docs(description, test, bundle / "docs")
+            # A bundle's own model comes with its own credits, which a description cannot know.
+            if checkpoint.parent.name == "models" and (credits := checkpoint.parents[1] / "docs" / _CREDITS).is_file():
+                shutil.copyfile(credits, bundle / "docs" / _CREDITS)
             for name, difference in export_formats(model, description.image_size, bundle / "models").items():
                 logger.info("%s matches the model's logits within %.1e.", name, difference)
             shutil.make_archive(str(bundle), "zip", staging, BUNDLE_NAME)
