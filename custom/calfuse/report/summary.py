@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from calfuse.predictions import Predictions
 
 METRICS = "metrics.json"
 Summary = dict[str, Any]
-_MOST_VALUES = 30
+MOST_VALUES = 30
 
 
 def headline(predictions: Predictions) -> dict[str, float]:
@@ -72,19 +72,18 @@ def summarise(predictions: Predictions, by: str | None = None, absent: str = "no
     return summary
 
 
-def check_column(by: object, columns: Collection[str]) -> None:
-    if by and str(by) not in columns:
-        raise CalfuseError(
-            f"by names the column {str(by)!r}; the table's own are: {', '.join(dict.fromkeys(columns)) or 'none'}."
-        )
+def check_column(by: object, own: Iterable[Mapping[str, str]]) -> None:
+    """Before any work, from the user's own cells of each row."""
+    if not by:
+        return
+    if str(by) not in (table := pd.DataFrame(own)):
+        raise CalfuseError(f"by names the column {str(by)!r}; the table's own are: {', '.join(table) or 'none'}.")
+    if (count := table[str(by)].nunique()) > MOST_VALUES:
+        raise CalfuseError(f"{by} has {count} values, and a report takes {MOST_VALUES}. Group them in a new column.")
 
 
 def split_by(predictions: Predictions, by: str) -> dict[str, Predictions]:
     values = predictions.table.get(by, pd.Series("", predictions.table.index)).fillna("").replace("", "(empty)")
-    if values.nunique() > _MOST_VALUES:
-        raise CalfuseError(
-            f"{by} has {values.nunique()} values, and a report takes {_MOST_VALUES}. Group them in a new column."
-        )
     return {value: predictions.where(values == value) for value in sorted(set(values))}
 
 

@@ -23,7 +23,7 @@ Checkpoints = str | Path | Sequence[str | Path] | None
 
 def find_checkpoints(checkpoint: Checkpoints, bundle_root: str | Path = ROOT) -> list[Path]:
     """Each named file, each run folder's best model, and the model of every fold of a cross-validation."""
-    if checkpoint is None or str(checkpoint) == SHIPPED:
+    if checkpoint is None or (checkpoint == SHIPPED and not Path(SHIPPED).exists()):
         return [_shipped(bundle_root)]
     if not isinstance(checkpoint, str | Path):
         return [path for one in checkpoint for path in find_checkpoints(one, bundle_root)]

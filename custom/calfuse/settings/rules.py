@@ -13,7 +13,7 @@ from typing import Any
 from calfuse.errors import CalfuseError
 
 Rule = Callable[[Any], Any]
-# As a checkpoint, the model that came with calfuse.
+# As a checkpoint, the model that came with calfuse, unless a folder has that name.
 SHIPPED = "shipped"
 
 
@@ -97,7 +97,7 @@ def _path(value: Any) -> Path:
 
 
 def _checkpoints(value: Any) -> Path | list[Path] | str:
-    if str(value) == SHIPPED:
+    if str(value) == SHIPPED and not os.path.exists(SHIPPED):
         return SHIPPED
     paths = _several(_path)(value)
     return paths[0] if len(paths) == 1 else paths

@@ -57,7 +57,7 @@ def read_test_set(chosen: Chosen, model: Model, bundle_root: Path) -> SliceSet:
         description.classes,
         encoding=chosen["encoding"],
     )
-    check_column(chosen["by"], [name for entry in entries for name, _ in entry.extra])
+    check_column(chosen["by"], (dict(entry.extra) for entry in entries))
     if chosen["coverage"]:
         check_coverage(description.set_scores, chosen["coverage"])
     absent = description.absent if description.absent in description.classes else None

@@ -22,7 +22,7 @@ from calfuse.predictions import Predictions
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
 from calfuse.report.page import REPORT
-from calfuse.report.summary import summarise, write_summary
+from calfuse.report.summary import MOST_VALUES, summarise, write_summary
 from calfuse.report.wording import findings
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
@@ -117,7 +117,8 @@ def _pool(chosen: Chosen, places: list[Path]) -> None:
     pooled = replace(parts[0], table=pd.concat(tables, ignore_index=True))
     pooled.write(chosen["output_dir"] / run.PREDICTIONS)
     by_column = isinstance(chosen["folds"], str)
-    summary = summarise(pooled, chosen["folds"] if by_column else "fold")
+    by = None if len(places) > MOST_VALUES else chosen["folds"] if by_column else "fold"
+    summary = summarise(pooled, by, str(chosen["absent_class"]))
     write_summary(summary, chosen["output_dir"])
     design = f"one {chosen['folds']} left out in turn" if by_column else f"{len(places)} folds by patient"
     about = f"Cross-validation with {design}. Each slice was predicted by a model that had not seen its patient."

@@ -50,7 +50,7 @@ def _as_text(key: str, value: Any) -> Any:
     """MONAI would rewrite a `#` in any string, and take a leading `%` for a macro."""
     if isinstance(value, str) and (value.startswith(("$", "@")) or re.fullmatch(r"%[^\s%]*\w", value)):
         return convert(key, value) if key == "note" else value
-    if key in RULES:
+    if key in RULES and "_target_" not in repr(value):
         return convert(key, value)
     if isinstance(value, dict):
         return {name: _as_text("", item) for name, item in value.items()}

@@ -44,7 +44,7 @@ def read_inputs(chosen: Chosen, model: Model, preprocessing: Step | None = None)
         check_coverage(model.describe().set_scores, chosen["coverage"])
     pipeline = Pipeline.split(preprocessing, model.describe().image_size)[0] if preprocessing else model.pipeline()
     entries = find_unlabelled(chosen["dataset_dir"], encoding=chosen["encoding"], frame=chosen["frame"])
-    check_column(chosen["by"], [name for entry in entries for name, _ in entry.extra])
+    check_column(chosen["by"], (dict(entry.extra) for entry in entries))
     return load_slices(entries, pipeline, whole_volumes=True, thumbnails=False, previews=chosen["show_images"])
 
 

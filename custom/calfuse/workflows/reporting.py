@@ -28,7 +28,7 @@ def report(chosen: Chosen) -> None:
     check_unused(folder, (METRICS, REPORT))
     tables = [Predictions.read(path, chosen["class_map"], chosen["encoding"]) for path in paths]
     by = chosen["by"] and str(chosen["by"])
-    check_column(by, tables[0].extra)
+    check_column(by, tables[0].table[tables[0].extra].to_dict("records"))
     with claim(folder, (METRICS, REPORT)):
         if len(tables) == 1:
             summary = summarise(tables[0], by)
