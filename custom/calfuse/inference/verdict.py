@@ -17,8 +17,8 @@ class Rule:
     """
 
     span: float = 10.0
-    even_at: float = 0.0
-    level: float = 0.3
+    even_at: float = 1.0
+    level: float = 0.2
 
 
 @dataclass(frozen=True)
