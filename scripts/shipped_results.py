@@ -26,6 +26,7 @@ TRIALS = {
     "no_intensity_changes": "No changes of intensity, blur or noise",
     "swin_t": "Swin-T, one epoch",
     "fusion": "Fusion, one epoch",
+    "other_mirroring": "The shipped weights, no mirror average",
 }
 
 

@@ -99,6 +99,7 @@ def test_patients_come_from_tables_dicom_headers_and_volumes(tmp_path):
     assert [name.rpartition("/")[2] for name in table["nearest"].drop(2)] == ["0.dcm", "2.dcm", "v.nii slice 0"]
 
 
+@pytest.mark.integration
 def test_the_papers_test_set_overlaps_its_training_set(tmp_path, real_data):
     out = calfuse("audit", dataset_dir=real_data / "bt-mri", reference_dir=real_data / "brisc2025", output_dir=tmp_path)
     assert "Read 1311 slices. Unreadable files: 0" in out and "Read 5000 slices. Unreadable files: 0" in out

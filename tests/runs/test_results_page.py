@@ -1,9 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from commands import ROOT
 
 
+@pytest.mark.integration
 def test_the_results_page_holds_the_tables_that_the_stored_predictions_give(tmp_path):
     command = [sys.executable, ROOT / "scripts" / "results.py", "--figures", tmp_path]
     printed = subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stdout
