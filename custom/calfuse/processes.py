@@ -52,8 +52,9 @@ def parallel(network: nn.Module) -> nn.Module:
     """The network itself in a lone process, or else one that averages gradients with the others."""
     if count() == 1:
         return network
-    # Some timm models keep layers that their feature maps do not pass through.
-    return nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, find_unused_parameters=True)
+    # timm cuts some backbones off after the last map that is wanted, and leaves the rest's later layers unused.
+    unused = any(type(part).__name__.endswith(("Features", "FeatureGetterNet")) for part in network.modules())
+    return nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, find_unused_parameters=unused)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -94,6 +95,8 @@ def use_full_float32(device: torch.device) -> None:
 
 def finish() -> None:
     if dist.is_initialized():
+        # gloo's threads must let go of the last exchange's tensors before Python exits, or the process aborts.
+        dist.barrier()
         dist.destroy_process_group()
 
 

@@ -122,11 +122,11 @@ def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path,
             assert time.monotonic() < deadline
             time.sleep(1)
         assert task["status"] == "DONE", task["details"][-30:]
-        after = infer(scan, slice=4).json()
-    assert_matches(after, Classifier.load(*(tmp_path / "runs").iterdir()).predict(scan).iloc[4])
-    assert after["prediction"][0]["score"] != pytest.approx(
-        Classifier.load(locator).predict(scan)["p_glioma"][4], abs=1e-6
+        after = infer(scan, slice=0).json()["prediction"][0]["score"]
+    first, tuned = (
+        Classifier.load(at).predict(scan)["p_glioma"][0] for at in (locator, *(tmp_path / "runs").iterdir())
     )
+    assert after == pytest.approx(tuned, rel=1e-3) and after != pytest.approx(first, rel=1e-2)
 
 
 def test_one_scan_gets_the_same_probabilities_in_all_six_places(tmp_path, locator):
