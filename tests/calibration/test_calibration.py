@@ -55,3 +55,10 @@ def test_few_new_patients_are_unfamiliar_and_all_outsiders_are():
 
 def test_no_threshold_is_fitted_to_one_patient():
     assert fit_unfamiliar_threshold(torch.randn(30, 8), torch.zeros(30)) is None
+
+
+@pytest.mark.parametrize("width", [1, 4, 32])
+def test_a_network_with_few_features_gets_a_distance_too(width):
+    features = torch.randn(400, width, generator=torch.Generator().manual_seed(0))
+    distance = FeatureDistance.fit(features)
+    assert 0.5 < distance(features).mean() < 1.5 and distance(features + 20).min() > 5

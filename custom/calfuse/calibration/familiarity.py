@@ -39,7 +39,7 @@ class FeatureDistance(nn.Module):
         deviation = deviation + 0.1 * deviation.mean() + 1e-6
         z = (features - features.mean(0)) / deviation
         _, singular, directions = torch.linalg.svd(z / len(z) ** 0.5, full_matrices=False)
-        kept = min(COMPONENTS, len(z) // 4)
+        kept = min(COMPONENTS, len(z) // 4, z.shape[1] // 2)
         rest = (singular[kept:].square().sum() / (z.shape[1] - kept)).sqrt().clamp(min=1e-3)
         distance.mean, distance.scale = features.mean(0), deviation * rest
         distance.directions[:kept] = directions[:kept]
