@@ -16,7 +16,7 @@ from calfuse.datasets.masks import Mask, read_masks
 from calfuse.errors import CalfuseError
 from calfuse.reading.kinds import kind_from_pixels
 from calfuse.reading.reader import PICTURES, file_format, read_scan, voxel_files
-from calfuse.reading.scan import Scan, check_size, to_8_bit
+from calfuse.reading.scan import About, Scan, check_size, to_8_bit
 from calfuse.transforms.head import Survey, finite
 from calfuse.transforms.pipeline import Pipeline, onto_square
 
@@ -37,8 +37,8 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Decoded:
-    """What a file held. The slices in `numbers` follow each other in the store. The last five are a scan's `About`."""
+class Decoded(About):
+    """What a file held. The slices in `numbers` follow each other in the store."""
 
     numbers: list[int] = field(default_factory=list)
     depth: int = 0
@@ -47,11 +47,6 @@ class Decoded:
     problem: str = ""
     # Shape, affine and axis of acquisition.
     grid: list[Any] | None = None
-    study: str = ""
-    series: str = ""
-    kind: str = ""
-    warning: str = ""
-    plane: str = ""
 
 
 @dataclass(frozen=True)
@@ -115,9 +110,10 @@ class Decoder:
                 _preview(values, survey).save(self.previews / name, quality=85)
         grid = [scan.grid.shape, scan.grid.affine.tolist(), scan.grid.acquired] if scan.grid else None
         about = vars(scan.about) | {"kind": scan.about.kind or kind_from_pixels(survey.sample)}
-        return Decoded(
-            kept, len(scan.slices), _digest(request.path), scan.patient, grid=grid, **about
-        ), records.tobytes()
+        decoded = Decoded(
+            numbers=kept, depth=len(scan.slices), digest=_digest(request.path), patient=scan.patient, grid=grid, **about
+        )
+        return decoded, records.tobytes()
 
 
 def preview_name(path: Path | str, frame: int | None, number: int) -> str:
