@@ -26,11 +26,14 @@ logger = logging.getLogger(__name__)
 Pretrained = bool | str | Path
 Weights = dict[str, Tensor]
 
-RESNET_REPOSITORY = "timm/resnet50.a1_in1k"
+# Not timm's default, a1_in1k: once its batch norms have seen MRI, a bright slice multiplies its activations manyfold.
+RESNET_REPOSITORY = "timm/resnet50.tv_in1k"
+_A1_REPOSITORY = "timm/resnet50.a1_in1k"
 SWIN_REPOSITORY = "microsoft/swin-tiny-patch4-window7-224"
 # Every download that calfuse's own configs can start.
 REVISIONS = {
-    RESNET_REPOSITORY: "767268603ca0cb0bfe326fa87277f19c419566ef",
+    RESNET_REPOSITORY: "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa",
+    _A1_REPOSITORY: "767268603ca0cb0bfe326fa87277f19c419566ef",
     SWIN_REPOSITORY: "d00d478bfaf1f417d34a1186673ad4b4be264c51",
     "timm/efficientnet_b0.ra_in1k": "1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a",
 }
@@ -55,8 +58,20 @@ def resnet50(pretrained: Pretrained) -> ResNet:
     model = timm.create_model("resnet50")
     assert isinstance(model, ResNet)
     if pretrained:
-        _load(model, RESNET_REPOSITORY, pretrained, dict)
+        _load(model, _resnet_repository(pretrained), pretrained, dict)
+    use_pointwise_linear(model)
     return model
+
+
+def _resnet_repository(source: Pretrained) -> str:
+    """A folder that holds only the a1 weights still serves."""
+    both = RESNET_REPOSITORY, _A1_REPOSITORY
+    held = [name for name in both if not isinstance(source, bool) and (source / _in_folder(name)).exists()]
+    if held != [_A1_REPOSITORY]:
+        return RESNET_REPOSITORY
+    problem = "Warning: %s makes near-certain errors on bright slices. Add %s to %s."
+    logger.warning(problem, _A1_REPOSITORY, _in_folder(RESNET_REPOSITORY), source)
+    return _A1_REPOSITORY
 
 
 def swin_t(pretrained: Pretrained, image_size: int) -> SwinTransformer:
@@ -121,9 +136,13 @@ def _from_timm(name: str, pretrained: Pretrained, image_size: int, **options: Se
         return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **settings)
 
 
+def _in_folder(repository: str) -> Path:
+    return Path(repository.split("/")[1], "model.safetensors")
+
+
 @contextmanager
 def _weights_file(repository: str, source: Pretrained) -> Iterator[Path]:
-    in_folder = Path(repository.split("/")[1], "model.safetensors")
+    in_folder = _in_folder(repository)
     try:
         if isinstance(source, bool):
             file = Path(hf_hub_download(repository, in_folder.name, revision=REVISIONS.get(repository)))
