@@ -1,3 +1,4 @@
+import copy
 import re
 from pathlib import Path
 
@@ -7,9 +8,11 @@ import timm.data
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from torch import nn
 
 from calfuse import CalfuseError
 from calfuse.networks import backbones
+from calfuse.networks.linear import use_pointwise_linear
 
 
 def store(folder, model, weights):
@@ -53,6 +56,33 @@ def test_weights_that_lack_a_tensor_are_an_error(tmp_path):
     store(tmp_path, "resnet50.a1_in1k", weights)
     with pytest.raises(CalfuseError, match="Cannot load the weights of timm/resnet50"):
         backbones.resnet50(tmp_path)
+
+
+def test_a_folder_gives_torchvisions_resnet_or_else_the_a1_weights_with_a_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(backbones.logger, "handlers", [caplog.handler])
+    weights = backbones.resnet50(False).state_dict()
+    for value, name in enumerate(["resnet50.a1_in1k", "resnet50.tv_in1k"]):
+        caplog.clear()
+        store(tmp_path, name, weights | {"fc.bias": torch.full([1000], float(value))})
+        assert backbones.resnet50(tmp_path).fc.bias[0] == value
+        assert ("bright slices" in caplog.text) == ("a1" in name)
+
+
+@pytest.mark.parametrize("side", [4, 40])
+def test_pointwise_layers_give_the_plain_ones_outputs_and_gradients_at_any_size(side):
+    torch.manual_seed(0)
+    convolutions = [
+        nn.Conv2d(3, 4, 1),
+        nn.Conv2d(4, 4, 1, groups=2),
+        nn.Conv2d(4, 4, 1, padding=1),
+        nn.Conv2d(4, 9, 1, 2),
+    ]
+    plain = nn.Sequential(nn.Linear(side, side), *convolutions).double()
+    use_pointwise_linear(ours := copy.deepcopy(plain))
+    image = torch.randn(16, 3, side, side, dtype=torch.float64)
+    results = [[out := net(image), *torch.autograd.grad(out.square().sum(), net.parameters())] for net in (ours, plain)]
+    torch.testing.assert_close(*results)
+    assert [type(layer).__name__ for layer in ours[:3]] == ["PointwiseLinear", "PointwiseConv", "Conv2d"]
 
 
 def test_a_failed_download_is_an_error_with_the_remedy(monkeypatch):
