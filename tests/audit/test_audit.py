@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
+from calfuse.audit import cells, similarity
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
 from calfuse.audit.similarity import COPY, close_pairs
@@ -55,6 +56,25 @@ def test_more_copies_than_the_shortlist_or_a_block_holds_form_one_group():
     noise = np.random.default_rng(0).integers(256, size=(250, 2, 64, 64), dtype=np.uint8)
     table = pd.DataFrame({"path": "a", "patient": "", "digest": "", "volume": ""}, index=range(291))
     assert find_groups(Fingerprints(table, np.concatenate([noise, views]))).tolist() == [*range(250), *[250] * 40, 251]
+
+
+def test_a_large_set_is_searched_by_cells_and_its_turned_copies_are_still_found(monkeypatch):
+    originals = thumbnails(Image.fromarray(phantom(CLASSES[k % 4], k)) for k in range(240))
+    noise = np.random.default_rng(0).integers(-6, 7, (80, 2, 64, 64))
+    copies = np.rot90((originals[::3] + noise).clip(0, 255).astype(np.uint8), axes=(2, 3))
+    for name, value in {"EXHAUSTIVE_UP_TO": 0, "CELL_SIZE": 8, "PROBES": 4}.items():
+        monkeypatch.setattr(cells, name, value)
+    compared, neighbourhoods = [], cells.neighbourhoods
+    monkeypatch.setattr(
+        similarity, "neighbourhoods", lambda *sets: compared.append(list(neighbourhoods(*sets))) or compared[-1]
+    )
+    across = close_pairs(copies, originals).query("similarity >= @COPY")
+    assert across[["image", "other"]].to_numpy().tolist() == [[k, 3 * k] for k in range(80)]
+    assert sum(len(rows) * len(members) for rows, members in compared[0]) < 0.3 * 80 * 240
+    within = close_pairs(np.concatenate([originals, copies])).query("similarity >= @COPY")
+    assert {tuple(sorted(pair)) for pair in zip(within["image"], within["other"], strict=True)} == {
+        (3 * k, 240 + k) for k in range(80)
+    }
 
 
 def audited(folder, **settings):

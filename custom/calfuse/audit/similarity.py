@@ -8,13 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from calfuse.audit.cells import neighbourhoods, orientations
+
 # Among Figshare's 3,064 distinct slices no pair reaches 0.95, and 99% of pairs over 0.8 share a patient.
 COPY = 0.95
 SIMILAR = 0.85
 # Neighbouring slices look more alike in the whole frame, so that view counts only for copies, and asks more.
 _FRAME_COPY = 0.96
 
-_BLOCK = 256
+_BLOCK, _FULL_BLOCK = 256, 32
 _COARSE_SIZE = 16
 
 
@@ -25,11 +27,6 @@ def detail(thumbnails: np.ndarray) -> Tensor:
     blur = band / band.sum(1, keepdim=True)
     x = x - blur @ x @ blur.T
     return _unit(x - x.mean((1, 2), keepdim=True))
-
-
-def orientations(x: Tensor) -> Tensor:
-    """(N, H, W) to (N, 8, H, W)."""
-    return torch.stack([y for z in (x, x.mT) for y in (z, z.flip(1), z.flip(2), z.flip(1, 2))], 1)
 
 
 def close_pairs(thumbnails: np.ndarray, reference: np.ndarray | None = None) -> pd.DataFrame:
@@ -44,51 +41,62 @@ def close_pairs(thumbnails: np.ndarray, reference: np.ndarray | None = None) -> 
 
 def pair_similarity(thumbnails: np.ndarray, reference: np.ndarray, pairs: pd.DataFrame) -> np.ndarray:
     """The similarity of given pairs, each an `image` in `thumbnails` and an `other` in `reference`."""
-    image, other = pairs["image"].to_numpy(), pairs["other"].to_numpy()
-    parts = (
-        _best_turn(orientations(detail(thumbnails[image[part], 0])), reference[other[part], 0])
-        for part in _blocks(len(pairs))
-    )
-    return np.concatenate([np.empty(0), *parts])
+    return _in_full(thumbnails[:, 0], reference[:, 0], pairs["image"].to_numpy(), pairs["other"].to_numpy())
 
 
 def _search(thumbnails: np.ndarray, reference: np.ndarray | None, best: int) -> pd.DataFrame:
-    """Compare all pairs at 16 x 16, in blocks; then each image's `best` few, and all that score highly, in full."""
-    others = thumbnails if reference is None else reference
-    coarse = torch.cat([_coarse(detail(others[rows])) for rows in _blocks(len(others))]).flatten(1)
+    """Compare at 16 x 16; then each image's `best` few, and all that score highly, in full."""
+    image, other = _shortlist(_coarse(thumbnails), None if reference is None else _coarse(reference), best).T.numpy()
+    similarity = _in_full(thumbnails, thumbnails if reference is None else reference, image, other)
+    return pd.DataFrame({"image": image, "other": other, "similarity": similarity})
+
+
+def _shortlist(images: Tensor, reference: Tensor | None, best: int) -> Tensor:
+    """Pairs (N, 2) of an image and another, in order."""
+    others = images if reference is None else reference
+    top, nearest = torch.full((len(images), best), -2.0), torch.zeros(len(images), best, dtype=torch.long)
     # Reused, because a process that keeps freed memory would grow by a block's worth for every block.
-    floats, chosen = torch.empty(2, _BLOCK, len(others)), torch.empty(_BLOCK, len(others), dtype=torch.bool)
-    found = []
-    for rows in _blocks(len(thumbnails)):
-        fine = detail(thumbnails[rows])
-        scores, product = floats[0, : len(rows)].fill_(-1), floats[1, : len(rows)]
-        for turned in orientations(_coarse(fine)).flatten(2).unbind(1):
-            torch.maximum(scores, torch.matmul(turned, coarse.T, out=product), out=scores)
-        if reference is None:
-            scores[range(len(rows)), rows] = -2
-        shortlist = torch.ge(scores, COPY, out=chosen[: len(rows)])
-        shortlist.scatter_(1, scores.topk(min(best, len(others))).indices, True)
-        if reference is None:
-            shortlist[range(len(rows)), rows] = False
-        image, other = shortlist.nonzero().T.numpy()
-        turns = orientations(fine)
-        for part in _blocks(len(image)):
-            exact = _best_turn(turns[image[part]], others[other[part]])
-            found.append(np.column_stack([rows[image[part]], other[part], exact]))
-    pairs = pd.DataFrame(np.concatenate([np.empty((0, 3)), *found]), columns=["image", "other", "similarity"])
-    return pairs.astype({"image": int, "other": int})
+    floats, high = torch.empty(2, _BLOCK * len(others)), torch.empty(_BLOCK * len(others), dtype=torch.bool)
+    copies: list[list[int]] = []
+    for visitors, members in neighbourhoods(images, others):
+        candidates = others[members].flatten(1).T
+        for rows in visitors.split(_BLOCK):
+            scores, product = floats[:, : len(rows) * len(members)].unflatten(1, (len(rows), len(members)))
+            scores.fill_(-1)
+            for turned in orientations(images[rows]).flatten(2).unbind(1):
+                torch.maximum(scores, torch.matmul(turned, candidates, out=product), out=scores)
+            flags = high[: scores.numel()].view_as(scores)
+            if reference is None:
+                scores.masked_fill_(torch.eq(rows[:, None], members, out=flags), -2)
+            row, member = torch.ge(scores, COPY, out=flags).nonzero().T
+            copies += torch.stack([rows[row], members[member]], 1).tolist()
+            here = scores.topk(min(best, len(members)))
+            top[rows], kept = torch.cat([top[rows], here.values], 1).topk(best)
+            nearest[rows] = torch.cat([nearest[rows], members[here.indices]], 1).gather(1, kept)
+    found = torch.stack([torch.arange(len(images))[:, None].expand_as(nearest), nearest], 2)[top > -2]
+    return torch.from_numpy(np.unique(torch.cat([found, torch.tensor(copies).long().view(-1, 2)]).numpy(), axis=0))
 
 
-def _best_turn(turns: Tensor, others: np.ndarray) -> np.ndarray:
-    return (turns.flatten(2) @ detail(others).flatten(1)[..., None]).amax((1, 2)).clamp(max=1).numpy()
+def _in_full(thumbnails: np.ndarray, others: np.ndarray, image: np.ndarray, other: np.ndarray) -> np.ndarray:
+    similarity = np.empty(len(image))
+    for part in _blocks(len(image)):
+        rows, place = np.unique(image[part], return_inverse=True)
+        turns = orientations(detail(thumbnails[rows])).flatten(2)
+        # Neighbouring pairs mostly share their image, so one product of all with all beats copying its turns for each.
+        products = turns @ detail(others[other[part]]).flatten(1).T
+        similarity[part] = products[place, :, np.arange(len(part))].amax(1).clamp(max=1)
+    return similarity
 
 
 def _blocks(count: int) -> Iterator[np.ndarray]:
-    return (np.arange(start, min(start + _BLOCK, count)) for start in range(0, count, _BLOCK))
+    return (np.arange(start, min(start + _FULL_BLOCK, count)) for start in range(0, count, _FULL_BLOCK))
 
 
-def _coarse(x: Tensor) -> Tensor:
-    return _unit(F.adaptive_avg_pool2d(x, _COARSE_SIZE))
+def _coarse(thumbnails: np.ndarray) -> Tensor:
+    coarse = torch.empty(len(thumbnails), _COARSE_SIZE, _COARSE_SIZE)
+    for rows in _blocks(len(thumbnails)):
+        coarse[rows] = _unit(F.adaptive_avg_pool2d(detail(thumbnails[rows]), _COARSE_SIZE))
+    return coarse
 
 
 def _unit(x: Tensor) -> Tensor:
