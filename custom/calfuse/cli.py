@@ -1,9 +1,10 @@
 """The `calfuse` command: a thin call of each config, from any folder, with help read from the config."""
 
 import argparse
+import gc
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from calfuse import __version__
@@ -20,9 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command, settings = _parse(sys.argv[1:] if arguments is None else arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            from calfuse.workflows.launch import launch
-
-            launch(command, settings)
+            _import_launch()(command, settings)
     except KeyboardInterrupt:
         print("calfuse: Interrupted.", file=sys.stderr)
         return 130
@@ -32,6 +31,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"calfuse: {mistake}", file=sys.stderr)
         return 2
     return 0
+
+
+def _import_launch() -> Callable[[str, dict[str, Any]], None]:
+    """MONAI's import makes many objects that last, which the collector would search now, later and at exit."""
+    first = "monai" not in sys.modules and gc.isenabled()
+    if first:
+        gc.disable()
+    try:
+        from calfuse.workflows.launch import launch
+    finally:
+        if first:
+            gc.freeze()
+            gc.enable()
+    return launch
 
 
 class _Parser(argparse.ArgumentParser):
