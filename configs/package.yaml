@@ -6,6 +6,8 @@ checkpoint: null
 trust_code: false
 # The metrics.json of an evaluation of this checkpoint, for the model card.
 metrics: null
+# The address of the folder where you will publish the bundle's models/, for large_files.yml.
+weights_url: null
 # Where the bundle goes. Unset: a new folder under runs/.
 output_dir: null
 

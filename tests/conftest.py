@@ -1,3 +1,4 @@
+import logging.config
 import os
 from pathlib import Path
 
@@ -13,6 +14,12 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_foreign_log_handlers():
+    """Loading logging.conf closes every handler. With the output redirected, absl's would close pytest's stream."""
+    logging.config.dictConfig({"version": 1, "disable_existing_loggers": False})
 
 
 @pytest.fixture(autouse=True)
@@ -60,8 +67,10 @@ def trained(tmp_path_factory, phantoms):
 def packaged(tmp_path_factory, trained):
     folder = tmp_path_factory.mktemp("packaged")
     calfuse("evaluate", checkpoint=trained, split="test", output_dir=folder / "test", show_images=False)
-    calfuse("package", checkpoint=trained, metrics=folder / "test" / "metrics.json", output_dir=folder)
-    return folder / "calfuse_classification"
+    bundle = folder / "calfuse_classification"
+    extras = {"metrics": folder / "test" / "metrics.json", "weights_url": (bundle / "models").as_uri()}
+    calfuse("package", checkpoint=trained, output_dir=folder, **extras)
+    return bundle
 
 
 @pytest.fixture(scope="session")

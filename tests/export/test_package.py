@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import sysconfig
 import tomllib
 import zipfile
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from monai.bundle import download_large_files
 from packaging.requirements import Requirement
 
 from calfuse import Classifier
@@ -22,7 +24,8 @@ def test_the_zip_has_the_zoos_files_and_nothing_private(packaged, trained, phant
     with zipfile.ZipFile(packaged.with_suffix(".zip")) as archive:
         files = {name.removeprefix(f"{packaged.name}/"): archive.read(name) for name in archive.namelist()}
     zoo = "LICENSE configs/metadata.json configs/inference.json configs/train.yaml docs/README.md docs/data_license.txt"
-    assert {*zoo.split(), "models/model.pt", "models/model.ts", "models/model.onnx"} <= set(files)
+    assert {*zoo.split(), "models/model.pt", "models/model.ts", "models/model.onnx", "large_files.yml"} <= set(files)
+    del files["large_files.yml"]  # It has the address that the user gave.
     assert not [name for name in files if name.endswith((".csv", ".npz", ".pyc"))]
     for private in (trained.parent, phantoms.parent, ROOT / "custom", sysconfig.get_path("purelib"), "phantom 1"):
         assert not [name for name, content in files.items() if str(private).encode() in content]
@@ -52,6 +55,16 @@ def test_an_export_that_differs_leaves_no_bundle(tmp_path, trained, monkeypatch)
     assert not list(tmp_path.iterdir())
 
 
+def test_monai_restores_the_published_weights_and_notices_changed_ones(tmp_path, packaged):
+    shutil.copytree(packaged, tmp_path / "bundle", ignore=shutil.ignore_patterns("models", "calfuse"))
+    download_large_files(tmp_path / "bundle")
+    for name in ("model.pt", "model.ts", "model.onnx"):
+        assert (tmp_path / "bundle" / "models" / name).read_bytes() == (packaged / "models" / name).read_bytes()
+    (tmp_path / "bundle" / "models" / "model.pt").write_bytes(b"other")
+    with pytest.raises(Exception, match="sha256"):
+        download_large_files(tmp_path / "bundle")
+
+
 def test_another_models_results_stay_off_the_card(tmp_path, trained, packaged):
     metrics = json.loads((packaged.parent / "test" / "metrics.json").read_text())
     (tmp_path / "m.json").write_text(json.dumps(metrics | {"model": "other"}))
@@ -72,13 +85,14 @@ def test_the_metadata_fits_the_zoos_schema_and_lists_every_dependency(packaged, 
 ZOO_CHECKS = """
 import os, sys, torch
 from monai import bundle
-out, data = sys.argv[1:]
-files = {"meta_file": "configs/metadata.json", "config_file": "configs/inference.json"}
+root, out, data = sys.argv[1:]
+sys.path.insert(0, root)
+files = {"meta_file": f"{root}/configs/metadata.json", "config_file": f"{root}/configs/inference.json"}
+files["bundle_root"] = root
+bundle.download_large_files(root)
 bundle.verify_net_in_out("network_def", device="cpu", **files)
-bundle.ckpt_export("network_def", filepath=f"{out}/exported.ts", ckpt_file="models/model.pt", **files)
+bundle.ckpt_export("network_def", filepath=f"{out}/exported.ts", ckpt_file=f"{root}/models/model.pt", **files)
 assert bundle.create_workflow(workflow_type="inference", **files).check_properties() == []
-root = os.getcwd()
-os.chdir(out)
 bundle.run("inference", config_file=f"{root}/configs/inference.json", dataset_dir=data, output_dir=out)
 loaded = bundle.load(os.path.basename(root), bundle_dir=os.path.dirname(root), workflow_type="inference", device="cpu")
 torch.save(loaded.eval()(torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))), "loaded.pt")
@@ -89,7 +103,7 @@ assert sys.modules["calfuse"].__file__.startswith(root)
 def test_monais_own_tools_work_with_calfuse_not_installed(tmp_path, packaged, trained, other_phantoms):
     # -S skips the .pth file through which the checkout is installed.
     bare = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
-    python("-B", "-S", "-c", ZOO_CHECKS, tmp_path, other_phantoms, cwd=packaged, env=bare)
+    python("-B", "-S", "-c", ZOO_CHECKS, packaged, tmp_path, other_phantoms, cwd=tmp_path, env=bare)
     expected = Classifier.load(trained).predict(other_phantoms).filter(like="p_")
     np.testing.assert_allclose(pd.read_csv(tmp_path / "predictions.csv").filter(like="p_"), expected, atol=1e-4)
     image = LoadSliced("image", 64)({"image": pd.read_csv(tmp_path / "predictions.csv")["path"][0]})[

@@ -1,5 +1,6 @@
 """The bundle's folder: weights, configs, code and licence."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -36,6 +37,16 @@ def write_bundle(checkpoint: Path, description: Description, folder: Path, trust
     if wiring := description.recipe.get("changed_wiring"):
         header += f"# An overlay also changed these parts, and must be laid over it too: {json.dumps(wiring)}\n"
     (folder / "configs" / "train_settings.yaml").write_text(header + yaml.safe_dump(recipe, sort_keys=False))
+
+
+def write_large_files(folder: Path, url: str) -> None:
+    """The model zoo keeps no weights in its repository. It downloads them by this list, and checks those it finds."""
+    files = []
+    for path in sorted((folder / "models").iterdir()):
+        address, digest = url and f"{url.rstrip('/')}/{path.name}", hashlib.sha256(path.read_bytes()).hexdigest()
+        files.append({"path": f"models/{path.name}", "url": address, "hash_val": digest, "hash_type": "sha256"})
+    header = "" if url else "# Before submitting to the model zoo, publish these files and fill in each url.\n"
+    (folder / "large_files.yml").write_text(header + yaml.safe_dump({"large_files": files}, sort_keys=False))
 
 
 def _requirements() -> dict[str, str]:

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from calfuse.errors import CalfuseError
-from calfuse.export.bundle import BUNDLE_NAME, write_bundle
+from calfuse.export.bundle import BUNDLE_NAME, write_bundle, write_large_files
 from calfuse.export.card import read_test_results, write_docs
 from calfuse.export.formats import export_formats
 from calfuse.runs.checkpoint import find_checkpoint, load_model
@@ -37,6 +37,7 @@ def package(chosen: Chosen, bundle_root: Path) -> None:
                 shutil.copyfile(credits, bundle / "docs" / _CREDITS)
             for name, difference in export_formats(model, description.image_size, bundle / "models").items():
                 logger.info("%s matches the model's logits within %.1e.", name, difference)
+            write_large_files(bundle, str(chosen["weights_url"] or ""))
             shutil.make_archive(str(bundle), "zip", staging, BUNDLE_NAME)
             for name in names:
                 Path(staging, name).rename(folder / name)
