@@ -32,6 +32,8 @@ batch_size: 16
 device: auto
 # float32 is what the calibration was fitted in; bfloat16, or auto for that on a GPU that has it, differs slightly.
 precision: float32
+# What runs the network: torch, openvino, or auto for OpenVINO on a CPU from 1,000 slices, where it is installed.
+runtime: auto
 # A folder that keeps decoded slices for later runs. Unset: a temporary file.
 cache_dir: null
 

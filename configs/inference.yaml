@@ -26,6 +26,8 @@ batch_size: 16
 device: auto
 # float32 gives the same probabilities everywhere; bfloat16 is faster on a GPU and differs slightly.
 precision: float32
+# What runs the network: torch, openvino, or auto for OpenVINO on a CPU from 1,000 slices, where it is installed.
+runtime: auto
 
 # Wiring
 
@@ -59,6 +61,8 @@ slices:
   preprocessing: "@preprocessing"
 dataset:
   _target_: calfuse.datasets.batches.SliceDataset
+  # A list of {image} here takes the place of dataset_dir's, as MONAI's tools expect.
+  data: null
   slices: "@slices"
   classes: []
   transform: $@uncached

@@ -30,6 +30,8 @@ image_size: 224
 epochs: 50
 # Stop this many epochs after the best one; 0 never stops early.
 patience: 0
+# Validate and save after every so many epochs, and after the last.
+val_interval: 1
 # Slices in each step, for each process.
 batch_size: 16
 # AdamW's starting learning rate.
@@ -129,22 +131,22 @@ lr_scheduler:
   optimizer: "@optimizer"
   mode: max
   factor: 0.1
-  patience: 5
+  patience: $5 * @val_interval
 
 # They run in this order at the end of an epoch. An overlay changes one as handlers#NAME, or adds one with a new name.
 handlers:
   seeding: &seeding {_target_: calfuse.handlers.SeedEpochs, seed: "@seed"}
   progress: &progress {_target_: calfuse.handlers.Progress}
   statistics: &statistics {_target_: calfuse.handlers.NetworkStatistics, network: "@kept_network"}
-  # Every epoch's checkpoint needs its validation. MONAI's check_properties fails on a plain number here.
-  validation: &validation {_target_: ValidationHandler, validator: "@validate#evaluator", interval: $1, epoch_level: true}
+  validation: &validation
+    {_target_: ValidationHandler, validator: "@validate#evaluator", interval: "@val_interval", epoch_level: true}
   tensorboard: &tensorboard
     {_target_: TensorBoardStatsHandler, _disabled_: "$not @is_main", summary_writer: "@writer", iteration_log: false}
   schedule: &schedule
     _target_: LrScheduleHandler
     lr_scheduler: "@lr_scheduler"
     print_lr: false
-    step_transform: "$lambda engine: @validate#evaluator.state.metrics['val_accuracy']"
+    step_transform: "$lambda engine: @validate#evaluator.state.metrics.get('val_accuracy', 0)"
   checkpoints: &checkpoints
     _target_: calfuse.handlers.Checkpointer
     plan: "@plan"
@@ -160,6 +162,8 @@ train:
     - {_target_: calfuse.transforms.augment.Jitter, brightness: 0.2, contrast: 0.2}
   dataset:
     _target_: calfuse.datasets.batches.SliceDataset
+    # A list of {image, label} here takes the place of dataset_dir's, as MONAI's tools expect.
+    data: null
     slices: $@plan.part('train')
     classes: $@plan.classes
     # Random MONAI transforms of single slices, with the keys image and, where masks are used, mask.
@@ -195,6 +199,7 @@ train:
 validate:
   dataset:
     _target_: calfuse.datasets.batches.SliceDataset
+    data: null
     slices: $@plan.part('validation')
     classes: $@plan.classes
   dataloader:

@@ -1,4 +1,4 @@
-"""Where the modules of release 0.1.0 went. Their old names still import, and still work as a `_target_`."""
+"""Where the modules of release 0.1.0 went, and what its config said. Old names still work."""
 
 import importlib.machinery
 import re
@@ -45,3 +45,11 @@ def with_current_names(config: Any) -> Any:
     if isinstance(config, str) and (match := re.fullmatch(r"([\w.]+)(\.\w+)", config)):
         return MOVED.get(match[1], match[1]) + match[2]
     return config
+
+
+# What train.yaml said before it had val_interval. With an interval of 1, each means the same as today's entry.
+EARLIER_WIRING = {
+    "lr_scheduler::patience": 5,
+    "train::handlers::3::interval": "$1",
+    "train::handlers::5::step_transform": "$lambda engine: @validate::evaluator.state.metrics['val_accuracy']",
+}

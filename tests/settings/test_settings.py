@@ -89,7 +89,7 @@ def test_the_training_config_has_the_zoos_ids_and_the_papers_recipe(tmp_path, ph
         "weight_decay": 1e-2,
         "lr_scheduler#patience": 5,
     }
-    assert {name: workflow.parser[name] for name in paper} == paper
+    assert {name: workflow.parser.get_parsed_content(name) for name in paper} == paper
 
 
 def test_expressions_are_evaluated_and_default_folders_never_repeat():

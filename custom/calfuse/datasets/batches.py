@@ -23,10 +23,18 @@ class SliceDataset(Dataset[Item]):
     """Items of `image` (1, H, W), `label` (-1 if unknown), `row` and, in a set with masks, `mask` (1, H, W).
 
     `transform` is any MONAI dict transform, and gets the image as the preprocessing left it. Its random draws depend
-    on `seed` and the row alone, so the number of workers changes nothing.
+    on `seed` and the row alone, so the number of workers changes nothing. `data` is the list, if a config gave one,
+    that `slices` were read from.
     """
 
-    def __init__(self, slices: SliceSet, classes: Sequence[str], transform: Callable[[Item], Item] | None = None):
+    def __init__(
+        self,
+        slices: SliceSet,
+        classes: Sequence[str],
+        transform: Callable[[Item], Item] | None = None,
+        data: Sequence[Item] | None = None,
+    ):
+        self.data = data
         stored = {"image": "pixels"} | ({"mask": "mask"} if "mask" in (slices.store.dtype.names or ()) else {})
         self.arrays = {key: slices.store[name] for key, name in stored.items()}
         self.records = slices.table["record"].tolist()

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from calfuse.datasets.classes import whole_number
 from calfuse.datasets.entries import SPLITS, Entry, split_named
@@ -19,6 +20,7 @@ from calfuse.reading.series import has_gap, is_damaged
 
 Row = Mapping[str, str]
 _OPTIONAL = ["label", "patient", "slice", "split", "mask", "frame"]
+IN_CONFIG = "The data set's `data`"
 
 
 def listed_files(source: Path, labelled: bool, encoding: str | None = None) -> list[Entry]:
@@ -30,11 +32,22 @@ def listed_files(source: Path, labelled: bool, encoding: str | None = None) -> l
         if "patient" in table:
             table["patient"] = patient_column(table["patient"], source)
         rows = {f"line {line}": row for line, row in table.to_dict("index").items()}
+    return _from_rows(rows, source, source.parent, labelled)
+
+
+def listed_items(sections: Mapping[str, object], base: Path) -> list[Entry]:
+    """The entries of MONAI data lists that a config holds, by split. Relative paths start at `base`."""
+    if not all(isinstance(items, list) for items in sections.values()):
+        raise CalfuseError('A data set\'s `data` must be a list, such as [{"image": "a.png", "label": "glioma"}].')
+    return _from_rows(_item_rows(sections, IN_CONFIG, base), IN_CONFIG, base, False)
+
+
+def _from_rows(rows: Mapping[str, Row], source: Path | str, base: Path, labelled: bool) -> list[Entry]:
     list_folder = functools.cache(_Folder)
     entries = []
     for place, row in rows.items():
         try:
-            entries += _entries(row, source.parent, labelled, list_folder)
+            entries += _entries(row, base, labelled, list_folder)
         except CalfuseError as error:
             raise CalfuseError(f"{source}, {place}: {error}") from None
     return entries
@@ -137,7 +150,10 @@ def _decathlon_rows(source: Path) -> dict[str, Row]:
         content = json.loads(source.read_bytes())
     except ValueError as error:
         raise CalfuseError(f"{source} is not valid JSON: {error}.") from error
-    sections = content if isinstance(content, dict) else {"": content}
+    return _item_rows(content if isinstance(content, dict) else {"": content}, source, source.parent)
+
+
+def _item_rows(sections: Mapping[str, Any], source: Path | str, base: Path) -> dict[str, Row]:
     names = sections.get("labels") or {}
     names = {
         str(key): str(name or "") for key, name in (names.items() if isinstance(names, dict) else enumerate(names))
@@ -149,7 +165,7 @@ def _decathlon_rows(source: Path) -> dict[str, Row]:
                 fields = item if isinstance(item, dict) else {"image": item}
                 row = {key: str(value).strip() for key, value in fields.items() if value is not None}
                 row |= {"path": row.get("image", row.get("path", "")), "split": section or row.get("split", "")}
-                if file_format(source.parent / row.get("label", "")):  # In a segmentation task, the label is a mask.
+                if file_format(base / row.get("label", "")):  # In a segmentation task, the label is a mask.
                     row["mask"] = row.pop("label")
                 place, label = f"{section} item {position}".strip(), whole_number(row.get("label", ""))
                 if names and label and not names.get(label) and label not in names.values():

@@ -8,7 +8,7 @@ from pathlib import Path
 from calfuse.datasets.classes import class_names
 from calfuse.datasets.entries import Entry
 from calfuse.datasets.folders import files_in, labelled_files_in
-from calfuse.datasets.lists import listed_files
+from calfuse.datasets.lists import IN_CONFIG, listed_files, listed_items
 from calfuse.datasets.masks import OUTLINED, MaskFinder
 from calfuse.datasets.tables import TABLE_SUFFIXES
 from calfuse.errors import CalfuseError
@@ -18,17 +18,16 @@ logger = logging.getLogger(__name__)
 
 
 def find_unlabelled(
-    source: Path, must_exist: bool = True, encoding: str | None = None, frame: int | None = None
+    source: Path, must_exist: bool = True, encoding: str | None = None, frame: int | None = None, data: object = None
 ) -> list[Entry]:
-    """One file, a folder's files or a table's rows."""
+    """One file, a folder's files or a table's rows; or a config's `data`, whose paths start at `source`."""
     source = _existing(source) if must_exist else source.absolute()
-    entries = (
-        listed_files(source, False, encoding)
-        if _is_list(source)
-        else files_in(source)
-        if source.is_dir()
-        else [Entry(source)]
-    )
+    if data is not None:
+        entries = listed_items({"": data}, source)
+    elif _is_list(source):
+        entries = listed_files(source, False, encoding)
+    else:
+        entries = files_in(source) if source.is_dir() else [Entry(source)]
     return [
         replace(entry, label="", frame=frame if entry.frame is None else entry.frame)
         for entry in _some(entries, source)
@@ -56,6 +55,21 @@ def find_labelled(
     else:
         entries = labelled_files_in(source) if source.is_dir() else [Entry(source)]
     entries = _of_split(_some(entries, source), split, with_held_out, source)
+    return _labelled(entries, source, class_map, classes, labels_required)
+
+
+def find_listed(lists: Mapping[str, object], base: Path, class_map: Mapping[str, str] | None) -> list[Entry]:
+    """The labelled entries of a config's `data` lists, by split."""
+    return _labelled(listed_items(lists, base), IN_CONFIG, class_map, None, True)
+
+
+def _labelled(
+    entries: list[Entry],
+    source: Path | str,
+    class_map: Mapping[str, str] | None,
+    classes: Sequence[str] | None,
+    labels_required: bool,
+) -> list[Entry]:
     entries = _with_masks(entries)
     if labels_required:
         entries = _with_labels(entries, source)
@@ -102,7 +116,7 @@ def _with_masks(entries: list[Entry]) -> list[Entry]:
     return [replace(entry, label=OUTLINED, label_from_mask=True) if entry.mask else entry for entry in entries]
 
 
-def _with_labels(entries: list[Entry], source: Path) -> list[Entry]:
+def _with_labels(entries: list[Entry], source: Path | str) -> list[Entry]:
     labelled = [entry for entry in entries if entry.label]
     if not labelled:
         raise CalfuseError(f"{source} has no labels. Put each class in a folder, or give a table of path and label.")

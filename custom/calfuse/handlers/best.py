@@ -12,6 +12,11 @@ from calfuse.runs.folder import BEST
 from calfuse.runs.plan import Plan
 
 
+def was_validated(engine: Engine) -> bool:
+    """Whether the evaluator's metrics are of the trainer's latest epoch."""
+    return getattr(engine.state, "validated", True)
+
+
 class BestModel:
     """Save `model.pt` whenever validation improves, and set the trainer's `state.best_epoch`. NLL breaks a tie."""
 
@@ -27,6 +32,8 @@ class BestModel:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._consider)
 
     def _consider(self, engine: Any) -> None:
+        if not was_validated(engine):
+            return
         metrics, recipe = self.evaluator.state.metrics, self.plan.description.recipe
         scores = {"accuracy": metrics["val_accuracy"], "nll": -metrics["val_nll"], "last": engine.state.epoch}
         score = scores[recipe["select_by"]]
@@ -50,5 +57,5 @@ class StopEarly:
             engine.add_event_handler(Events.STARTED | Events.EPOCH_COMPLETED, self._check)
 
     def _check(self, engine: Any) -> None:
-        if engine.state.epoch - engine.state.best_epoch >= self.patience:
+        if was_validated(engine) and engine.state.epoch - engine.state.best_epoch >= self.patience:
             engine.terminate()

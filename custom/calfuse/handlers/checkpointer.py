@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ignite.engine import Engine, Events
+from ignite.engine import Events
 from monai.engines import SupervisedEvaluator
 
 from calfuse import processes
@@ -20,13 +20,14 @@ class Checkpointer:
     """`state` names the objects whose `state_dict` a resumed run needs.
 
     It attaches the `BestModel` before itself: a crash between the two saves then repeats an epoch, where the other
-    order would lose it.
+    order would lose it. Only a validated epoch is saved, which the trainer's `state.validated` says.
     """
 
     def __init__(self, plan: Plan, state: Mapping[str, Any], evaluator: SupervisedEvaluator, recorder: Recorder):
         self.plan, self.state, self.best = plan, state, BestModel(plan, evaluator, recorder)
 
     def attach(self, engine: Any) -> None:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._note_validation)
         self.best.attach(engine)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
         if stored := self.plan.resumed:
@@ -38,8 +39,14 @@ class Checkpointer:
             engine.state.epoch = stored["epoch"]
             engine.state.iteration = stored["epoch"] * engine.state.epoch_length
 
-    def _save(self, engine: Engine) -> None:
-        if processes.is_main():
+    def _note_validation(self, engine: Any) -> None:
+        state, evaluator = engine.state, self.best.evaluator
+        if evaluator.state.epoch != state.epoch == state.max_epochs:
+            evaluator.run(state.epoch)
+        state.validated = evaluator.state.epoch == state.epoch
+
+    def _save(self, engine: Any) -> None:
+        if processes.is_main() and engine.state.validated:
             progress = {"format_version": FORMAT_VERSION, "epoch": engine.state.epoch, "processes": processes.count()}
             state = {name: part.state_dict() for name, part in self.state.items()}
             write_tensors({**progress, **self.best.record, "state": state}, self.plan.folder / LAST)

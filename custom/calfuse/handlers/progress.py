@@ -10,6 +10,7 @@ from ignite.engine import Engine, Events
 from tqdm import tqdm
 
 from calfuse import processes
+from calfuse.handlers.best import was_validated
 from calfuse.handlers.guard import GPU_STEPS_UNREAD
 
 logger = logging.getLogger(__name__)
@@ -92,8 +93,7 @@ class EpochLog:
 
     def _log(self, engine: Any) -> None:
         state = engine.state
-        scores = {
-            name: value for name, value in state.metrics.items() if name == "train_loss"
-        } | self.evaluator.state.metrics
+        scores = {name: value for name, value in state.metrics.items() if name == "train_loss"}
+        scores |= self.evaluator.state.metrics if was_validated(engine) else {}
         listed = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
         logger.info("Epoch %d: %s%s", state.epoch, listed, " (best)" * (getattr(state, "best_epoch", 0) == state.epoch))

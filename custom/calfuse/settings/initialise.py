@@ -26,6 +26,7 @@ def initialise(command: str, workflow: ConfigWorkflow) -> None:
     parser, accepted, shipped = workflow.parser, accepted_settings(command), wiring.shipped_config(command)
     if command == "train":
         wiring.place_named_handlers(parser.get(), shipped)
+        wiring.update_earlier_wiring(parser, shipped)
     extra = {key: value for key, value in parser.get().items() if key not in (*accepted, *_MONAIS_OWN)}
     for key, value in extra.items():
         # A user's own entry is either something to run or referred to; a mistyped setting is neither.
@@ -53,6 +54,8 @@ def initialise(command: str, workflow: ConfigWorkflow) -> None:
     if command == "train" and settings["target_error"] is None:
         raise CalfuseError("target_error must be a number from 0 to 1.")
     if command == "train" and settings["folds"]:
+        if parser.get("train::dataset::data") or parser.get("validate::dataset::data"):
+            raise CalfuseError("folds cannot divide a data set's own `data`. Pass the list's file as dataset_dir.")
         parser["training"] = [{"_target_": "calfuse.workflows.folds.cross_validate", "chosen": "@chosen"}]
     elif command == "train" and settings["checkpoint"]:
         inherit(parser, settings, changed)

@@ -152,6 +152,12 @@ def _text(value: Any) -> UserString:
     return UserString(", ".join(map(str, value)) if isinstance(value, tuple) else value)
 
 
+def _url(value: Any) -> UserString:
+    if not re.fullmatch(r"(https?|file)://\S+", str(value)):
+        raise _Expected("the address of a folder, starting with https://")
+    return UserString(value)
+
+
 _SEED = _whole(0, 2**32 - 1)
 _PATHS = "dataset_dir output_dir cache_dir reference_dir test_dir overlay metrics"
 _FLAGS = "resume mirror_average temperature_scaling half_precision compile shift show_images"
@@ -190,6 +196,9 @@ RULES: dict[str, Rule] = {
     "absent_class": _text,
     "patience": _whole(0, 100_000),
     "num_workers": _whole(0, 256),
+    "val_interval": _whole(1, 100_000),
+    "runtime": _one_of("auto", "torch", "openvino"),
+    "weights_url": _optional(_url),
     "device": _device,
     "precision": _one_of("auto", "float32", "bfloat16"),
 }

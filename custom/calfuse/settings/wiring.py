@@ -9,7 +9,7 @@ import yaml
 from monai.bundle import ConfigParser
 
 from calfuse.errors import CalfuseError
-from calfuse.released import with_current_names
+from calfuse.released import EARLIER_WIRING, with_current_names
 from calfuse.settings.chosen import differences
 from calfuse.settings.commands import COMMANDS
 
@@ -39,6 +39,17 @@ def place_named_handlers(config: dict[str, Any], shipped: dict[str, Any]) -> Non
     for name in [name for name in named if name not in shipped["handlers"]]:
         if f"@handlers::{name}" not in listed:
             listed.append(f"@handlers::{name}")
+
+
+def update_earlier_wiring(parser: ConfigParser, shipped: dict[str, Any]) -> None:
+    """Give a copy of an earlier train.yaml today's spelling, so that its runs show no change and can continue."""
+    today = ConfigParser(shipped)
+    for at, earlier in EARLIER_WIRING.items():
+        if parser.get("val_interval", 1) == 1 and parser.get(at) == earlier:
+            parser[at] = today[at]
+    for at in ("train::dataset", "validate::dataset"):
+        if str(parser.get(f"{at}::_target_")).endswith(".SliceDataset"):
+            parser[at].setdefault("data", None)
 
 
 def changes(config: Mapping[str, Any], shipped: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,6 +88,8 @@ def as_typed(value: Any) -> Any:
 def _plain(value: Any, at: str) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item, at) for item in value]
+    if isinstance(value, dict):
+        return {name: _plain(item, at) for name, item in value.items()}
     if isinstance(value, str | UserString | Path):
         return as_typed(str(value))
     if value is None or isinstance(value, int | float):

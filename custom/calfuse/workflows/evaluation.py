@@ -19,6 +19,7 @@ from calfuse.handlers import Recorder
 from calfuse.inference.maps import peak_in_mask, score_case
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import run_model, tabulate
+from calfuse.inference.runtime import with_runtime
 from calfuse.inference.scans import judge_scans
 from calfuse.predictions import Predictions
 from calfuse.report.evaluation import write_evaluation_report
@@ -74,6 +75,7 @@ def evaluate(
 ) -> None:
     # The audit comes first, so that a mistake in its settings costs no pass over the data.
     audit = _audit(chosen, slices, bundle_root) if processes.is_main() else None
+    evaluator.network = with_runtime(evaluator.network, chosen["runtime"], chosen["precision"], len(slices))
     evaluator.run()
     if audit is None:
         return

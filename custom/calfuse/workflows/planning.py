@@ -14,8 +14,9 @@ from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
 from calfuse.datasets import public
 from calfuse.datasets.classes import class_key, class_names, whole_number
+from calfuse.datasets.entries import Entry
 from calfuse.datasets.slices import SliceSet, load_slices
-from calfuse.datasets.sources import find_labelled
+from calfuse.datasets.sources import find_labelled, find_listed
 from calfuse.datasets.splits import assign_splits
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description, check_format
@@ -46,7 +47,7 @@ def plan_run(chosen: Chosen) -> Plan:
         run.check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, (*LOCAL_SETTINGS, "epochs"))
         with run.lock(folder):
             pass  # Refuse a run that is still going before anything is added to its folder.
-    resumed = _last_state(folder, chosen["epochs"]) if continuing else None
+    resumed = _last_state(folder, chosen["epochs"], chosen["val_interval"]) if continuing else None
 
     parent = load_model(chosen["checkpoint"], trust_code=chosen["trust_code"]) if chosen["checkpoint"] else None
     if chosen["head_only"] and not parent:
@@ -64,20 +65,30 @@ def plan_run(chosen: Chosen) -> Plan:
 
 
 def _read(chosen: Chosen) -> SliceSet:
-    source, split = chosen["dataset_dir"] or public.download(public.BRISC), chosen["split"].replace("auto", "train")
-    entries = find_labelled(
-        source, split, chosen["class_map"], with_held_out=["validation", "test"], encoding=chosen["encoding"]
-    )
     pipeline, masks = pipeline_of(_transforms(chosen), chosen["image_size"]), chosen["use_masks"]
-    slices = load_slices(entries, pipeline, chosen["cache_dir"], masks=masks, absent=str(chosen["absent_class"]))
+    slices = load_slices(
+        _entries(chosen), pipeline, chosen["cache_dir"], masks=masks, absent=str(chosen["absent_class"])
+    )
     if masks:
         logger.info("%d slices have a mask that is not empty.", np.count_nonzero(slices.field("area")))
     return slices.with_heads().with_stated_kinds()
 
 
-def _last_state(folder: Path, epochs: int) -> dict[str, Any] | None:
+def _entries(chosen: Chosen) -> list[Entry]:
+    lists = {"train": chosen.written("train::dataset::data"), "validation": chosen.written("validate::dataset::data")}
+    if lists := {split: items for split, items in lists.items() if items is not None}:
+        if "train" not in lists:
+            raise CalfuseError("validate#dataset#data needs train#dataset#data beside it.")
+        return find_listed(lists, chosen["dataset_dir"] or Path.cwd(), chosen["class_map"])
+    source, split = chosen["dataset_dir"] or public.download(public.BRISC), chosen["split"].replace("auto", "train")
+    return find_labelled(
+        source, split, chosen["class_map"], with_held_out=["validation", "test"], encoding=chosen["encoding"]
+    )
+
+
+def _last_state(folder: Path, epochs: int, val_interval: int) -> dict[str, Any] | None:
     if not (folder / run.LAST).exists():
-        if (folder / run.BEST).exists() and read_description(folder / run.BEST).epoch > 1:
+        if (folder / run.BEST).exists() and read_description(folder / run.BEST).epoch > val_interval:
             raise CalfuseError(f"{folder} has lost its {run.LAST}, so it cannot continue. Use a new output_dir.")
         return None
     if not (folder / run.BEST).exists():

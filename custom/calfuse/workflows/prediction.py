@@ -1,6 +1,7 @@
 """`predict`: classifying files that have no labels."""
 
 import logging
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from calfuse.handlers import Recorder
 from calfuse.inference.maps import outline
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Outputs, explain, tabulate
+from calfuse.inference.runtime import with_runtime
 from calfuse.inference.scans import Judgement, judge_scans
 from calfuse.predictions import Predictions
 from calfuse.report.answers import describe_answer, write_prediction_report
@@ -37,13 +39,14 @@ _OUTPUTS = (run.PREDICTIONS, run.SCANS, REPORT)
 
 def read_inputs(chosen: Chosen, model: Model, preprocessing: Step | None = None) -> SliceSet:
     """Through the config's `preprocessing`, as far as it is cached, or else the checkpoint's own."""
-    if chosen["dataset_dir"] is None:
+    source, data = chosen["dataset_dir"], chosen.written("dataset::data")
+    if source is None and data is None:
         return load_slices([], 1)  # MONAI's check_properties builds the data set with no input named.
     run.check_unused(chosen["output_dir"], _OUTPUTS)
     if chosen["coverage"]:
         check_coverage(model.describe().set_scores, chosen["coverage"])
     pipeline = Pipeline.split(preprocessing, model.describe().image_size)[0] if preprocessing else model.pipeline()
-    entries = find_unlabelled(chosen["dataset_dir"], encoding=chosen["encoding"], frame=chosen["frame"])
+    entries = find_unlabelled(source or Path.cwd(), encoding=chosen["encoding"], frame=chosen["frame"], data=data)
     check_column(chosen["by"], (dict(entry.extra) for entry in entries))
     return load_slices(entries, pipeline, whole_volumes=True, thumbnails=False, previews=chosen["show_images"])
 
@@ -63,6 +66,7 @@ def predict(
 ) -> None:
     if not len(slices):
         raise CalfuseError("Nothing to classify. Pass --dataset_dir with a file, a folder or a table.")
+    evaluator.network = with_runtime(evaluator.network, chosen["runtime"], chosen["precision"], len(slices))
     evaluator.run()
     if not processes.is_main():
         return
