@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-integration lint
+.PHONY: install demo paper test test-integration lint
 
 install: $(INSTALLED)
 
@@ -13,6 +13,9 @@ $(INSTALLED): pyproject.toml
 
 demo: install
 	$(BIN)/python -m calfuse.demo
+
+paper: install
+	$(BIN)/python scripts/paper.py $(ARGS)
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
