@@ -2,11 +2,11 @@
 
 import contextlib
 import io
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import runtimes
 import timm
 import torch
 import torch.nn.functional as F
@@ -20,14 +20,15 @@ from calfuse.datasets.batches import IMAGENET_MEAN, IMAGENET_STD, PrepareSlices,
 from calfuse.datasets.phantoms import CLASSES, phantom
 from calfuse.datasets.slices import load_slices
 from calfuse.datasets.sources import find_unlabelled
-from calfuse.export.formats import onnx_function, save_onnx
 from calfuse.handlers import FeatureInferer
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
+from calfuse.inference.predictor import autocast
+from calfuse.inference.runtime import with_runtime
 from calfuse.locations import CONFIGS
 from calfuse.networks import FusionNet
 from calfuse.networks.folding import for_prediction
-from calfuse.processes import start
+from calfuse.processes import start, use_full_float32
 
 SIZE, BATCH = 224, 16
 Pass = Callable[[], object]
@@ -97,64 +98,73 @@ def _stock_loader(folder: Path, device: torch.device, augment: bool) -> DataLoad
     return DataLoader(Dataset(items, transforms.Compose(steps)), batch_size=BATCH, shuffle=augment, **workers)
 
 
-def plain_training(folder: Path, device: torch.device) -> Pass:
-    network, loader = PlainFusion().to(device), _stock_loader(folder, device, augment=True)
+def _plain_network(device: torch.device, precision: str) -> nn.Module:
+    """`tf32` is PyTorch's default on a GPU, which rounds the inputs of convolutions. calfuse's float32 does not."""
+    if precision != "tf32":
+        use_full_float32(device)
+    return PlainFusion().to(device)
+
+
+def plain_training(folder: Path, device: torch.device, precision: str) -> Pass:
+    network, loader = _plain_network(device, precision), _stock_loader(folder, device, augment=True)
     optimizer = torch.optim.AdamW(network.parameters(), 1e-4)
 
     def epoch() -> None:
         for batch in loader:
             optimizer.zero_grad()
-            F.cross_entropy(network(batch["image"].to(device)), batch["label"].to(device)).backward()
+            with autocast(device, precision):
+                loss = F.cross_entropy(network(batch["image"].to(device)), batch["label"].to(device))
+            loss.backward()
             optimizer.step()
 
     return epoch
 
 
-def plain_prediction(folder: Path, device: torch.device) -> Pass:
-    network, loader = PlainFusion().to(device).eval(), _stock_loader(folder, device, augment=False)
-    return torch.no_grad()(lambda: [network(batch["image"].to(device)).softmax(1) for batch in loader])
+def _stock_pass(folder: Path, device: torch.device, network: runtimes.Network, precision: str = "float32") -> Pass:
+    loader = _stock_loader(folder, device, augment=False)
+
+    def predict() -> list[Tensor]:
+        with torch.no_grad(), autocast(device, precision):
+            return [network(batch["image"].to(device)).softmax(1) for batch in loader]
+
+    return predict
 
 
-def calfuse_training(folder: Path, device: torch.device) -> Pass:
+def plain_prediction(folder: Path, device: torch.device, precision: str) -> Pass:
+    return _stock_pass(folder, device, _plain_network(device, precision).eval(), precision)
+
+
+def export_plain(folder: Path) -> None:
+    samples = next(iter(_stock_loader(folder, torch.device("cpu"), augment=False)))["image"][:2]
+    runtimes.export(PlainFusion().eval(), samples, folder)
+
+
+def naive_prediction(folder: Path, device: torch.device, runtime: str) -> Pass:
+    """The baseline as `export_plain` left it."""
+    return _stock_pass(folder, device, runtimes.naive(runtime, folder))
+
+
+def calfuse_training(folder: Path, device: torch.device, precision: str) -> Pass:
     """The loader and the step of the trainer that train.yaml builds."""
-    settings: dict[str, Any] = {
-        "dataset_dir": folder / "table.csv",
-        "output_dir": folder / "run",
-        "device": str(device),
-    }
+    settings: dict[str, Any] = {"dataset_dir": folder / "table.csv", "output_dir": folder / f"run-{precision}"}
+    settings |= {"device": str(device), "precision": precision, "pretrained": False}
     with contextlib.redirect_stdout(io.StringIO()):
-        workflow = ConfigWorkflow(str(CONFIGS / "train.yaml"), pretrained=False, **settings)
+        workflow = ConfigWorkflow(str(CONFIGS / "train.yaml"), **settings)
         workflow.initialize()
         trainer = workflow.parser.get_parsed_content("train#trainer")
     return lambda: [trainer._iteration(trainer, batch)["loss"] for batch in trainer.data_loader]
 
 
-def _calfuse_pass(folder: Path, device: torch.device, network: Callable[[Tensor], Tensor]) -> Pass:
+def calfuse_prediction(folder: Path, device: torch.device, precision: str, runtime: str = "torch") -> Pass:
     """Prediction sees each file once, so reading and decoding count."""
+    start(device)
+    model = Model(FusionNet(4, False, SIZE), Description("fusion", list(CLASSES), SIZE))
+    network, inferer = with_runtime(for_prediction(model, device), runtime, precision, BATCH), FeatureInferer(precision)
 
     @torch.no_grad()
     def predict() -> list[Tensor]:
-        dataset = SliceDataset(load_slices(find_unlabelled(folder / "images"), SIZE), [])
+        dataset = SliceDataset(load_slices(find_unlabelled(folder / "images"), SIZE, thumbnails=False), [])
         batches = (collate([dataset[row] for row in rows]) for rows in batch_share(dataset, BATCH))
-        return [network(PrepareSlices()(batch, device)[0]).softmax(1) for batch in batches]
+        return [inferer(PrepareSlices()(batch, device)[0], network).softmax(1) for batch in batches]
 
     return predict
-
-
-def _model() -> Model:
-    return Model(FusionNet(4, False, SIZE), Description("fusion", list(CLASSES), SIZE)).eval()
-
-
-def calfuse_prediction(folder: Path, device: torch.device) -> Pass:
-    start(device)
-    model = for_prediction(_model(), device)
-    inferer = FeatureInferer("bfloat16" if device.type == "cuda" else "float32")
-    return _calfuse_pass(folder, device, lambda images: inferer(images, model))
-
-
-def onnx_prediction(folder: Path, device: torch.device) -> Pass:
-    """Always on the CPU. The export writes attention out, about 1 GB a slice, so slices go one at a time."""
-    with warnings.catch_warnings(action="ignore"):
-        save_onnx(_model(), torch.zeros(2, 3, SIZE, SIZE), folder / "model.onnx")
-    network = onnx_function(folder / "model.onnx")
-    return _calfuse_pass(folder, torch.device("cpu"), lambda images: torch.cat([*map(network, images.split(1))]))

@@ -12,8 +12,8 @@ from PIL import Image
 
 from calfuse.datasets.phantoms import CLASSES, phantom
 
-# The cheapest network and size, so that what grows with the data is not hidden behind the steps.
-TRAIN = "--architecture fusion_cnn_only --pretrained false --image_size 64 --epochs 1"
+# A tiny network and size, so that what grows with the data is not hidden behind the steps.
+TRAIN = "--architecture test_resnet --pretrained false --image_size 64 --epochs 1"
 
 
 def write_set(folder: Path, count: int) -> Path:
@@ -28,14 +28,14 @@ def write_set(folder: Path, count: int) -> Path:
     return folder / f"{count}.csv"
 
 
-def measure(*words: object) -> str:
+def measure(*words: object, program: tuple[str, str] = ("-m", "calfuse")) -> str:
     start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, "-m", "calfuse", *map(str, words)], stdout=subprocess.DEVNULL)
+    child = subprocess.Popen([sys.executable, *program, *map(str, words)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
-        sys.exit(f"calfuse {words[0]} failed.")
+        sys.exit(f"Failed: {child.args!r}")
     seconds, busy = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    return f"{seconds:6.0f} s {busy:6.0f} s of CPU {usage.ru_maxrss * 1024 / 1e9:5.1f} GB"
+    return f"{seconds:6.1f} s {busy:6.1f} s of CPU {usage.ru_maxrss * 1024 / 1e9:5.1f} GB"
 
 
 def main() -> None:

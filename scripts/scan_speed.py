@@ -1,10 +1,11 @@
-"""Time `predict` from a cold start on generated volumes, and `calibrate` on 500 slices. Needs Linux or macOS."""
+"""Time `predict` from a cold start on a generated slice and volumes, and `calibrate` on 500 slices. Needs Linux or macOS."""
 
 import tempfile
 from pathlib import Path
 
 import nibabel
 import numpy as np
+from PIL import Image
 from scale import measure
 
 from calfuse.datasets.phantoms import phantom, write_phantoms
@@ -24,6 +25,13 @@ def write_scans(folder: Path, count: int, side: int, depth: int) -> Path:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
+        Image.fromarray(phantom("glioma", 1, size=512)).save(work / "slice.png")
+        for package in ("torch", "monai"):
+            print(f"import {package:15}", measure(program=("-c", f"import {package}")))
+        print(
+            "one slice             ",
+            measure("predict", "--dataset_dir", work / "slice.png", "--output_dir", work / "one"),
+        )
         for number, (count, side, depth) in enumerate([(1, 256, 176), (1, 512, 400), (10, 256, 24), (100, 256, 24)]):
             scans = write_scans(work / str(number), count, side, depth)
             print(
