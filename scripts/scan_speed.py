@@ -1,4 +1,4 @@
-"""Time `predict` from a cold start on a generated slice and volumes, and `calibrate` on 500 slices. Needs Linux or macOS."""
+"""Time `predict` from a cold start on generated slices and volumes, and `calibrate`. Needs Linux or macOS."""
 
 import tempfile
 from pathlib import Path

@@ -2,6 +2,7 @@ import logging.config
 import os
 from pathlib import Path
 
+import absl.logging  # noqa: F401  OpenVINO would import it later, in the middle of a test.
 import pytest
 import yaml
 from hypothesis import HealthCheck, settings

@@ -127,6 +127,7 @@ def test_the_papers_test_set_overlaps_its_training_set(tmp_path, real_data):
     assert (links == "copy").sum() >= 580 and (links != "none").sum() >= 900
 
 
+@pytest.mark.integration
 def test_briscs_test_split_loads_and_no_copy_joins_two_patients(tmp_path, real_data):
     table = audited(tmp_path, dataset_dir=real_data / "brisc2025", split="test").set_index("path")
     copies = table[(table["link"] == "copy") & (table["patient"] != "")]

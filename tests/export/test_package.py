@@ -100,6 +100,7 @@ assert sys.modules["calfuse"].__file__.startswith(root)
 """
 
 
+@pytest.mark.integration
 def test_monais_own_tools_work_with_calfuse_not_installed(tmp_path, packaged, trained, other_phantoms):
     # -S skips the .pth file through which the checkout is installed.
     bare = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}

@@ -17,6 +17,7 @@ def model(trained):
     return for_prediction(load_model(trained), "cpu")
 
 
+@pytest.mark.integration
 @torch.no_grad()
 def test_the_shipped_model_gives_the_same_outputs_in_order_and_sends_no_telemetry():
     model = for_prediction(load_model(), "cpu")

@@ -22,6 +22,7 @@ def fewer_draws(monkeypatch):
     monkeypatch.setattr(intervals, "DRAWS", 300)
 
 
+@pytest.mark.integration
 def test_intervals_cover_the_truth_only_if_patients_are_resampled():
     random = np.random.default_rng(0)
     truth = tally(*clustered(random, 50_000)[:2])
@@ -60,6 +61,7 @@ def test_a_handful_of_patients_gets_no_interval():
     assert headline_intervals(*clustered(np.random.default_rng(0), 4)) == {}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("rare", [1, 2, 4])
 def test_macro_averages_are_covered_when_a_class_has_few_patients(rare):
     def sample(random, times=1):

@@ -96,6 +96,7 @@ def mixed(count=120, classes=("glioma", "no_tumor", "pituitary")):
     return pd.DataFrame(rows | {f"p_{name}": column for name, column in zip(classes, probabilities.T, strict=True)})
 
 
+@pytest.mark.integration
 @pytest.mark.figures
 def test_a_column_splits_the_report_and_its_tables_and_figures_are_fit_for_a_paper(tmp_path):
     (frame := mixed()).to_csv(tmp_path / "t.csv", index=False)

@@ -62,11 +62,13 @@ def test_a_failed_download_says_what_to_do(tmp_path, monkeypatch):
     assert all(part in message for part in ("briscdataset/brisc2025/versions/6", "--dataset_dir", "make demo"))
 
 
+@pytest.mark.integration
 def test_monais_command_line_refuses_a_mistyped_setting():
     done = python(*bundle_run("training", "train.yaml", batchsize=4), check=False)
     assert done.returncode and "Unknown setting 'batchsize'. Did you mean batch_size?\n" in done.stderr
 
 
+@pytest.mark.integration
 def test_monais_command_line_takes_false_and_awkward_paths_as_meant(tmp_path, phantoms):
     shutil.copytree(phantoms.parent, tmp_path / "données#1, a")
     settings = TINY | {"pretrained": "false", "dataset_dir": "./données#1, a", "output_dir": "2024"}

@@ -33,6 +33,7 @@ def test_the_rate_rises_then_follows_a_cosine_to_zero():
     assert rates == pytest.approx([0.5, 1, 1, 0.8536, 0.5, 0.1464, 0], abs=1e-4)
 
 
+@pytest.mark.integration
 def test_the_average_is_saved_with_its_temperature(folder):
     description, state = read_description(folder / "model.pt"), torch.load(folder / "last.pt")["state"]
     assert description.mirror_average and description.temperature != 1
@@ -42,6 +43,7 @@ def test_the_average_is_saved_with_its_temperature(folder):
     assert EventAccumulator(str(folder)).Reload().Scalars("learning_rate")[-1].value == 0
 
 
+@pytest.mark.integration
 def test_both_ways_of_running_agree_across_a_resume(tmp_path, recipe, folder, monkeypatch):
     again, save = recipe | {"overlay": "calibrated.yaml", "output_dir": tmp_path, "resume": True}, Checkpointer._save
     with monkeypatch.context() as patch, pytest.raises(SystemExit):

@@ -9,6 +9,7 @@ from commands import TINY, calfuse, refusal
 RECIPE = {name: value for name, value in TINY.items() if name != "architecture"} | {"architectures": "test_resnet"}
 
 
+@pytest.mark.integration
 def test_a_comparison_continues_from_what_is_there(tmp_path, phantoms, other_phantoms):
     settings = RECIPE | {"dataset_dir": phantoms, "test_dir": other_phantoms, "output_dir": tmp_path, "seeds": "1,2"}
     calfuse("compare", **settings)

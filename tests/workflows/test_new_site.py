@@ -29,6 +29,7 @@ def site(tmp_path_factory):
     return table
 
 
+@pytest.mark.integration
 def test_the_guides_commands_run(tmp_path, monkeypatch, locator):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("calfuse.runs.checkpoint._shipped", lambda _: locator / "model.pt")
@@ -108,6 +109,7 @@ def test_the_head_alone_learns_new_classes(tmp_path, trained, site):
     assert "checkpoint's is 64" in refusal("train", checkpoint=trained, image_size=96)
 
 
+@pytest.mark.integration
 def test_folds_predict_each_patient_once_resume_and_make_an_ensemble(tmp_path, phantoms, other_phantoms):
     rows = pd.read_csv(phantoms).assign(path=lambda rows: [phantoms.parent / path for path in rows["path"]])
     rows.assign(site=np.where(rows.index < 16, "north", "south")).to_csv(table := tmp_path / "t.csv", index=False)

@@ -98,6 +98,7 @@ def test_calibration_is_fitted_in_the_precision_of_prediction(tmp_path, recipe):
     assert read_description(tmp_path / "model.pt").validation["nll"] == pytest.approx(nll, abs=1e-6)
 
 
+@pytest.mark.integration
 def test_workers_change_nothing_even_across_a_resume(tmp_path, recipe):
     (tmp_path / "o.yaml").write_text("train#dataset#transform: {_target_: RandGaussianNoised, keys: image, prob: 0.5}")
     noisy = recipe | {"overlay": tmp_path / "o.yaml", "resume": True}
@@ -107,6 +108,7 @@ def test_workers_change_nothing_even_across_a_resume(tmp_path, recipe):
     assert_same_run(tmp_path / "workers", tmp_path / "alone")
 
 
+@pytest.mark.integration
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path, recipe):
     endless = recipe | {"epochs": 1000}
     command = [sys.executable, *bundle_run("training", "train.yaml", **endless, output_dir=tmp_path / "killed")]
