@@ -46,6 +46,16 @@ def test_the_block_and_its_gradients_follow_the_equations(width, swin_size, dtyp
     torch.testing.assert_close(results[1], results[0], atol=tolerance, rtol=tolerance, check_dtype=False)
 
 
+def test_training_in_bfloat16_on_a_cpu_gives_the_equations_gradients():
+    torch.manual_seed(0)
+    block, inputs = FusionBlock(20, 96), (3 * torch.randn(2, 20, 6, 5), 3 * torch.randn(2, 96, 6, 5))
+    direction, weights = torch.randn(2, 96, 6, 5), [block.attention.query.weight, block.attention.value.weight]
+    with torch.autocast("cpu", torch.bfloat16):
+        output = block(*inputs)
+    found, wanted = (torch.autograd.grad((x * direction).sum(), weights) for x in (output, equations(block, *inputs)))
+    assert max((a - b).norm() / b.norm() for a, b in zip(found, wanted, strict=True)) < 0.03
+
+
 def test_the_network_joins_its_scales_as_the_paper_does():
     torch.manual_seed(0)
     network = FusionNet(4, False, 96).double().eval()
