@@ -71,8 +71,8 @@ class Progress:
         if self.steps == 2 * self.every and left > LONG_RUN_HOURS * 3600:
             self.bar.clear()
             logger.warning(
-                "Warning: at its first steps' pace this run will take about %.0f hours. A GPU, --image_size 112 or "
-                "fewer --epochs shortens it; --resume True continues it after a stop.",
+                "Warning: at its first steps' pace this run will take about %.0f hours. A GPU, a smaller --image_size "
+                "or fewer --epochs shortens it; --resume True continues it after a stop.",
                 left / 3600,
             )
 
