@@ -1,6 +1,7 @@
 """Time calfuse against the same network as a competent user would write it, at 224 px and batch 16.
 
-Each contender has its own process, so that memory settings and peaks are its own, and they take turns.
+Each contender has its own process, so that memory settings and peaks are its own, and they take turns. Each precision
+has its own race, since all the contenders together would not fit in memory.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -40,36 +42,32 @@ def named(side: str, precision: str) -> str:
     return side if precision == "float32" else f"{side}_{precision}"
 
 
-def line_up(job: str, device: torch.device, precisions: list[str]) -> dict[str, contenders.Contender]:
-    sides = SIDES[job]
+def default_baseline(device: torch.device) -> str:
+    return "baseline_tf32" if device.type == "cuda" else "baseline"
+
+
+def line_up(job: str, device: torch.device, precision: str) -> dict[str, contenders.Contender]:
+    """Both sides at one precision, with the baseline at PyTorch's default."""
+    sides, on_gpu = SIDES[job], device.type == "cuda"
     field: dict[str, contenders.Contender] = {
-        named(side, precision): partial(make, precision=precision)
-        for precision in precisions
-        for side, make in sides.items()
+        default_baseline(device): partial(sides["baseline"], precision="tf32" if on_gpu else "float32")
     }
-    if device.type == "cuda":
-        field["baseline_tf32"] = partial(sides["baseline"], precision="tf32")
-    elif job == "predict":
-        for precision in precisions:
-            ours = partial(contenders.calfuse_prediction, precision=precision, runtime="openvino")
-            field[named("calfuse_openvino", precision)] = ours
-        for name in (*runtimes.NAIVE, *["openvino_bfloat16"] * ("bfloat16" in precisions)):
-            field[name] = partial(contenders.naive_prediction, runtime=name)
+    field |= {named(side, precision): partial(make, precision=precision) for side, make in sides.items()}
+    if job == "predict" and not on_gpu:
+        field[named("calfuse_openvino", precision)] = partial(sides["calfuse"], precision=precision, runtime="openvino")
+        naive = runtimes.NAIVE if precision == "float32" else ["openvino_bfloat16"]
+        field |= {name: partial(contenders.naive_prediction, runtime=name) for name in naive}
     return field
 
 
-def speedups(job: str, device: torch.device, timed: dict[str, dict[str, Any]]) -> dict[str, float]:
-    """Medians of the rounds' ratios: at each equal precision, at each side's default, and with OpenVINO."""
-    on_gpu = device.type == "cuda"
-    ours = "calfuse_bfloat16" if on_gpu and job == "train" and "calfuse_bfloat16" in timed else "calfuse"
-    pairs = {p: (named("baseline", p), named("calfuse", p)) for p in ("float32", "bfloat16")}
-    pairs["defaults"] = "baseline_tf32" if on_gpu else "baseline", ours
-    if "calfuse_openvino" in timed:
-        pairs |= {f"openvino against {name}": (name, "calfuse_openvino") for name in ("baseline", *runtimes.NAIVE)}
+def speedups(timed: dict[str, dict[str, Any]]) -> dict[str, float]:
+    """Each form of calfuse against each other contender, as the median of the rounds' ratios."""
+    ours = [name for name in timed if name.startswith("calfuse")]
     return {
-        title: statistics.median(a / b for a, b in zip(*(timed[name]["seconds"] for name in pair), strict=True))
-        for title, pair in pairs.items()
-        if set(pair) <= set(timed)
+        f"{name} against {other}": statistics.median(map(truediv, timed[other]["seconds"], timed[name]["seconds"]))
+        for name in ours
+        for other in timed
+        if other not in ours
     }
 
 
@@ -115,7 +113,7 @@ def race(field: dict[str, contenders.Contender], folder: Path, device: torch.dev
     context, pipes = multiprocessing.get_context("spawn"), {}
     for name, make in field.items():
         pipes[name], theirs = context.Pipe()
-        profiled = name == "calfuse" and device.type == "cpu"
+        profiled = name in ("calfuse", "calfuse_bfloat16") and device.type == "cpu"
         context.Process(target=serve, args=(theirs, make, folder, device, profiled)).start()
         theirs.close()
 
@@ -149,6 +147,31 @@ def forward_gflop() -> float:
     return counter.get_total_flops() / 1e9
 
 
+def measure(
+    job: str, device: torch.device, precisions: list[str], folder: Path, rounds: int, results: dict[str, Any]
+) -> None:
+    """Print one job's races, and add them to `results`."""
+    work = results["forward_gflop"] * (3 if job == "train" else 1)  # A backward pass costs two forward ones.
+    ratios: dict[str, float] = {}
+    for precision in precisions:
+        timed = race(line_up(job, device, precision), folder, device, rounds)
+        for name, result in timed.items():
+            rate = results["slices"] / statistics.median(result["seconds"])
+            share, memory = rate * work / results["matrix_gflops"], result["peak_memory_gb"]
+            result |= {"slices_per_second": rate, "share_of_matrix_rate": share}
+            print(f"{job:8}{name:26}{rate:8.2f} slices/s {share:5.0%} of the matrix rate {memory:5.1f} GB")
+            if result["profile"]:
+                print(" " * 8 + ", ".join(f"{kind} {part:.0%}" for kind, part in result["profile"].items()))
+        print(*(f"{job:8}{pair}: {ratio:.2f}" for pair, ratio in speedups(timed).items()), sep="\n", flush=True)
+        results[job] = timed | results.get(job, {})
+        ratios |= speedups(timed)
+    default = precisions[-1] if job == "train" and device.type == "cuda" else "float32"
+    for key, other in (("speedup", named("baseline", default)), ("speedup_at_defaults", default_baseline(device))):
+        results[f"{job}_{key}"] = ratios[f"{named('calfuse', default)} against {other}"]
+        print(f"{job}_{key} {results[f'{job}_{key}']:.2f}")
+    results[f"{job}_speedups"] = ratios
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="Where to write the results.")
@@ -159,31 +182,17 @@ def main() -> None:
     device = choose_device(arguments.device)
     halved = arguments.bfloat16 or (device.type == "cuda" and torch.cuda.is_bf16_supported(False))
     precisions = ["float32", "bfloat16"] if halved else ["float32"]
-    slices = contenders.BATCH * (32 if device.type == "cuda" else 1)
     results: dict[str, Any] = {"hardware": describe_hardware(device), "torch": torch.__version__}
+    results["slices"] = contenders.BATCH * (32 if device.type == "cuda" else 1)
     results |= {"matrix_gflops": matrix_rate(device), "forward_gflop": forward_gflop()}
+    kind = "bfloat16" if device.type == "cuda" else "float32"
+    print(f"{results['hardware']}. The matrix rate is {results['matrix_gflops']:.0f} GFLOP/s in {kind}.")
     with tempfile.TemporaryDirectory() as work:
-        folder = contenders.write_data(Path(work), slices)
+        folder = contenders.write_data(Path(work), results["slices"])
         if device.type != "cuda":
             contenders.export_plain(folder)
-        for job, passes in (("train", 3), ("predict", 1)):  # A backward pass costs two forward ones.
-            results[job] = race(line_up(job, device, precisions), folder, device, arguments.rounds)
-            for name, result in results[job].items():
-                rate = slices / statistics.median(result["seconds"])
-                share = rate * passes * results["forward_gflop"] / results["matrix_gflops"]
-                result |= {"slices_per_second": rate, "share_of_matrix_rate": share}
-                memory = result["peak_memory_gb"]
-                print(f"{job:8}{name:26}{rate:8.2f} slices/s {share:5.0%} of the matrix rate {memory:5.1f} GB")
-            ratios = results[f"{job}_speedups"] = speedups(job, device, results[job])
-            results[f"{job}_speedup"] = ratios[
-                "bfloat16" if job == "train" and device.type == "cuda" and halved else "float32"
-            ]
-            print(*(f"{job} speedup, {title}: {ratio:.2f}" for title, ratio in ratios.items()), sep="\n")
-            print(
-                *(f"{kind} {part:.0%}" for kind, part in results[job]["calfuse"]["profile"].items()),
-                sep=", ",
-                flush=True,
-            )
+        for job in SIDES:
+            measure(job, device, precisions, folder, arguments.rounds, results)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2) + "\n")
 

@@ -57,10 +57,9 @@ class PlainBlock(nn.Module):
     def forward(self, cnn: Tensor, swin: Tensor) -> Tensor:
         c, s = self.project(cnn), swin.permute(0, 3, 1, 2).contiguous()
         # Without contiguous(), PyTorch would quietly fall back from the fused kernel.
-        q, k, v = (
-            x.flatten(2).unflatten(1, (8, -1)).mT.contiguous() for x in (self.query(c), self.key(s), self.value(s))
-        )
-        attended = F.scaled_dot_product_attention(q, k, v).mT.reshape(c.shape)
+        maps = self.query(c), self.key(s), self.value(s)
+        q, k, v = (x.flatten(2).unflatten(1, (8, -1)).transpose(2, 3).contiguous() for x in maps)
+        attended = F.scaled_dot_product_attention(q, k, v).transpose(2, 3).reshape(c.shape)
         return (self.alpha * c + self.beta * self.out(attended)).mean((2, 3))
 
 
