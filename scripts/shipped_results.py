@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from paper_tables import NONE, Table
 from sklearn.linear_model import LogisticRegression
 
 from calfuse.metrics.binary import binary
@@ -14,8 +15,6 @@ from calfuse.report.clinical import with_interval
 from calfuse.report.summary import Summary, share, summarise, summarise_scans
 from calfuse.report.wording import show, span
 
-Table = tuple[list[str], list[list[str]]]
-NONE = "no_tumor"
 TRIALS = {
     "whole_recipe": "The whole recipe",
     "no_map": "No locating head",
@@ -35,10 +34,9 @@ def tables(results: Path) -> Iterator[Table]:
         name: Predictions.read(results / "shipped/test" / f"{name}.csv")
         for name in ("brisc", "lgg", "tumor_free", "teaching")
     }
-    yield targets(test, results)
-    yield by_set(test)
+    yield by_set(test, pd.read_csv(results / "shipped/validation/lgg.csv"))
     yield flags(test["teaching"])
-    yield by_scan(results / "shipped/test")
+    yield by_scan(results / "shipped/test", test["tumor_free"])
     yield trials(results)
     yield scan_rules(results / "scan_rule.csv")
     yield new_site(results / "new_site.csv")
@@ -80,28 +78,18 @@ def kept(predictions: Predictions) -> tuple[str, str]:
     return rate(predictions, answered), rate(predictions, table["label"] != table["prediction"], answered)
 
 
-def targets(test: dict[str, Predictions], results: Path) -> Table:
-    brisc, lgg = summarise(test["brisc"]), test["lgg"]
-    known = pd.read_csv(results / "shipped/validation/lgg.csv")
-    heights = [np.vander(table["height"].astype(float), 3)[:, :2] for table in (known, lgg.table)]
-    by_height = LogisticRegression(C=1e6).fit(heights[0], known["label"] != NONE).predict_proba(heights[1])[:, 1]
-    return ["On test data", "Measured", "Target"], [
-        ["BRISC, new patients: accuracy", headline(brisc, "accuracy"), "95%"],
-        [f"The same: ECE, whose floor is {brisc['ece_noise_floor']['mean']:.4f}", headline(brisc, "ece"), "0.02"],
-        ["The same: map's peak inside the mask", peak(test["brisc"]), "92%"],
-        ["TCGA-LGG, two other hospitals: AUROC, tumor against none", auroc(lgg), "0.88"],
-        ["The same from slice height alone", auroc(lgg, by_height), ""],
-        ["The same: slices neither deferred nor flagged", kept(lgg)[0], "50%"],
-        ["The same: errors among those", kept(lgg)[1], "12%"],
-        ["Slices of three tumor-free volumes called tumor", called(test["tumor_free"], False), "5%"],
-    ]
+def auroc_of_height(test: Predictions, known: pd.DataFrame) -> str:
+    """What a quadratic in the slice's height scores, fitted on `known`."""
+    heights = [np.vander(table["height"].astype(float), 3)[:, :2] for table in (known, test.table)]
+    return auroc(
+        test, LogisticRegression(C=1e6).fit(heights[0], known["label"] != NONE).predict_proba(heights[1])[:, 1]
+    )
 
 
-def by_set(test: dict[str, Predictions]) -> Table:
+def by_set(test: dict[str, Predictions], lgg_validation: pd.DataFrame) -> Table:
     lgg, teaching = test["lgg"], test["teaching"]
-    sets = {"BRISC": test["brisc"]} | {
-        f"TCGA-LGG, {site}": lgg.where(lgg.table["site"] == site) for site in ("CS", "HT")
-    }
+    sets = {"BRISC, new patients": test["brisc"], "TCGA-LGG, two other hospitals": lgg}
+    sets |= {f"Its site {site}": lgg.where(lgg.table["site"] == site) for site in ("CS", "HT")}
     sets["Teaching cases, not T2 or FLAIR tumors"] = teaching.where(teaching.table["sequence"] != "T2_or_FLAIR")
     columns = {}
     for name, one in sets.items():
@@ -110,7 +98,9 @@ def by_set(test: dict[str, Predictions]) -> Table:
             "Slices, groups": f"{summary['n']:,}, {summary['groups']}",
             "Accuracy, four classes": headline(summary, "accuracy"),
             "ECE": headline(summary, "ece"),
+            "ECE's noise floor": show("ece", summary["ece_noise_floor"]["mean"]),
             "AUROC, tumor against none": auroc(one),
+            "The same from slice height alone": auroc_of_height(one, lgg_validation) if "height" in one.table else "–",
             "Tumor slices called tumor": called(one, True),
             "Other slices called tumor": called(one, False),
             "Peak inside the mask": peak(one),
@@ -136,7 +126,7 @@ def flags(teaching: Predictions) -> Table:
     return ["Teaching cases", "Slices", "Flagged `unfamiliar`", "Wrong", "Wrong with neither flag"], rows
 
 
-def by_scan(folder: Path) -> Table:
+def by_scan(folder: Path, tumor_free: Predictions) -> Table:
     scans = pd.concat([pd.read_csv(folder / f"{name}_scans.csv") for name in ("lgg", "tumor_free")], ignore_index=True)
     summary = summarise_scans(scans, NONE)
     tumors = scans[scans["label"] != NONE]
@@ -154,6 +144,7 @@ def by_scan(folder: Path) -> Table:
     ]
     return ["Test volumes", "Count", "Share", "Target"], [
         *cells,
+        ["Their slices called tumor", "", called(tumor_free, False), "5%"],
         ["Mean Dice with the FLAIR mask", "", f"{summary['dice']:.2f}", ""],
     ]
 
