@@ -53,3 +53,17 @@ EARLIER_WIRING = {
     "train::handlers::3::interval": "$1",
     "train::handlers::5::step_transform": "$lambda engine: @validate::evaluator.state.metrics['val_accuracy']",
 }
+_RESPELLED = {
+    "$5 * @val_interval": "lr_scheduler::patience",
+    "@val_interval": "train::handlers::3::interval",
+    "$lambda engine: @validate::evaluator.state.metrics.get('val_accuracy', 0)": "train::handlers::5::step_transform",
+}
+
+
+def with_earlier_wiring(config: Any) -> Any:
+    """For comparing with a stored run, whose config holds a list or component whole if it changed that one's shape."""
+    if isinstance(config, dict):
+        return {key: with_earlier_wiring(value) for key, value in config.items() if (key, value) != ("data", None)}
+    if isinstance(config, list):
+        return [with_earlier_wiring(value) for value in config]
+    return EARLIER_WIRING[_RESPELLED[config]] if isinstance(config, str) and config in _RESPELLED else config
