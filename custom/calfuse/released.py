@@ -36,34 +36,29 @@ class OldNames:
         sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
 
 
-def with_current_names(config: Any) -> Any:
-    """A config in which each old `_target_` has today's name, so that two spellings of one run compare equal."""
+# What train.yaml gave a component before it had val_interval, and gives now. They mean the same at an interval of 1.
+_RESPELLED = {
+    "torch.optim.lr_scheduler.ReduceLROnPlateau": ("patience", 5, "$5 * @val_interval"),
+    "ValidationHandler": ("interval", "$1", "@val_interval"),
+    "LrScheduleHandler": (
+        "step_transform",
+        "$lambda engine: @validate::evaluator.state.metrics['val_accuracy']",
+        "$lambda engine: @validate::evaluator.state.metrics.get('val_accuracy', 0)",
+    ),
+    "calfuse.datasets.batches.SliceDataset": ("data", None, None),  # It was absent.
+}
+
+
+def with_current_spelling(config: Any, val_interval: int) -> Any:
+    """A config with today's `_target_` names and arguments, so that two spellings of one run compare equal."""
     if isinstance(config, dict):
-        return {key: with_current_names(value) for key, value in config.items()}
-    if isinstance(config, list):
-        return [with_current_names(value) for value in config]
-    if isinstance(config, str) and (match := re.fullmatch(r"([\w.]+)(\.\w+)", config)):
+        config = {key: with_current_spelling(value, val_interval) for key, value in config.items()}
+        if val_interval == 1 and (respelled := _RESPELLED.get(str(config.get("_target_")))):
+            name, earlier, current = respelled
+            if config.get(name) == earlier:
+                config[name] = current
+    elif isinstance(config, list):
+        return [with_current_spelling(value, val_interval) for value in config]
+    elif isinstance(config, str) and (match := re.fullmatch(r"([\w.]+)(\.\w+)", config)):
         return MOVED.get(match[1], match[1]) + match[2]
     return config
-
-
-# What train.yaml said before it had val_interval. With an interval of 1, each means the same as today's entry.
-EARLIER_WIRING = {
-    "lr_scheduler::patience": 5,
-    "train::handlers::3::interval": "$1",
-    "train::handlers::5::step_transform": "$lambda engine: @validate::evaluator.state.metrics['val_accuracy']",
-}
-_RESPELLED = {
-    "$5 * @val_interval": "lr_scheduler::patience",
-    "@val_interval": "train::handlers::3::interval",
-    "$lambda engine: @validate::evaluator.state.metrics.get('val_accuracy', 0)": "train::handlers::5::step_transform",
-}
-
-
-def with_earlier_wiring(config: Any) -> Any:
-    """For comparing with a stored run, whose config holds a list or component whole if it changed that one's shape."""
-    if isinstance(config, dict):
-        return {key: with_earlier_wiring(value) for key, value in config.items() if (key, value) != ("data", None)}
-    if isinstance(config, list):
-        return [with_earlier_wiring(value) for value in config]
-    return EARLIER_WIRING[_RESPELLED[config]] if isinstance(config, str) and config in _RESPELLED else config

@@ -16,7 +16,7 @@ from calfuse import processes
 from calfuse.datasets.tables import read_table, write_table
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import write_text
-from calfuse.released import with_current_names, with_earlier_wiring
+from calfuse.released import with_current_spelling
 
 BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"
 PREDICTIONS, SCANS, EARLIER = "predictions.csv", "scans.csv", "earlier_fingerprints.npz"
@@ -66,7 +66,7 @@ def check_same_settings(path: Path, now: Mapping[str, Any], defaults: Mapping[st
     except (OSError, TypeError, yaml.YAMLError) as error:
         raise CalfuseError(f"Cannot read {path}: {first_line(error)}") from error
     now = {**defaults, **now}
-    stored, now = (with_earlier_wiring(with_current_names(config)) for config in (stored, now))
+    stored, now = (with_current_spelling(config, config["val_interval"]) for config in (stored, now))
     # On another device, auto may come to another precision anyway.
     free = [*free, *["precision"] * ("auto" in (stored["precision"], now["precision"]))]
     changed = [name for name in stored | now if name not in free and stored.get(name) != now.get(name)]

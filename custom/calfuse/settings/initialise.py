@@ -26,7 +26,6 @@ def initialise(command: str, workflow: ConfigWorkflow) -> None:
     parser, accepted, shipped = workflow.parser, accepted_settings(command), wiring.shipped_config(command)
     if command == "train":
         wiring.place_named_handlers(parser.get(), shipped)
-        wiring.update_earlier_wiring(parser, shipped)
     extra = {key: value for key, value in parser.get().items() if key not in (*accepted, *_MONAIS_OWN)}
     for key, value in extra.items():
         # A user's own entry is either something to run or referred to; a mistyped setting is neither.
@@ -50,7 +49,7 @@ def initialise(command: str, workflow: ConfigWorkflow) -> None:
         name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         settings["output_dir"] = processes.gather(Path("runs", name).absolute())[0]
 
-    changed = wiring.changes(extra, shipped)
+    changed = wiring.changes(extra, shipped, settings.get("val_interval", 1))
     if command == "train" and settings["target_error"] is None:
         raise CalfuseError("target_error must be a number from 0 to 1.")
     if command == "train" and settings["folds"]:

@@ -9,7 +9,7 @@ import yaml
 from monai.bundle import ConfigParser
 
 from calfuse.errors import CalfuseError
-from calfuse.released import EARLIER_WIRING, with_current_names
+from calfuse.released import with_current_spelling
 from calfuse.settings.chosen import differences
 from calfuse.settings.commands import COMMANDS
 
@@ -41,19 +41,9 @@ def place_named_handlers(config: dict[str, Any], shipped: dict[str, Any]) -> Non
             listed.append(f"@handlers::{name}")
 
 
-def update_earlier_wiring(parser: ConfigParser, shipped: dict[str, Any]) -> None:
-    """Give a copy of an earlier train.yaml today's spelling, so that its runs show no change and can continue."""
-    today = ConfigParser(shipped)
-    for at, earlier in EARLIER_WIRING.items():
-        if parser.get("val_interval", 1) == 1 and parser.get(at) == earlier:
-            parser[at] = today[at]
-    for at in ("train::dataset", "validate::dataset"):
-        if str(parser.get(f"{at}::_target_")).endswith(".SliceDataset"):
-            parser[at].setdefault("data", None)
-
-
-def changes(config: Mapping[str, Any], shipped: Mapping[str, Any]) -> dict[str, Any]:
-    parts = (differences(with_current_names(value), shipped.get(key), key) for key, value in config.items())
+def changes(config: Mapping[str, Any], shipped: Mapping[str, Any], val_interval: int) -> dict[str, Any]:
+    config = with_current_spelling(config, val_interval)
+    parts = (differences(value, shipped.get(key), key) for key, value in config.items())
     return {at: value for part in parts for at, value in part.items() if at not in ("bundle_root", "chosen")}
 
 
