@@ -4,26 +4,20 @@ Any other flag goes to `calfuse compare`, such as --dataset_dir, --test_dir or -
 """
 
 import argparse
-import json
-import os
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import pandas as pd
 import paper_tables
 import torch
-from hardware import describe_hardware
+from storing import read_predictions, store, store_description
 
 from calfuse import cli
-from calfuse.processes import choose_device
-from calfuse.runs.checkpoint import read_description
 
 # The ablations are the fusion without its attention, and the fusion from timm's default ResNet50 weights.
 ARCHITECTURES = "fusion,resnet50,swin_t,fusion_cnn_only,resnet50.a1_in1k+swin_t"
 OUTSIDE = {"lgg": "slices.csv", "teaching": "slices.csv", "tumor_free": "volumes.csv"}
-_DROPPED = ["prediction", "confidence", "nearest", "similarity", "distance", "reason", "source"]
 
 
 def calfuse(*words: object) -> None:
@@ -31,28 +25,17 @@ def calfuse(*words: object) -> None:
         sys.exit(status)
 
 
-def store(evaluation: Path, table: Path) -> None:
-    """Keep what the tables need, with paths that start below the data set's folder."""
-    rows = pd.read_csv(evaluation / "predictions.csv", dtype={"patient": str}).drop(columns=_DROPPED, errors="ignore")
-    root = os.path.commonpath([Path(path).parent for path in rows["path"]])
-    rows["path"] = [Path(path).relative_to(root).as_posix() for path in rows["path"]]
-    table.parent.mkdir(parents=True, exist_ok=True)
-    rows.to_csv(table, index=False, float_format="%.6g")
-
-
 def keep_results(run: Path, arguments: argparse.Namespace) -> None:
     """Fill RESULTS with the run's description, and RESULTS/SET/ with its predictions on each set."""
-    store(run / "evaluation", arguments.results / "test" / f"{run.name}.csv")
+    store(read_predictions(run / "evaluation"), arguments.results / "test" / f"{run.name}.csv")
     for name, table in OUTSIDE.items() if arguments.outside else ():
         if not (run / name / "report.html").exists():
             shutil.rmtree(run / name, ignore_errors=True)
             data = "--dataset_dir", arguments.outside / name / table, "--output_dir", run / name
             calfuse("evaluate", "--checkpoint", run, *data, "--device", arguments.device, "--show_images", "false")
-        store(run / name, arguments.results / name / f"{run.name}.csv")
-    about = json.loads(read_description(run / "model.pt").to_json())
-    about["epochs_trained"] = torch.load(run / "last.pt", map_location="cpu", mmap=True)["epoch"]
-    about["hardware"] = describe_hardware(choose_device(arguments.device))
-    (arguments.results / f"{run.name}.json").write_text(json.dumps(about, indent=1) + "\n")
+        store(read_predictions(run / name), arguments.results / name / f"{run.name}.csv")
+    epochs = torch.load(run / "last.pt", map_location="cpu", mmap=True)["epoch"]
+    store_description(run, arguments.results / f"{run.name}.json", arguments.device, epochs_trained=epochs)
 
 
 def main(words: Sequence[str] | None = None) -> None:

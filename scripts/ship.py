@@ -5,8 +5,6 @@ A trial is scored on validation rows only. An interrupted run continues, and fin
 
 import argparse
 import fnmatch
-import json
-import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 import yaml
-from hardware import describe_hardware
+from storing import read_predictions, store, store_description
 
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
@@ -23,9 +21,8 @@ from calfuse.datasets.sources import find_labelled
 from calfuse.datasets.splits import assign_splits
 from calfuse.inference.model import Model
 from calfuse.locations import CONFIGS
-from calfuse.processes import choose_device
 from calfuse.reading.reader import read_scan
-from calfuse.runs.checkpoint import load_model, read_description, save_model
+from calfuse.runs.checkpoint import load_model, save_model
 from calfuse.workflows.launch import launch
 
 ROOT = Path(__file__).parents[1]
@@ -35,7 +32,6 @@ SHIPPED |= {"half_precision": True}
 TRIAL = {"architecture": "efficientnet_b0.ra_in1k", "image_size": 112, "epochs": 2}
 # The four tumor-free volumes are the only source of normal skull bases and vertices, so each epoch repeats them.
 REPEATS = 3
-_DROPPED = ["prediction", "confidence", "nearest", "similarity", "distance", "reason", "source"]
 
 
 def recipes() -> dict[str, dict[str, Any]]:
@@ -86,10 +82,7 @@ def train(name: str, recipe: dict[str, Any], arguments: argparse.Namespace) -> P
     table = work / ("brisc.csv" if name.endswith("no_real_negatives") else "with_negatives.csv")
     settings = {"dataset_dir": table, "output_dir": folder, "cache_dir": work / "cache"}
     launch("train", settings | {"overlay": overlay, "resume": True})
-    about = json.loads(read_description(folder / "model.pt").to_json())
-    (arguments.results / name).mkdir(parents=True, exist_ok=True)
-    about["hardware"] = describe_hardware(choose_device("auto"))
-    (arguments.results / name / "run.json").write_text(json.dumps(about, indent=1) + "\n")
+    store_description(folder, arguments.results / name / "run.json")
     return folder
 
 
@@ -110,20 +103,14 @@ def score(checkpoint: Path, name: str, split: str, arguments: argparse.Namespace
             shutil.rmtree(folder, ignore_errors=True)
             settings = {"checkpoint": checkpoint, "dataset_dir": table, "split": split, "output_dir": folder}
             launch("evaluate", settings | {"cache_dir": arguments.work / "cache"})
-        stored.mkdir(parents=True, exist_ok=True)
         if title != "lgg_volumes":
-            rows = pd.read_csv(folder / "predictions.csv").drop(columns=_DROPPED, errors="ignore")
+            rows = read_predictions(folder)
             if title == "lgg":
                 depths = {path: len(read_scan(Path(path)).slices) for path in set(rows["path"])}
                 rows["height"] = (rows["slice"] + 0.5) / rows["path"].map(depths)
-            store(rows, root, stored / f"{title}.csv")
+            store(rows, stored / f"{title}.csv", root)
         if split == "test" and (folder / "scans.csv").exists():
-            store(pd.read_csv(folder / "scans.csv").drop(columns="mask"), root, stored / f"{root.name}_scans.csv")
-
-
-def store(rows: pd.DataFrame, root: Path, path: Path) -> None:
-    rows["path"] = [Path(os.path.relpath(one, root)).as_posix() for one in rows["path"]]
-    rows.to_csv(path, index=False, float_format="%.6g")
+            store(pd.read_csv(folder / "scans.csv").drop(columns="mask"), stored / f"{root.name}_scans.csv", root)
 
 
 def other_mirroring(folder: Path) -> Path:
@@ -136,7 +123,7 @@ def other_mirroring(folder: Path) -> Path:
 
 def install(folder: Path, brisc: Path) -> None:
     held_out = pd.read_csv(folder / "split.csv").query("split == 'test'")
-    store(held_out[["path", "label", "patient"]].copy(), brisc, ROOT / "bundle" / "models" / "test_set.csv")
+    store(held_out[["path", "label", "patient"]], ROOT / "bundle" / "models" / "test_set.csv", brisc)
     shutil.copyfile(folder / "model.pt", ROOT / "bundle" / "models" / "model.pt")
 
 
