@@ -14,5 +14,7 @@ def test_the_results_page_holds_the_tables_that_the_stored_predictions_give(tmp_
     page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8").split("\n\n")
 
     assert tables
-    assert [table for table in tables if table not in page] == []
+    # The table of activations needs images, and comes from activations.py.
+    shown = [block for block in page if block.startswith("|") and not block.startswith("| Weights |")]
+    assert sorted(shown) == sorted(tables)
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in (ROOT / "docs" / "figures").iterdir()}
