@@ -12,8 +12,8 @@ from PIL import Image
 
 from calfuse.datasets.phantoms import CLASSES, phantom
 
-# A tiny network and size, so that what grows with the data is not hidden behind the steps.
-TRAIN = "--architecture test_resnet --pretrained false --image_size 64 --epochs 1"
+# A real network at a small size, so that what grows with the data is not hidden behind the steps.
+TRAIN = "--architecture fusion_cnn_only --pretrained false --image_size 64 --epochs 1"
 
 
 def write_set(folder: Path, count: int) -> Path:
