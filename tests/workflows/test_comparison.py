@@ -31,6 +31,7 @@ def test_a_comparison_continues_from_what_is_there(tmp_path, phantoms, other_pha
 def test_a_comparison_can_test_on_held_out_patients(tmp_path, phantoms):
     settings = RECIPE | {"dataset_dir": phantoms, "output_dir": tmp_path, "seeds": 1}
     assert "Nothing to test on" in refusal("compare", **settings)
-    calfuse("compare", **settings, test_fraction=0.2)
+    calfuse("compare", **settings, test_fraction=0.2, patience=1)
+    assert "At most 1 epochs" in (tmp_path / "report.html").read_text(encoding="utf-8")
     table = pd.read_csv(tmp_path / "test_resnet-seed1" / "evaluation" / "predictions.csv")
     assert table["link"].tolist() == ["none"] * 8

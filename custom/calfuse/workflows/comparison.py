@@ -118,7 +118,8 @@ def _summarise(chosen: Chosen) -> None:
             joint.write(folder / f"{architecture}-ensemble.csv")
             ensembles[f"{architecture} ensemble"] = [joint]
     recipe = descriptions[0].recipe
-    about = f"{recipe['epochs']} epochs at {recipe['image_size']} px; seeds {', '.join(map(str, chosen['seeds']))}."
+    about = "At most " * bool(recipe.get("patience"))
+    about += f"{recipe['epochs']} epochs at {recipe['image_size']} px; seeds {', '.join(map(str, chosen['seeds']))}."
     about += " An ensemble averages its seeds, each scaled by its own validation temperature." * bool(ensembles)
     sentences, page = write_comparison(folder, models | ensembles, about, descriptions[0].note)
     logger.info("%s\nReport: %s", "\n".join(sentences), page)
