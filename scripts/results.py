@@ -7,13 +7,14 @@ from pathlib import Path
 import pandas as pd
 import paper_tables
 import shipped_results
-from paper_tables import Table, read_runs, score, side_by_side
+from paper_tables import Table, overall, read_runs, score, side_by_side
 from result_figures import overlap_figure, shift_figure
 
 from calfuse.report.wording import NAMES
 
 ROOT = Path(__file__).parents[1]
 RECIPES = {"new_patients": "Paper's recipe", "calibrated": "Calibrated recipe"}
+WEIGHTS = {"tv_in1k": "fusion", "a1_in1k": "resnet50.a1_in1k+swin_t"}
 
 
 def recipe_tables(results: Path) -> Iterator[Table]:
@@ -21,6 +22,13 @@ def recipe_tables(results: Path) -> Iterator[Table]:
     metrics = "accuracy", "ece", "brier", "nll"
     yield side_by_side("", {name: {NAMES[m]: score(runs, m) for m in metrics} for name, runs in models.items()})
     yield paper_tables.differences(dict(reversed(models.items())))
+
+
+def weights_tables(results: Path) -> Iterator[Table]:
+    models = {f"From `{weights}`": read_runs(results / "test", name) for weights, name in WEIGHTS.items()}
+    header, rows = side_by_side("After three epochs", {name: overall(runs) for name, runs in models.items()})
+    yield header, [row for row in rows if row[0] in ("Accuracy", "ECE", "NLL", "Slices whose NLL is over 10")]
+    yield paper_tables.differences(models)
 
 
 def main() -> None:
@@ -32,6 +40,7 @@ def main() -> None:
     sections = {
         "The shipped model": shipped_results.tables(results / "locating"),
         "The paper's comparison": paper_tables.tables(results / "paper", ["fusion", "resnet50", "swin_t"]),
+        "The ResNet50 weights": weights_tables(results / "weights"),
         "The calibrated recipe": recipe_tables(results),
     }
     for title, tables in sections.items():
