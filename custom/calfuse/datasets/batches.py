@@ -1,7 +1,6 @@
 """From decoded slices to normalised batches on the device."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from torch.utils.data import Dataset, DistributedSampler, default_collate
 
 from calfuse import processes
 from calfuse.datasets.slices import SliceSet, as_float
-from calfuse.transforms.augment import Batch
-from calfuse.transforms.steps import IMAGENET_MEAN, IMAGENET_STD, normalise  # noqa: F401  Released from here too.
+from calfuse.transforms.augment import Batch, augmented
+from calfuse.transforms.steps import normalise
 
 Item = dict[str, Any]
 
@@ -40,6 +39,8 @@ class SliceDataset(Dataset[Item]):
         self.records = slices.table["record"].tolist()
         index = {name: position for position, name in enumerate(classes)}
         self.labels = [index.get(label, -1) for label in slices.table["label"]]
+        outlined = slices.table.assign(label=self.labels)[slices.field("area") > 0].drop_duplicates("record")
+        self._outlined = {label: rows.tolist() for label, rows in outlined.groupby("label").groups.items()}
         self.transform = transform
         self.seed = torch.zeros((), dtype=torch.long).share_memory_()  # Workers that outlive an epoch see it change.
 
@@ -56,6 +57,10 @@ class SliceDataset(Dataset[Item]):
         item = self.transform({key: MetaTensor(as_float(array)) for key, array in arrays.items()} | known)
         return {key: torch.as_tensor(item[key]).as_subclass(Tensor).float() for key in arrays} | known
 
+    def outlined(self, label: int) -> list[int]:
+        """The rows of one class that have a mask, each slice once."""
+        return self._outlined.get(label, [])
+
     def __getstate__(self) -> dict[str, Any]:
         """Workers that are spawned, as on Windows and macOS, share one copy of the slices."""
         for key, array in self.arrays.items():
@@ -64,7 +69,7 @@ class SliceDataset(Dataset[Item]):
         return self.__dict__
 
 
-def shuffled_share(dataset: SliceDataset, seed: int) -> DistributedSampler[int]:
+def shuffled_share(dataset: Dataset[Item], seed: int) -> DistributedSampler[int]:
     """This process's share of a training epoch, in an order that the seed and the epoch alone decide."""
     return DistributedSampler(dataset, processes.count(), processes.rank(), seed=seed)
 
@@ -96,17 +101,7 @@ class PrepareSlices(PrepareBatch):
         moved = {key: values.to(place, non_blocking=non_blocking) for key, values in batchdata.items()}
         grey = as_float(moved["image"])
         batch = Batch(grey, as_float(moved["mask"]) if "mask" in moved else torch.zeros_like(grey), moved["label"])
-        batch = self._augmented(batch) if self.augmentations else batch
+        batch = augmented(batch, self.augmentations) if self.augmentations else batch
         image = normalise(batch.grey) if grey.shape[1] == 1 else batch.grey  # A transform may have normalised it.
         label = batch.label.to(device)
         return image.to(device), {"label": label, "mask": batch.mask.to(device)} if self.masks else label
-
-    def _augmented(self, batch: Batch) -> Batch:
-        """Augmentations work in 0..1. A slice that the preprocessing left outside that is brought in, and back."""
-        low = batch.grey.amin((1, 2, 3), keepdim=True).clamp(max=0)
-        width = batch.grey.amax((1, 2, 3), keepdim=True).clamp(min=1) - low
-        batch = replace(batch, grey=(batch.grey - low) / width)
-        for augment in self.augmentations:
-            whole = hasattr(augment, "on_batch")
-            batch = augment.on_batch(batch) if whole else replace(batch, grey=augment(batch.grey))
-        return replace(batch, grey=batch.grey * width + low)

@@ -2,6 +2,7 @@
 
 from calfuse.handlers.best import StopEarly
 from calfuse.handlers.checkpointer import Checkpointer
+from calfuse.handlers.context import CacheContext
 from calfuse.handlers.guard import StopIfNotFinite
 from calfuse.handlers.inferers import AutocastInferer, FeatureInferer
 from calfuse.handlers.metrics import Accuracy, BrierScore, ExpectedCalibrationError, MacroF1, NegativeLogLikelihood
@@ -16,6 +17,7 @@ __all__ = [
     "Accuracy",
     "AutocastInferer",
     "BrierScore",
+    "CacheContext",
     "Checkpointer",
     "EpochLog",
     "ExpectedCalibrationError",

@@ -22,8 +22,8 @@ class NetworkStatistics:
         engine.state.metrics["learning_rate"] = engine.optimizer.param_groups[0]["lr"]
         for name, parameter in self.network.named_parameters():
             *_, scale, kind = ["", *name.split(".")]
-            if kind in ("alpha", "beta") and scale.isdigit() and parameter.numel() == 1:
-                engine.state.metrics[f"{kind}/scale_{int(scale) + 1}"] = parameter.item()
+            if kind in ("alpha", "beta", "gamma") and parameter.numel() == 1:
+                engine.state.metrics[f"{kind}/scale_{int(scale) + 1 if scale.isdigit() else 1}"] = parameter.item()
         if processes.count() > 1:
             # Otherwise each process would validate its share with a model that is not the one saved.
             for buffer in self.network.buffers():

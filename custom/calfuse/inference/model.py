@@ -11,6 +11,7 @@ from calfuse.inference import parts
 from calfuse.inference.description import Description
 from calfuse.networks.base import feature_count, outputs_of
 from calfuse.networks.locating import Locator
+from calfuse.networks.outlining import Outliner
 from calfuse.transforms.pipeline import Pipeline
 
 
@@ -47,8 +48,8 @@ class Model(nn.Module):
         if self.mirror_average:
             mirrored = outputs_of(self.network, image.flip(3))
             found["logits"] = (found["logits"] + mirrored["logits"]) / 2
-            if "map" in found:
-                found["map"] = (found["map"] + mirrored["map"].flip(3)) / 2
+            for name in found.keys() & {"map", "kinds"}:
+                found[name] = (found[name] + mirrored[name].flip(3)) / 2
         return found | {"logits": self.calibrate(found["logits"])}
 
     def calibrate(self, logits: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ class Model(nn.Module):
         return Description.from_json(bytes(self.description.tolist()))
 
     def locates(self) -> bool:
-        return isinstance(self.network, Locator)
+        return isinstance(self.network, Locator | Outliner)
 
     def steps(self) -> list[Any]:
         """The checkpoint's own preprocessing, from a slice as read to a grey square."""

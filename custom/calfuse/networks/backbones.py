@@ -36,6 +36,8 @@ REVISIONS = {
     _A1_REPOSITORY: "767268603ca0cb0bfe326fa87277f19c419566ef",
     SWIN_REPOSITORY: "d00d478bfaf1f417d34a1186673ad4b4be264c51",
     "timm/efficientnet_b0.ra_in1k": "1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a",
+    "timm/resnet18.tv_in1k": "bbd144b3e5565108aad885f145491d11bc6ce807",
+    "timm/vit_small_patch14_dinov2.lvd142m": "4610ca143709d58a633b6397a74412c2c3842454",
 }
 
 # From the names in Microsoft's file to those of the first Swin release, which timm converts further.
@@ -100,12 +102,38 @@ def stages(name: str, pretrained: Pretrained, image_size: int, deepest: int = 16
     if name == "swin_t":
         indices = (first, first + 1, first + 2)
         return FeatureListNet(swin_t(pretrained, image_size), indices, output_fmt="NHWC", flatten_sequential=True)
-    with torch.device("meta"):
-        levels = _from_timm(name, False, image_size, features_only=True).feature_info
+    levels = _levels(name, image_size)
     kept = [index for index in levels.out_indices if levels.reduction(index) <= deepest][-3:]
     if len(kept) < 3:
         raise CalfuseError(f"{name} has fewer than three stages up to a stride of {deepest}. Choose another model.")
     return _from_timm(name, pretrained, image_size, features_only=True, out_indices=kept)
+
+
+def finest(name: str, pretrained: Pretrained, image_size: int) -> Any:
+    """A backbone that gives its first four maps."""
+    if len(kept := list(_levels(name, image_size).out_indices)[:4]) < 4:
+        raise CalfuseError(f"{name} has fewer than four stages. Choose a CNN, such as resnet18.")
+    return _from_timm(name, pretrained, image_size, features_only=True, out_indices=kept)
+
+
+def depths(name: str, pretrained: Pretrained, image_size: int) -> tuple[Any, int]:
+    """A backbone that gives three maps, and the size nearest to `image_size` that its cells fill.
+
+    They are its last three stages, or of a plain transformer the blocks half way, three quarters and all the way up.
+    """
+    levels = _levels(name, image_size)
+    strides, count = [level["reduction"] for level in levels.info], len(levels.info)
+    if count < 3:
+        raise CalfuseError(f"{name} has fewer than three stages. Choose another model.")
+    size = max(1, round(image_size / strides[-1])) * strides[-1]
+    plain = len(set(strides)) == 1 and count > 3
+    kept = [count // 2 - 1, 3 * count // 4 - 1, count - 1] if plain else list(range(count))[-3:]
+    return _from_timm(name, pretrained, size, features_only=True, out_indices=kept), size
+
+
+def _levels(name: str, image_size: int) -> Any:
+    with torch.device("meta"):
+        return _from_timm(name, False, image_size, features_only=True).feature_info
 
 
 def channels_last(model: nn.Module) -> bool:

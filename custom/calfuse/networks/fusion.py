@@ -47,21 +47,33 @@ class CrossAttention(nn.Module):
 
 
 class FusionBlock(nn.Module):
-    """M = alpha C + beta A at one scale."""
+    """M = alpha C + beta A at one scale, as in the paper.
 
-    def __init__(self, cnn_width: int, width: int, context_width: int | None = None) -> None:
+    Attention lets a cell draw on all of the context S, but does not give it the token at its own place. `add` does:
+    M = alpha C + beta A + gamma S. Without `attend` there is no A.
+    """
+
+    def __init__(
+        self, cnn_width: int, width: int, context_width: int | None = None, attend: bool = True, add: bool = False
+    ) -> None:
         super().__init__()
         self.project = nn.Conv2d(cnn_width, width, 1)
         self.adapt = nn.Conv2d(context_width, width, 1) if context_width and context_width != width else nn.Identity()
-        self.attention = CrossAttention(width)
+        self.attention = CrossAttention(width) if attend else None
         self.alpha = nn.Parameter(torch.tensor(1.0))
-        self.beta = nn.Parameter(torch.tensor(0.1))
+        self.beta = nn.Parameter(torch.tensor(0.1)) if attend else None
+        self.gamma = nn.Parameter(torch.tensor(1.0)) if add else None
 
     def forward(self, cnn: Tensor, swin: Tensor) -> Tensor:
         local, swin = self.project(cnn), self.adapt(swin)
         if swin.shape[2:] != local.shape[2:]:
             swin = F.interpolate(swin, size=local.shape[2:], mode="bilinear")
-        return self.alpha * local + self.beta * self.attention(local, swin)
+        fused = self.alpha * local
+        if self.attention is not None and self.beta is not None:
+            fused = fused + self.beta * self.attention(local, swin)
+        if self.gamma is not None:
+            fused = fused + self.gamma * swin
+        return fused
 
 
 def fusion_head(num_classes: int) -> nn.Module:

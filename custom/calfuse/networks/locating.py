@@ -5,6 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def class_logits(present: Tensor, kind: Tensor, absent: int) -> Tensor:
+    """Log-probabilities (B, C), from the logit of a tumor (B, 1) and the logits of its type (B, C - 1)."""
+    kinds = F.logsigmoid(present) + kind.log_softmax(1)
+    return torch.cat([kinds[:, :absent], F.logsigmoid(-present), kinds[:, absent:]], 1)
+
+
 class Locator(nn.Module):
     """Normalised slices (B, 3, H, W) to log-probabilities (B, C), by way of a map (B, 1, H / 8, W / 8).
 
@@ -39,10 +45,10 @@ class Locator(nn.Module):
         tumor = self.map(mixed).float()
         present = tumor.flatten(1).topk(2).values.mean(1, keepdim=True)
         weights = F.logsigmoid(tumor.detach()).flatten(2).softmax(2)
-        kinds = F.logsigmoid(present) + self.kind((mixed.flatten(2) * weights).sum(2)).float().log_softmax(1)
-        logits = torch.cat([kinds[:, : self.absent], F.logsigmoid(-present), kinds[:, self.absent :]], 1)
+        logits = class_logits(present, self.kind((mixed.flatten(2) * weights).sum(2)).float(), self.absent)
+        kinds = self.kind(mixed.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).float()
         features = torch.cat([level.mean((2, 3)) for level in levels], 1)
-        return {"logits": logits, "features": features, "map": tumor}
+        return {"logits": logits, "features": features, "map": tumor, "kinds": kinds}
 
     def forward(self, image: Tensor) -> Tensor:
         return self.outputs(image)["logits"]

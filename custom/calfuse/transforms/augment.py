@@ -4,7 +4,9 @@ One that moves pixels or changes labels has `on_batch`, which takes the masks an
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,17 @@ class Batch:
     grey: Tensor
     mask: Tensor
     label: Tensor
+
+
+def augmented(batch: Batch, augmentations: Sequence[Any]) -> Batch:
+    """Augmentations work in 0..1. A slice that the preprocessing left outside that is brought in, and back."""
+    low = batch.grey.amin((1, 2, 3), keepdim=True).clamp(max=0)
+    width = batch.grey.amax((1, 2, 3), keepdim=True).clamp(min=1) - low
+    batch = replace(batch, grey=(batch.grey - low) / width)
+    for augment in augmentations:
+        whole = hasattr(augment, "on_batch")
+        batch = augment.on_batch(batch) if whole else replace(batch, grey=augment(batch.grey))
+    return replace(batch, grey=batch.grey * width + low)
 
 
 def uniform(grey: Tensor, low: float, high: float) -> Tensor:
@@ -35,6 +48,16 @@ def blur(grey: Tensor, deviation: Tensor | float) -> Tensor:
     distance = 0.5 * ((places[:, None] - places) / deviation) ** 2
     weights = (-distance.clamp(max=30)).softmax(-1)  # Smaller weights would be denormal, which is slow on a CPU.
     return weights @ grey @ weights.mT
+
+
+def brain_level(grey: Tensor) -> Tensor:
+    """The median of the middle of a slice that is cropped to the head."""
+    quarter = grey.shape[3] // 4
+    return grey[..., quarter:-quarter:2, quarter:-quarter:2].flatten(1).median(1).values.view(-1, 1, 1, 1)
+
+
+def smooth_noise(grey: Tensor, knots: int) -> Tensor:
+    return F.interpolate(torch.randn(len(grey), 1, knots, knots, device=grey.device), grey.shape[2:], mode="bicubic")
 
 
 def _spread(grey: Tensor, limit: float) -> Tensor:

@@ -1,12 +1,13 @@
 """Augmentations that change what a slice shows, so that the look of its source says nothing about its class."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from calfuse.transforms.augment import Batch, blur, chance, uniform
+from calfuse.transforms.augment import Batch, blur, brain_level, chance, smooth_noise, uniform
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class FadeEnhancement:
     def on_batch(self, batch: Batch) -> Batch:
         grey = batch.grey
         region = (3 * blur(batch.mask, uniform(grey, 0.01, 0.02))).clamp(0, 1)
-        ceiling = _brain_level(grey) * uniform(grey, 0.6, 0.9)
+        ceiling = brain_level(grey) * uniform(grey, 0.6, 0.9)
         faded = torch.minimum(grey, ceiling + 0.1 * (grey - ceiling))
         chosen = chance(grey, self.prob) & (batch.label == self.label).view(-1, 1, 1, 1)
         return replace(batch, grey=torch.lerp(grey, faded, region * chosen))
@@ -63,28 +64,65 @@ class DarkLesion:
     label: int
 
     def on_batch(self, batch: Batch) -> Batch:
-        grey, level = batch.grey, _brain_level(batch.grey)
-        # Brain is smooth and near its own level. The face and the neck are not.
-        brain = blur(((grey - level).abs() < 0.3 * level).float(), 0.04)
-        grid = F.affine_grid(torch.eye(2, 3, device=grey.device).expand(len(grey), 2, 3), list(grey.shape), False)
-        odds = ((brain > 0.75) & (grid.norm(dim=3)[:, None] < 0.65)).flatten(1).float()
-        centre = grid.flatten(1, 2)[range(len(grey)), torch.multinomial(odds + 1e-12, 1)[:, 0]]
+        grey, level = batch.grey, brain_level(batch.grey)
+        brain, grid = _brain(grey), _places(grey)
+        centre, room = _place_in(brain, grid)
         offset, radius = grid - centre[:, None, None], uniform(grey, 0.12, 0.36)
-        apart = offset.norm(dim=3)[:, None] / radius * (0.3 * _smooth_noise(grey, 7)).exp()
+        apart = offset.norm(dim=3)[:, None] / radius * (0.3 * smooth_noise(grey, 7)).exp()
 
         swelling = uniform(grey, 0, 0.35) * (-((apart / 1.2) ** 2)).exp()
         swollen = F.grid_sample(grey, grid - offset * (swelling * brain)[:, 0, ..., None], "bicubic", "border", False)
         tissue = (4 * (blur(((swollen - level).abs() < 0.45 * level).float(), 0.02) - 0.55)).clamp(0, 1)
         region = ((1 - apart) / uniform(grey, 0.05, 0.2)).sigmoid() * tissue
-        depth = (0.12 + 0.6 * uniform(grey, 0, 1) ** 2) * (1 + 0.3 * _smooth_noise(grey, 16))
+        depth = (0.12 + 0.6 * uniform(grey, 0, 1) ** 2) * (1 + 0.3 * smooth_noise(grey, 16))
         around = (swollen * region).sum((2, 3), keepdim=True) / region.sum((2, 3), keepdim=True).clamp(min=1)
         lesion = torch.lerp(around, swollen, uniform(grey, 0.1, 0.8)) * (1 - depth)
 
         chosen = chance(grey, self.prob) & (batch.label == self.absent).view(-1, 1, 1, 1)
-        chosen &= (odds.mean(1) > 0.12).view(-1, 1, 1, 1) & (region.mean((2, 3), keepdim=True) > 0.008)
+        chosen &= room & (region.mean((2, 3), keepdim=True) > 0.008)
         return Batch(
             torch.where(chosen, torch.lerp(swollen, lesion, region).clamp(0, 1), grey),
             torch.where(chosen, (region > 0.4).float(), batch.mask),
+            torch.where(chosen.flatten(), self.label, batch.label),
+        )
+
+
+@dataclass(frozen=True)
+class PasteTumor:
+    """Paste a tumor of class `label`, with the tissue around it, into the brain of an `absent` slice.
+
+    `donors` is a `SliceDataset` with masks. The same heads are then seen with a tumor and without.
+    """
+
+    prob: float
+    absent: int
+    label: int
+    donors: Any
+
+    def on_batch(self, batch: Batch) -> Batch:
+        rows = self.donors.outlined(self.label)
+        if not rows:
+            return batch
+        grey, level, grid = batch.grey, brain_level(batch.grey), _places(batch.grey)
+        drawn = [self.donors[rows[row]] for row in torch.randint(len(rows), (len(grey),)).tolist()]
+        donor = torch.stack([torch.cat([one["image"], one["mask"]]) for one in drawn]).to(grey.device)
+        donor = donor / 255 if donor.dtype == torch.uint8 else donor
+        middle = (donor[:, 1, ..., None] * grid).sum((1, 2)) / donor[:, 1].sum((1, 2)).clamp(min=1)[:, None]
+        centre, room = _place_in(_brain(grey), grid)
+        source = (grid - centre[:, None, None]) * uniform(grey, 0.9, 1.3) + middle[:, None, None]
+        tumor, mask = F.grid_sample(donor, source, "bicubic", align_corners=False).clamp(0, 1).split(1, 1)
+
+        # The gain matches the tissue just outside the tumor, so that no seam shows.
+        near = (2.5 * blur(mask, uniform(grey, 0.008, 0.025))).clamp(0, 1)
+        rim = near * (1 - near) + 1e-9
+        gain = (grey * rim).sum((2, 3), keepdim=True) / (tumor * rim).sum((2, 3), keepdim=True).clamp(min=1e-6)
+        tissue = (4 * (blur(((grey - level).abs() < 0.45 * level).float(), 0.02) - 0.45)).clamp(0, 1)
+        fits = (mask * tissue).sum((2, 3), keepdim=True) > 0.85 * mask.sum((2, 3), keepdim=True)
+        chosen = chance(grey, self.prob) & (batch.label == self.absent).view(-1, 1, 1, 1) & room & fits
+        pasted = torch.lerp(grey, tumor * gain.clamp(0.7, 1.4), torch.maximum(near * tissue, mask)).clamp(0, 1)
+        return Batch(
+            torch.where(chosen, pasted, grey),
+            torch.where(chosen, mask, batch.mask),
             torch.where(chosen.flatten(), self.label, batch.label),
         )
 
@@ -100,15 +138,23 @@ class Highlights:
     gain: float
 
     def __call__(self, grey: Tensor) -> Tensor:
-        above = (grey - _brain_level(grey) * uniform(grey, 1.05, 1.3)).relu()
+        above = (grey - brain_level(grey) * uniform(grey, 1.05, 1.3)).relu()
         return (grey + above * uniform(grey, 0, self.gain - 1) * chance(grey, self.prob)).clamp(0, 1)
 
 
-def _brain_level(grey: Tensor) -> Tensor:
-    """The median of the middle of a slice that is cropped to the head."""
-    quarter = grey.shape[3] // 4
-    return grey[..., quarter:-quarter:2, quarter:-quarter:2].flatten(1).median(1).values.view(-1, 1, 1, 1)
+def _places(grey: Tensor) -> Tensor:
+    """Each pixel's x and y from -1 to 1: (B, H, W, 2)."""
+    return F.affine_grid(torch.eye(2, 3, device=grey.device).expand(len(grey), 2, 3), list(grey.shape), False)
 
 
-def _smooth_noise(grey: Tensor, knots: int) -> Tensor:
-    return F.interpolate(torch.randn(len(grey), 1, knots, knots, device=grey.device), grey.shape[2:], mode="bicubic")
+def _brain(grey: Tensor) -> Tensor:
+    """Brain is smooth and near its own level. The face and the neck are not."""
+    level = brain_level(grey)
+    return blur(((grey - level).abs() < 0.3 * level).float(), 0.04)
+
+
+def _place_in(brain: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
+    """A random point (B, 2) well inside each brain, and whether the slice shows enough brain to hold a tumor."""
+    odds = ((brain > 0.75) & (grid.norm(dim=3)[:, None] < 0.65)).flatten(1).float()
+    centre = grid.flatten(1, 2)[range(len(brain)), torch.multinomial(odds + 1e-12, 1)[:, 0]]
+    return centre, (odds.mean(1) > 0.12).view(-1, 1, 1, 1)

@@ -77,15 +77,18 @@ class ScaleToUnitd(_Step):
 
 
 class Windowd(_Step):
-    """Stored values to 0..1, from the background to a percentile of the head. A volume has one window throughout."""
+    """Stored values to 0..1, with the background at 0 and a percentile of the head at `level`.
 
-    def __init__(self, keys: KeysCollection = "image", percentile: float = 99) -> None:
+    A volume has one window throughout. A high percentile moves when the skull is stripped; the median hardly does.
+    """
+
+    def __init__(self, keys: KeysCollection = "image", percentile: float = 99, level: float = 1) -> None:
         super().__init__(keys)
-        self.percentile = percentile
+        self.percentile, self.level = percentile, level
 
     def apply(self, image: MetaTensor, item: Item) -> MetaTensor:
         low, high = item["survey"].window(self.percentile)
-        return MetaTensor((image.as_tensor() - low).div_(high - low).clamp_(0, 1), image.affine)
+        return MetaTensor((image.as_tensor() - low).div_((high - low) / self.level).clamp_(0, 1), image.affine)
 
 
 class CropToHeadd(_Step):

@@ -18,6 +18,7 @@ from calfuse.calibration.recognising import fit_recogniser
 from calfuse.datasets.slices import SliceSet
 from calfuse.datasets.tables import write_table
 from calfuse.errors import CalfuseError, first_line
+from calfuse.handlers.context import cache_tokens
 from calfuse.inference import parts
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import run_model, tabulate
@@ -36,7 +37,7 @@ __all__ = ["plan_run", "train"]
 
 logger = logging.getLogger(__name__)
 
-_MOST_OF_A_KIND = 1500
+_MOST_OF_A_KIND = 400
 
 
 def train(chosen: Chosen, plan: Plan, trainer: Trainer, writer: SummaryWriter | None) -> None:
@@ -106,6 +107,7 @@ def _finish_stored_model(plan: Plan, chosen: Chosen) -> None:
     """Calibrate the weights as they are stored, since rounding may have changed them, and fit their recogniser."""
     stored = load_model(plan.folder / run.BEST, trust_code=True)
     unscaled = for_prediction(Model(stored.network, plan.description), chosen["device"])
+    cache_tokens(unscaled, chosen["cache_dir"])
     model = plan.calibrated(stored.network, stored.describe().epoch, run_model(unscaled, plan.part("validation")))
     if others := plan.other_kinds():
         kinds = plan.slices.table[plan.slices.table["split"] == "train"].drop_duplicates("record")["kind"]

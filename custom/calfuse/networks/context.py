@@ -1,0 +1,46 @@
+"""A pretrained model that is never trained further, and tells a smaller network what each place shows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from calfuse.networks import backbones
+
+
+class FrozenContext(nn.Module):
+    """Normalised slices (B, 3, H, W) to tokens (B, width, h, w): three depths of any timm model, joined.
+
+    A trainer may set `recall` to a function that gives the same tokens from a cache.
+    """
+
+    def __init__(self, name: str, pretrained: backbones.Pretrained, image_size: int) -> None:
+        super().__init__()
+        self.backbone, self.size = backbones.depths(name, pretrained, image_size)
+        # Rounded now, so that a checkpoint in half precision holds the very weights that made the training tokens.
+        self.backbone.half().float().requires_grad_(False).eval()
+        self.permute = backbones.channels_last(self.backbone)
+        self.width = sum(self.backbone.feature_info.channels())
+        self.recall: Callable[[Tensor], Tensor] | None = None
+
+    def train(self, mode: bool = True) -> Any:
+        return super().train(False)
+
+    def tokens(self, image: Tensor) -> Tensor:
+        if image.shape[2] != self.size:
+            image = F.interpolate(image, [self.size, self.size], mode="bilinear")
+        levels = backbones.channels_first(self.backbone(image), self.permute)
+        cells = levels[1].shape[2:]
+        joined = []
+        for level in levels:
+            tokens = F.interpolate(level, cells, mode="bilinear").permute(0, 2, 3, 1)
+            joined.append(F.layer_norm(tokens, [int(level.shape[1])]))
+        return torch.cat(joined, 3).permute(0, 3, 1, 2)
+
+    def forward(self, image: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test.
+            if self.recall is not None:
+                return self.recall(image)
+        return self.tokens(image).detach()

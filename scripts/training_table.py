@@ -1,0 +1,65 @@
+"""The table that trains the shipped model: BRISC2025 split by patient, and slices of tumor-free volumes."""
+
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pandas as pd
+
+from calfuse.audit.fingerprints import Fingerprints
+from calfuse.audit.links import find_groups
+from calfuse.datasets.slices import load_slices
+from calfuse.datasets.sources import find_labelled
+from calfuse.datasets.splits import assign_splits
+from calfuse.reading.reader import read_scan
+from calfuse.transforms.head import Survey
+
+# How often a training slice is listed, each time for another augmented view. Gliomas vary most.
+VIEWS = {"glioma": 3, "meningioma": 2, "pituitary": 1, "no_tumor": 1}
+# Slices drawn from each tumor-free training volume, in the sagittal, coronal and axial plane.
+SLICES = {"ixi": (4, 4, 14), "stripped": (3, 3, 14), "tumor_free": (20, 20, 120)}
+# Of a validation volume, this share as many. They show the calibration what an ordinary scan looks like.
+VALIDATION_SHARE = 0.25
+
+
+def brisc_rows(brisc: Path) -> pd.DataFrame:
+    slices = load_slices(find_labelled(brisc, "all"), 1)
+    groups = find_groups(Fingerprints.of(slices))
+    splits = assign_splits(slices.table, groups, {"test": 0.2, "validation": 0.1}, seed=43)
+    table = slices.table[["path", "label", "patient"]].assign(split=splits)
+    # BRISC calls all of its slices T1. This list, which is model-labelled, names the tumor-free ones that are not.
+    sequences = pd.read_csv(Path(__file__).with_name("brisc_sequences.csv"), index_col="stem")["sequence"]
+    return table.assign(sequence=[sequences.get(Path(path).stem, "") for path in table["path"]])
+
+
+def tumor_free_rows(outside: Path, copies: Path) -> pd.DataFrame:
+    """A volume is cut in the plane that its header names, so each other plane needs a copy with another header."""
+    random, rows = np.random.default_rng(43), []
+    copies.mkdir(parents=True, exist_ok=True)
+    for name, counts in SLICES.items():
+        for volume in pd.read_csv(outside / name / "volumes.csv").query("split != 'test'").itertuples():
+            image = nibabel.as_closest_canonical(nibabel.load(outside / name / volume.path))
+            thick = max(image.header.get_zooms()) > 2.5
+            for axis in [2] if thick else range(3):
+                path = copies / f"{name}-{volume.patient}-{axis}.nii"
+                image.header.set_dim_info(slice=axis)
+                nibabel.save(image, path)
+                count = counts[axis] if volume.split == "train" else round(VALIDATION_SHARE * counts[axis])
+                known = {"label": "no_tumor", "patient": f"{name}-{volume.patient}", "split": volume.split}
+                rows += [known | {"path": path, "slice": one, "sequence": "T1"} for one in _draw(path, count, random)]
+    return pd.DataFrame(rows)
+
+
+def _draw(path: Path, count: int, random: np.random.Generator) -> list[int]:
+    """Slices spread evenly over the head, from a random start."""
+    slices = read_scan(path).slices
+    survey = Survey(list(slices.values()))
+    shown = [number for number, values in slices.items() if survey.head_share(values) >= 0.05]
+    return [shown[int(place)] for place in (np.arange(count) + random.random()) * len(shown) / count]
+
+
+def write_training_table(brisc: Path, outside: Path, table: Path) -> None:
+    rows = brisc_rows(brisc)
+    rows = rows.loc[rows.index.repeat(rows["label"].map(VIEWS).where(rows["split"] == "train", 1))]
+    rows = pd.concat([rows, tumor_free_rows(outside, table.with_name("planes"))])
+    rows.astype({"slice": "Int64"}).to_csv(table, index=False)
