@@ -12,12 +12,20 @@ split: auto
 class_map: null
 # A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
 encoding: null
-# The error rate that the slices not flagged `defer` must meet. Unset: the checkpoint's own.
+# Which values of a mask are tumor, such as 1,4. Unset: any but 0.
+mask_labels: null
+# Which series to use: auto for each study's contrast T1, else its T1; all; or text that their names hold.
+series: auto
+# Fit only the rule for scans, on whole volumes, and leave the slices' calibration as it is.
+scans_only: false
+# The error rate that the scans and slices not flagged `defer` must meet. Unset: the checkpoint's own.
 target_error: null
 # Where the checkpoint and its report go. Unset: a new folder under runs/.
 output_dir: null
 # auto, cpu, cuda, cuda:N, or mps for Apple's GPUs.
 device: auto
+# A folder that keeps decoded slices, and a frozen context's tokens, for later runs. Unset: none is kept.
+cache_dir: null
 
 # Wiring
 

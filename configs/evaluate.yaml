@@ -12,10 +12,16 @@ split: auto
 class_map: null
 # A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
 encoding: null
+# Which values of a mask are tumor, such as 1,4. Unset: any but 0.
+mask_labels: null
 # The model's training images, for the audit. Unset: the fingerprints in its run folder.
 reference_dir: null
+# Which part of the reference to search, if it has splits; auto means all but the test files being evaluated.
+reference_split: auto
 # Which series get a verdict: auto for each study's contrast T1, else its T1; all; or text that their names hold.
 series: auto
+# A volume of regions in MNI space, beside a table of index and name that has its name. Unset: the brain's lobes.
+atlas: null
 # Add a `set` column that holds the true class this often, such as 0.9, for patients like the calibration's.
 coverage: null
 # A column of your table, such as site or scanner, by which to split the report.
@@ -24,7 +30,7 @@ by: null
 output_dir: null
 # Repeat the test under five simulated changes of acquisition at three strengths each.
 shift: false
-# false leaves every patient's image out of the report.
+# false leaves every patient's image and name out of the report.
 show_images: true
 # Slices in each step.
 batch_size: 16
@@ -62,6 +68,7 @@ network_def:
   bundle_root: "@bundle_root"
   trust_code: "@trust_code"
 network: {_target_: calfuse.networks.folding.for_prediction, network: "@network_def", device: "@device"}
+# The engine below scores the picked slices. Whole scans go through `judge`, one study at a time.
 slices:
   _target_: calfuse.workflows.evaluation.read_test_set
   chosen: "@chosen"

@@ -12,12 +12,16 @@ encoding: null
 frame: null
 # Which series get a verdict: auto for each study's contrast T1, else its T1; all; or text that their names hold.
 series: auto
+# A volume of regions in MNI space, beside a table of index and name that has its name. Unset: the brain's lobes.
+atlas: null
 # Add a `set` column that holds the true class this often, such as 0.9, for patients like the calibration's.
 coverage: null
 # A column of your table, such as site or scanner, by which to split the report.
 by: null
 # Where the results go. Unset: a new folder under runs/.
 output_dir: null
+# Continue the run in output_dir: skip what is done, and take up what is new or has changed.
+resume: false
 # false leaves every patient's image and name out of the report.
 show_images: true
 # Slices in each step.
@@ -54,6 +58,7 @@ network_def:
   bundle_root: "@bundle_root"
   trust_code: "@trust_code"
 network: {_target_: calfuse.networks.folding.for_prediction, network: "@network_def", device: "@device"}
+# The engine below answers the picked slices. Whole scans go through `judge`, one study at a time.
 slices:
   _target_: calfuse.workflows.prediction.read_inputs
   chosen: "@chosen"

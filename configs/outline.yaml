@@ -14,6 +14,12 @@ fusion: both
 # Each slice is augmented this many times, and every epoch shows those same views, so that their tokens can be cached.
 views: 2
 
+# A scan is read every 4 mm. A region counts if half a millilitre of it is over 90%; `calibrate` refits that.
+scan_rule: {step: 4.0, clean: true, other_planes: true, span: 0.0, core_ml: 0.5, even_at: 2.2, level: 0.5}
+
+# The public sets have no T2 to learn its look from.
+imitations: {T2: {_target_: calfuse.transforms.looks.AsT2}}
+
 absent: $@plan.index(@absent_class)
 network_def#_target_: calfuse.networks.Outliner
 network_def#absent: "@absent"

@@ -1,7 +1,15 @@
-# Make metrics and a report from any model's predictions table, or compare several tables.
+# Make metrics and a report from any model's predictions or masks, or compare several.
 
 # One or more CSV or xlsx tables with a label column and a p_CLASS column for each class.
 predictions: null
+# One or more folders or tables of masks, each from one tool, to score against the reference.
+masks: null
+# A folder or a table of the true masks.
+reference: null
+# Which values of a mask are tumor, such as 1,4. Unset: any but 0.
+mask_labels: null
+# Which part of a table of masks that has splits to use; auto means all.
+split: auto
 # Renames for classes, such as "GBM=glioma,control=no_tumor".
 class_map: null
 # A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.

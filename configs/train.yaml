@@ -8,11 +8,15 @@ split: train
 class_map: null
 # A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
 encoding: null
+# Which series of a study to train on: auto for its contrast T1, else its T1; all; or text that their names hold.
+series: auto
+# Which values of a mask are tumor, such as 1,4. Unset: any but 0.
+mask_labels: null
 # The run folder. Unset: a new one under runs/.
 output_dir: null
 # Continue the run in output_dir from its last finished epoch, or extend it to more epochs.
 resume: false
-# Fine-tune this model.pt or run folder, or `shipped`. The network, its size and its preprocessing are then that model's.
+# Fine-tune this model.pt or run folder, or `shipped`. The network, its preprocessing and any absent_class, mirror_average, temperature_scaling or target_error left at auto are then that model's.
 checkpoint: null
 # When fine-tuning, train only the head.
 head_only: false
@@ -40,8 +44,8 @@ learning_rate: 1.0e-4
 weight_decay: 1.0e-2
 # Weight the loss so that every class counts equally.
 balance_classes: false
-# The class that means there is nothing to find, and that a volume's slices have outside its mask.
-absent_class: no_tumor
+# The class that means there is nothing to find, and that a volume's slices have outside its mask; auto means no_tumor.
+absent_class: auto
 # Read the masks, for a loss that uses them, as locate.yaml's does.
 use_masks: false
 # Seeds the new weights, the order of slices and the augmentation.
@@ -56,12 +60,12 @@ validation_fraction: 0.1
 test_fraction: 0.0
 # What chooses the best epoch: validation accuracy, with nll breaking ties; nll; or last.
 select_by: accuracy
-# Average the logits of each slice and its mirror image when predicting.
-mirror_average: false
-# Fit a temperature on the validation split.
-temperature_scaling: false
-# The error rate on the validation split that the slices not flagged `defer` must meet.
-target_error: 0.01
+# Average the logits of each slice and its mirror image when predicting; auto means false.
+mirror_average: auto
+# Fit a temperature on the validation split; auto means false.
+temperature_scaling: auto
+# The error rate on the validation split that the slices not flagged `defer` must meet; auto means 0.01.
+target_error: auto
 # Store model.pt's weights in half precision.
 half_precision: false
 # A sentence for this model's reports and model card.
@@ -74,7 +78,7 @@ precision: auto
 compile: false
 # Processes that load training batches. They help only with slow transforms in train#dataset#transform.
 num_workers: 0
-# A folder that keeps decoded slices for later runs. Unset: a temporary file.
+# A folder that keeps decoded slices, and a frozen context's tokens, for later runs. Unset: a temporary file.
 cache_dir: null
 
 # Wiring
@@ -91,6 +95,7 @@ training:
     plan: "@plan"
     trainer: "@train#trainer"
     writer: "@writer"
+    imitations: "@imitations"
 run: "@training"
 finalize:
   - _target_: calfuse.processes.finish
@@ -116,6 +121,10 @@ network_def:
   pretrained: $@plan.resumed is None and @pretrained
   image_size: "@image_size"
 network: $@plan.start(@network_def).to(@device, memory_format=torch.channels_last)
+# How slices' answers become a scan's, as changes to calfuse.inference.rule.Rule. The checkpoint stores it.
+scan_rule: null
+# By kind of image, an augmentation that imitates it, from which the model learns to flag that kind as unfamiliar.
+imitations: null
 # The weights that are validated and saved.
 kept_network: "@network"
 class_weights: $@plan.class_weights(@device) if @balance_classes else None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from calfuse.datasets.batches import SliceDataset, collate
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_labelled
 from calfuse.networks import backbones
 from calfuse.transforms.steps import normalise

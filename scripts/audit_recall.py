@@ -10,7 +10,7 @@ import pandas as pd
 
 from calfuse.audit import cells
 from calfuse.audit.similarity import COPY, SIMILAR, close_pairs
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_unlabelled
 
 

@@ -16,9 +16,9 @@ from monai.data import DataLoader, Dataset
 from PIL import Image
 from torch import Tensor, nn
 
-from calfuse.datasets.batches import IMAGENET_MEAN, IMAGENET_STD, PrepareSlices, SliceDataset, batch_share, collate
+from calfuse.datasets.batches import PrepareSlices, SliceDataset, batch_share, collate
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.phantoms import CLASSES, phantom
-from calfuse.datasets.slices import load_slices
 from calfuse.datasets.sources import find_unlabelled
 from calfuse.handlers import FeatureInferer
 from calfuse.inference.description import Description
@@ -29,6 +29,7 @@ from calfuse.locations import CONFIGS
 from calfuse.networks import FusionNet
 from calfuse.networks.folding import for_prediction
 from calfuse.processes import start, use_full_float32
+from calfuse.transforms.steps import IMAGENET_MEAN, IMAGENET_STD
 
 SIZE, BATCH = 224, 16
 Pass = Callable[[], object]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from calfuse.calibration.fitting import fit_calibration
 from calfuse.calibration.sets import patients_needed, prediction_sets
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_labelled
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import run_model, sample_of

@@ -14,7 +14,7 @@ from hardware import describe_hardware
 from onnxruntime import quantization
 from torch import Tensor, nn
 
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_unlabelled
 from calfuse.export.formats import onnx_function, save_onnx
 from calfuse.inference.runtime import Converted, import_openvino

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from calfuse.inference.maps import score_case
+from calfuse.inference.scans import judge_scans
 from scipy import ndimage
 
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_labelled
-from calfuse.inference.maps import score_case
 from calfuse.inference.predictor import run_model, tabulate
-from calfuse.inference.scans import judge_scans
 from calfuse.inference.verdict import Rule
 from calfuse.networks.folding import for_prediction
 from calfuse.runs import load_model

@@ -16,7 +16,7 @@ from storing import read_predictions, store, store_description
 
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_labelled
 from calfuse.datasets.splits import assign_splits
 from calfuse.inference.model import Model

@@ -8,7 +8,7 @@ import pandas as pd
 
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_labelled
 from calfuse.datasets.splits import assign_splits
 from calfuse.reading.reader import read_scan
@@ -54,7 +54,7 @@ def _draw(path: Path, count: int, random: np.random.Generator) -> list[int]:
     """Slices spread evenly over the head, from a random start."""
     slices = read_scan(path).slices
     survey = Survey(list(slices.values()))
-    shown = [number for number, values in slices.items() if survey.head_share(values) >= 0.05]
+    shown = [number for number, values in slices.items() if survey.shows_head(values)]
     return [shown[int(place)] for place in (np.arange(count) + random.random()) * len(shown) / count]
 
 

@@ -40,11 +40,14 @@ def save(dataset, path):
     return path
 
 
-def write_series(folder, slices, **attributes):
+def write_series(folder, slices, heights=None, **attributes):
     """The files' names run against their positions. Returns the files from the lowest slice up."""
     common = {"SeriesInstanceUID": generate_uid(), "ImageOrientationPatient": AXIAL, **attributes}
     return [
-        save(dicom(values, ImagePositionPatient=[0, 0, 5 * k], **common), folder / f"IM{len(slices) - k}")
+        save(
+            dicom(values, ImagePositionPatient=[0, 0, heights[k] if heights else 5 * k], **common),
+            folder / f"IM{len(slices) - k}",
+        )
         for k, values in enumerate(slices)
     ]
 
@@ -86,9 +89,9 @@ def head(lesion=None, seed=0, shape=(64, 56)):
     return np.where(mask, random.normal(230, 8, shape), values).clip(0, 255).astype(np.uint8), mask
 
 
-def lesion_stack(slices=range(4, 8), seed=0):
+def lesion_stack(slices=range(4, 8), seed=0, place=(24, 19)):
     """Eleven slices, the last of air, with a lesion towards the front on the patient's right. Also their masks."""
-    pairs = [head((24, 19) if k in slices else None, 100 * seed + k) for k in range(10)]
+    pairs = [head(place if k in slices else None, 100 * seed + k) for k in range(10)]
     values, masks = (np.stack([*part, 0 * part[0]]) for part in zip(*pairs, strict=True))
     return values, masks.astype(np.uint8)
 

@@ -1,6 +1,6 @@
 """A MONAI Deploy app: a DICOM study in; its verdict out as a SEG, a Structured Report and a key image.
 
-Each MR series also gets its slices' answers, as a report and as JSON.
+Each MR series that is judged also gets its slices' answers, as a report and as JSON.
 """
 
 import json
@@ -10,20 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pydicom
 from monai.deploy.conditions import CountCondition
 from monai.deploy.core import Application, Fragment, Operator, parse_args
 from monai.deploy.core.runtime_env import RuntimeEnv
 
 from calfuse import CalfuseError
+from calfuse.datasets.entries import Entry
 from calfuse.datasets.sources import find_unlabelled
-from calfuse.export import dicom_objects
-from calfuse.export.outlines import write_judgement, write_key_image
+from calfuse.datasets.studies import Study, sort_entries
+from calfuse.errors import printable
+from calfuse.export import dicom_headers, dicom_reports
+from calfuse.export.answers import write_answer, write_key_image, write_tables
 from calfuse.files import write_text
+from calfuse.inference.answering import answer_study
 from calfuse.inference.model import Model
-from calfuse.inference.scans import assess
+from calfuse.inference.predictor import Predictor
+from calfuse.inference.tables import Rows, answer_all
 from calfuse.networks.folding import for_prediction
 from calfuse.reading.reader import file_format
+from calfuse.report.terminal import closing_lines
 from calfuse.runs import folder as run
 from calfuse.runs import load_model
 
@@ -32,7 +37,7 @@ class JudgeStudy(Operator):
     """Reads the study with calfuse's own reader, as `predict` does. A user's mistake ends up in `mistakes`."""
 
     def __init__(self, fragment: Fragment, model: Model, study: Path, output: Path, mistakes: list[str]) -> None:
-        self.model, self.study, self.output, self.mistakes = model, study, output, mistakes
+        self.predictor, self.study, self.output, self.mistakes = Predictor(model), study, output, mistakes
         super().__init__(fragment, CountCondition(fragment, 1), name="judge")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
@@ -42,40 +47,47 @@ class JudgeStudy(Operator):
             self.mistakes.append(str(error))
 
     def _judge(self) -> None:
+        items, about = sort_entries(self._dicom_entries(), self.study), self.predictor.description
+        with run.claim(self.output, (run.PREDICTIONS, run.SCANS)):
+            parts = [answer_all([item for item in items if isinstance(item, Entry)], self.predictor)]
+            for study in (item for item in items if isinstance(item, Study)):
+                answer = answer_study(study, self.predictor)
+                parts.append(write_answer(answer, about.classes, self.output))
+                for case in answer.cases:
+                    write_key_image(case, self.output)
+            rows = Rows.join(parts)
+            table = rows.predictions(about.classes).table
+            headers = {path: dicom_headers.read_source(Path(path)) for path in set(table.get("path", []))}
+            modalities = {path: str(header.get("Modality")) for path, header in headers.items()}
+            if "MR" not in modalities.values():
+                held = ", ".join(sorted(set(modalities.values()))) or "nothing that can be judged"
+                raise CalfuseError(f"The input has no MR series. It holds: {held}.")
+            rows.predictions(about.classes).write(self.output / run.PREDICTIONS)
+            write_tables(rows, about.classes, self.output)
+            unreadable = {row["path"]: row["problem"] for row in rows.unreadable}
+            of_mr = table[table["path"].map(modalities) == "MR"]
+            for uid, own in of_mr.groupby(of_mr["path"].map(lambda path: headers[path].SeriesInstanceUID)):
+                self._write_slices(str(uid), own, headers, unreadable)
+        print(printable("\n".join(closing_lines(rows, about.absent))))
+
+    def _dicom_entries(self) -> list[Entry]:
         entries = find_unlabelled(self.study)
-        dicoms = [entry for entry in entries if file_format(entry.path) == "dicom"]
+        dicoms = [entry for entry in entries if file_format(entry.files[0]) == "dicom"]
         for path in sorted(entry.path for entry in set(entries) - set(dicoms)):
-            print(f"Left out: {path} is not DICOM, which is all that this app takes.")
+            print(printable(f"Left out: {path} is not DICOM, which is all that this app takes."))
         if not dicoms:
             raise CalfuseError("The input has no MR series. It holds: no DICOM study.")
-        judgement, slices = assess(self.model, dicoms, previews=True)
-        headers = {path: pydicom.dcmread(path, stop_before_pixels=True, force=True) for path in slices.table["path"]}
-        table = judgement.predictions.table
-        modalities = table["path"].map(lambda path: str(headers[path].get("Modality")))
-        if "MR" not in set(modalities):
-            raise CalfuseError(f"The input has no MR series. It holds: {', '.join(sorted(set(modalities)))}.")
-        unreadable = dict(zip(slices.unreadable["path"], slices.unreadable["problem"], strict=True))
-        with run.claim(self.output, (run.PREDICTIONS, run.SCANS)):
-            write_judgement(judgement, self.output)
-            run.write_unreadable(slices.unreadable, self.output)
-            for number, case in enumerate(judgement.cases, 1):
-                write_key_image(case, number, self.output)
-                print(f"{case.answer['series']}: {case.answer['prediction']} {case.answer['confidence']:.1%}")
-            for uid, rows in table[modalities == "MR"].groupby(
-                lambda row: headers[table["path"][row]].SeriesInstanceUID
-            ):
-                self._write_slices(str(uid), rows, headers, unreadable)
+        return dicoms
 
     def _write_slices(self, uid: str, rows: pd.DataFrame, headers: dict[str, Any], unreadable: dict[str, str]) -> None:
         name, answers = "".join(letter for letter in uid if letter in "0123456789."), []
         for number, row in enumerate(json.loads(rows.to_json(orient="records", double_precision=15))):
             source, frame = headers[row.pop("path")], row.pop("slice", None)
-            place = {"frame": frame + 1} if int(source.get("NumberOfFrames") or 1) > 1 else {}
+            place = {"frame": frame + 1} if dicom_headers.is_multi_frame(source) else {}
             answers.append({"slice": number, "sop_instance_uid": source.SOPInstanceUID, **place, **row})
         sources = [headers[path] for path in rows["path"].unique()]
-        dicom_objects.save(
-            dicom_objects.slice_report(sources, answers, self.model.describe().classes), self.output / f"{name}.dcm"
-        )
+        report = dicom_reports.slice_report(sources, answers, self.predictor.description.classes)
+        dicom_headers.save(report, self.output / f"{name}.dcm")
         result = {"series_instance_uid": uid, "slices": answers, "unreadable": unreadable}
         write_text(self.output / f"{name}.json", json.dumps(result, indent=2) + "\n")
 

@@ -7,26 +7,28 @@ from typing import Any
 
 import nibabel
 import numpy as np
+import pandas as pd
 import SimpleITK
-import torch
 from fastapi import HTTPException
-from monai.data import MetaTensor
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
-from monailabel.tasks.infer.bundle import BundleInferTask
 
 from calfuse import CalfuseError
 from calfuse.datasets.sources import find_unlabelled
-from calfuse.export.outlines import nifti_mask
-from calfuse.inference.model import Model
-from calfuse.inference.predictor import flag
-from calfuse.inference.scans import Judgement, assess
+from calfuse.datasets.studies import Study, sort_entries
+from calfuse.export.masks import nifti_mask
+from calfuse.inference.answering import Answer, answer_study
+from calfuse.inference.finding import Finding
+from calfuse.inference.judging import judge
+from calfuse.inference.picked import answer_slice
+from calfuse.inference.predictor import Predictor
+from calfuse.inference.tables import Rows, records
 from calfuse.networks.folding import for_prediction
 from calfuse.processes import choose_device
-from calfuse.reading.kinds import kind_from_pixels
 from calfuse.reading.reader import read_scan
 from calfuse.runs import load_model
-from calfuse.transforms.head import Survey
 
+# Neither plug-in shows an answer's flags, so the label's own name must.
+DOUBTFUL = "doubtful_"
 Data = dict[str, Any]
 
 
@@ -37,60 +39,68 @@ class Served:
         self.path, self.trust_code, self.version = path, trust_code, 0
 
     @property
-    def model(self) -> Model:
+    def predictor(self) -> Predictor:
         if self.version != (version := self.path.stat().st_mtime_ns):
-            self._model = for_prediction(load_model(self.path, trust_code=self.trust_code), choose_device("auto"))
-            self.version = version
-        return self._model
+            model = load_model(self.path, trust_code=self.trust_code)
+            self._predictor, self.version = Predictor(for_prediction(model, choose_device("auto"))), version
+        return self._predictor
 
     @property
     def labels(self) -> dict[str, int]:
-        """Each tumor class's value in a mask."""
-        about = self.model.describe()
-        return {name: value for value, name in enumerate((one for one in about.classes if one != about.absent), 1)}
+        """Each label's value in a mask: the types, and then the same for a scan that is deferred or unfamiliar."""
+        types = self.predictor.description.types
+        return {name: value for value, name in enumerate([*types, *(DOUBTFUL + name for name in types)], 1)}
 
-    def judge(self, image: str) -> Judgement:
-        return assess(self.model, find_unlabelled(Path(image)))[0]
+    def answer(self, image: str) -> Answer:
+        """For a volume file, or the folder of a DICOM series."""
+        studies = [item for item in sort_entries(find_unlabelled(Path(image))) if isinstance(item, Study)]
+        if not studies:
+            raise CalfuseError("The image gets no outline: it is a single slice.")
+        answer = answer_study(studies[0], self.predictor)
+        if not answer.cases:
+            reasons = [*(f"it {problem}" for problem in answer.failed.values()), *answer.passed_over.values()]
+            raise CalfuseError(f"The image gets no outline: {reasons[0]}.")
+        return answer
 
 
-class ClassifySlices(BundleInferTask):
-    def __init__(self, path: str, conf: dict[str, str], served: Served) -> None:
-        super().__init__(path, conf, type=InferType.CLASSIFICATION, add_post_restore=False)
+class ClassifySlices(InferTask):
+    def __init__(self, served: Served) -> None:
+        classes = dict(enumerate(served.predictor.description.classes))
+        super().__init__(InferType.CLASSIFICATION, classes, 2, "Each slice's class, with its flags.")
         self.served = served
 
-    def __call__(self, request: Data, callbacks: Any = None) -> tuple[None, Data]:
+    def is_valid(self) -> bool:
+        return True
+
+    def __call__(self, request: Data) -> tuple[None, Data]:
         """One answer for an image or a named `slice`; for a whole volume, a list of them under `slices`."""
         try:
-            scan = read_scan(Path(request["image"]), request.get("frame"))
+            rows = self._rows(request)
         except CalfuseError as error:
             raise HTTPException(400, f"The image {error}.") from error
-        slices, survey = scan.slices, Survey(list(scan.slices.values()))
-        kind = scan.about.kind or kind_from_pixels(survey.sample)
-        request = {**request, "survey": survey, "spacing": scan.spacing, "kind": kind}
-        wanted = [number for number in slices if request.get("slice") is None or str(number) == str(request["slice"])]
-        if not wanted:
-            raise HTTPException(400, f"The image has slices 0 to {len(slices) - 1}, and no slice {request['slice']}.")
-        classify = super().__call__
-        answers = [{"slice": n, **classify({**request, "image": slices[n]}, callbacks)[1]} for n in wanted]
+        answers = [self._answer(row) for row in records(rows)]
         return None, answers[0] if len(answers) == 1 else {"slices": answers}
 
-    @torch.no_grad()
-    def run_inferer(self, data: Data, convert_to_batch: bool = True, device: str = "cpu") -> Data:
-        model = self.served.model
-        outputs = model.outputs(data["image"].as_tensor()[None].to(model.description.device))
-        found = flag(model, outputs["logits"].double().softmax(1).amax(1), outputs["features"], [data["kind"]])
-        flags = {name: values.item() for name, values in found.items()}
-        return data | {"pred": MetaTensor(outputs["logits"][0]), "flags": flags}
+    def _rows(self, request: Data) -> pd.DataFrame:
+        scan, wanted = read_scan(Path(request["image"]), request.get("frame")), request.get("slice")
+        if wanted is None and len(scan.slices) > 1:
+            return judge(scan, self.served.predictor).slices
+        numbers = [number for number in scan.slices if wanted is None or str(number) == str(wanted)]
+        if not numbers:
+            raise CalfuseError(f"has slices 0 to {len(scan.slices) - 1}, and no slice {wanted}")
+        return answer_slice(self.served.predictor, scan, numbers[0]).assign(slice=numbers[0])
 
-    def writer(self, data: Data, extension: Any = None, dtype: Any = None) -> tuple[None, Data]:
-        return None, super().writer(data)[1] | data["flags"]
+    def _answer(self, row: Data) -> Data:
+        scores = [{"idx": k, "label": name, "score": row[f"p_{name}"]} for k, name in self.labels.items()]
+        known = {name: row[name] for name in ("slice", "defer", "unfamiliar", "distance", "reason") if name in row}
+        return known | {"prediction": scores}
 
 
 class OutlineTumor(InferTask):
-    """3D Slicer and OHIF list a model of this type. The mask's value is that of the verdict's class."""
+    """3D Slicer and OHIF list a model of this type. Each lesion has its own type's value in the mask."""
 
     def __init__(self, served: Served) -> None:
-        about = "A verdict for a contrast T1 scan, and a coarse outline of its tumor."
+        about = "A verdict for a contrast T1 scan, and the outline of each tumor."
         super().__init__(InferType.SEGMENTATION, served.labels, 3, about)
         self.served = served
 
@@ -99,22 +109,19 @@ class OutlineTumor(InferTask):
 
     def __call__(self, request: Data) -> tuple[str, Data]:
         try:
-            judgement = self.served.judge(request["image"])
+            answer = self.served.answer(request["image"])
         except CalfuseError as error:
             raise HTTPException(400, str(error)) from error
-        if not judgement.cases:
-            reasons = judgement.passed_over["reason"].tolist() or ["it is a single slice"]
-            raise HTTPException(400, f"The image gets no outline: {reasons[0]}.")
-        mask, verdict = (
-            nifti_mask(judgement.cases[0]),
-            json.loads(judgement.table().iloc[0].to_json(double_precision=15)),
-        )
-        values = np.asarray(mask.dataobj) * np.uint8(self.served.labels.get(verdict["prediction"], 0))
-        mask = nibabel.Nifti1Image(
-            values, mask.affine, mask.header, dtype=np.dtype(request.get("result_dtype") or "uint8")
-        )
-        answer = {name: value for name, value in verdict.items() if name not in ("path", "mask", "volume_ml")}
-        return _saved(mask, request), answer | {"label_names": self.served.labels}
+        case, table = answer.cases[0], Rows.of(answer).scans_table(self.served.predictor.description.classes)
+        mask = nifti_mask(self._by_label(case.finding).astype(request.get("result_dtype") or "uint8"), case.scan)
+        verdict = json.loads(table.drop(columns=["path", "mask"]).iloc[0].to_json(double_precision=15))
+        return _saved(mask, request), verdict | {"label_names": self.served.labels}
+
+    def _by_label(self, finding: Finding) -> np.ndarray:
+        prefix = DOUBTFUL if finding.defer or finding.unfamiliar else ""
+        return np.array([0, *(self.served.labels[prefix + one.prediction] for one in finding.lesions)], np.uint8)[
+            finding.mask
+        ]
 
 
 def _saved(mask: nibabel.Nifti1Image, request: Data) -> str:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from answering import Data, Served
+from answering import DOUBTFUL, Data, Served
 from monailabel.interfaces.datastore import Datastore, DefaultLabelTag
 from monailabel.interfaces.tasks.strategy import Strategy
 from monailabel.interfaces.tasks.train import TrainTask
 
 from calfuse import CalfuseError
-from calfuse.datasets.tables import write_table
+from calfuse.datasets.tables import read_table, write_table
 from calfuse.files import atomic_file
 from calfuse.reading.reader import read_scan
 from calfuse.runs.checkpoint import read_description
@@ -45,9 +45,7 @@ class MostUncertain(Strategy):
         key = image, self.served.path.stat().st_mtime_ns
         if key not in self.confidences:
             try:
-                judgement = self.served.judge(image)
-                table = judgement.table() if judgement.cases else judgement.predictions.table
-                self.confidences[key] = float(table["confidence"].min())
+                self.confidences[key] = self.served.answer(image).cases[0].finding.confidence
             except CalfuseError:
                 self.confidences[key] = 1.0  # Nobody can outline it either.
         return self.confidences[key]
@@ -64,7 +62,7 @@ class FineTune(TrainTask):
         return {"max_epochs": 5, "learning_rate": 1e-4, "val_split": 0.2, "head_only": False}
 
     def stats(self) -> Data:
-        return {"best_metric": self.served.model.describe().validation.get("accuracy", 0)}
+        return {"best_metric": self.served.predictor.description.validation.get("accuracy", 0)}
 
     def __call__(self, request: Data, datastore: Datastore) -> Data:
         rows = [self._row(name, datastore) for name in datastore.get_labeled_images()]
@@ -83,7 +81,9 @@ class FineTune(TrainTask):
         subprocess.run([sys.executable, "-m", "calfuse", "train", *flags], check=True)
         with atomic_file(self.served.path) as file:
             file.write((folder / "model.pt").read_bytes())
-        return {"run": str(folder), **read_description(folder / "model.pt").validation}
+        split = read_table(folder / "split.csv", ["patient", "split"])
+        held_out = sorted(set(split["patient"][split["split"] != "train"]))
+        return {"run": str(folder), "held_out": held_out, **read_description(folder / "model.pt").validation}
 
     def _first_model(self) -> Path:
         first = self.served.path.with_name("first.pt")
@@ -95,9 +95,18 @@ class FineTune(TrainTask):
     def _row(self, name: str, datastore: Datastore) -> dict[str, str]:
         """A scan's class is that of its mask's commonest value."""
         mask = datastore.get_label_uri(name, DefaultLabelTag.FINAL)
-        values = np.stack(list(read_scan(Path(mask)).slices.values())).astype(int)
+        values = read_scan(Path(mask)).voxels.astype(int)
         value = int(np.bincount(values[values > 0], minlength=1).argmax())
-        classes = [self.served.model.describe().absent, *self.served.labels]
-        if value >= len(classes):
-            raise CalfuseError(f"The outline of {name} has the value {value}, and the labels are {self.served.labels}.")
-        return {"path": datastore.get_image_uri(name), "label": classes[value], "mask": mask, "patient": name}
+        about, names = (
+            self.served.predictor.description,
+            self._names(datastore.get_label_info(name, DefaultLabelTag.FINAL)),
+        )
+        label = names.get(value, "").removeprefix(DOUBTFUL) if value else about.absent
+        if label not in about.classes:
+            raise CalfuseError(f"The outline of {name} has the value {value}, which is none of {about.types}: {names}.")
+        return {"path": datastore.get_image_uri(name), "label": label, "mask": mask, "patient": name}
+
+    def _names(self, info: Data) -> dict[int, str]:
+        """Slicer numbers the segments that remain, and says so in `label_info`. A mask without it has our values."""
+        submitted = {int(one["idx"]): str(one["name"]) for one in info.get("label_info") or []}
+        return submitted or {value: name for name, value in self.served.labels.items()}

@@ -17,19 +17,20 @@ SEGMENTATION = "calfuse_segmentation"
 class CalfuseApp(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
         torch.backends.cudnn.allow_tf32 = False  # So that a GPU answers as `calfuse predict` does.
-        self.bundle = Path(app_dir, "model", BUNDLE_NAME)
-        self.served = Served(self.bundle / "models" / "model.pt", conf.get("trust_code") == "true")
+        self.served = Served(
+            Path(app_dir, "model", BUNDLE_NAME, "models", "model.pt"), conf.get("trust_code") == "true"
+        )
         about = "Finds and classifies brain tumors in MRI. For research, not diagnosis."
-        labels = list(self.served.labels) if self.served.model.locates() else None
+        labels = list(self.served.labels) if self.served.predictor.model.locates() else None
         super().__init__(app_dir, studies, conf, name="calfuse", description=about, labels=labels)
 
     def init_infers(self) -> dict[str, Any]:
-        outlines = {SEGMENTATION: OutlineTumor(self.served)} if self.served.model.locates() else {}
-        return outlines | {BUNDLE_NAME: ClassifySlices(str(self.bundle), self.conf, self.served)}
+        outlines = {SEGMENTATION: OutlineTumor(self.served)} if self.served.predictor.model.locates() else {}
+        return outlines | {BUNDLE_NAME: ClassifySlices(self.served)}
 
     def init_strategies(self) -> dict[str, Any]:
         return {"uncertain": MostUncertain(self.served), "random": Random()}
 
     def init_trainers(self) -> dict[str, Any]:
         runs = Path(self.conf.get("runs", "runs"))
-        return {SEGMENTATION: FineTune(self.served, runs)} if self.served.model.locates() else {}
+        return {SEGMENTATION: FineTune(self.served, runs)} if self.served.predictor.model.locates() else {}

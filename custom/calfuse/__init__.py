@@ -1,15 +1,11 @@
-"""Brain MRI slice classification that says whether its confidence holds. For research, not diagnosis."""
+"""Finds, outlines and types brain tumors in MRI, and says whether its confidence holds. For research only."""
 
-import sys
 from typing import Any
 
 from calfuse.errors import CalfuseError
-from calfuse.released import OldNames
 
 __all__ = ["CalfuseError", "Classifier"]
-__version__ = "0.2.0"
-
-sys.meta_path.insert(0, OldNames())
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:

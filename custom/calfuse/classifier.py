@@ -1,27 +1,38 @@
 """A trained model, used from Python."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from calfuse import processes
-from calfuse.datasets.slices import SliceSet
+from calfuse.datasets.choosing import check_wanted
+from calfuse.datasets.entries import Entry
+from calfuse.datasets.loading import check_some_read
 from calfuse.datasets.sources import find_unlabelled
+from calfuse.datasets.studies import Study, sort_entries
 from calfuse.errors import CalfuseError
+from calfuse.inference.answering import answer_study
+from calfuse.inference.finding import Finding
+from calfuse.inference.judging import judge
 from calfuse.inference.model import Model
-from calfuse.inference.scans import Judgement, assess
+from calfuse.inference.predictor import Predictor
+from calfuse.inference.tables import answer_all
 from calfuse.networks.folding import for_prediction
+from calfuse.reading.images import scan_of
+from calfuse.reading.reader import read_scan
 from calfuse.runs.checkpoint import Checkpoints, load_model
 
 Paths = str | Path | Iterable[str | Path]
 
 
 class Classifier:
-    """`Classifier.load(path).predict(paths)` gives the table that `calfuse predict` writes. Nothing is downloaded."""
+    """`Classifier.load(path).judge(scan)` gives the verdict of `calfuse predict`. Nothing is downloaded or written."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self._predictor = Predictor(model)
         self.classes = model.describe().classes
 
     @classmethod
@@ -34,24 +45,49 @@ class Classifier:
         processes.use_full_float32(chosen)
         return cls(for_prediction(load_model(path, trust_code=trust_code), chosen))
 
+    def judge(self, image: Any) -> Finding:
+        """One scan: a file, the folder of one study, a nibabel or SimpleITK image, or a `MetaTensor`."""
+        if not isinstance(image, str | os.PathLike):
+            return judge(scan_of(image), self._predictor)
+        items = _items(Path(image))
+        items = [item for item in items if isinstance(item, Study) and item.volumes] or items
+        if len(items) > 1:
+            raise CalfuseError(f"{image} holds {len(items)} studies or pictures. Name one, or use predict_scans.")
+        if isinstance(item := items[0], Entry):
+            try:
+                return judge(read_scan(item.path, item.frame), self._predictor)
+            except CalfuseError as error:
+                raise CalfuseError(f"{item.path} {error}.") from error
+        answer = answer_study(item, self._predictor)
+        if not answer.cases:
+            reasons = [f"{path} {problem}" for path, problem in answer.failed.items()] + [*answer.passed_over.values()]
+            raise CalfuseError(f"{image} gets no verdict: {reasons[0]}.")
+        return answer.cases[0].finding
+
     def predict(self, paths: Paths) -> pd.DataFrame:
-        """A row for each slice of the given files, folders and tables.
+        """A row for each slice of every series in the given files, folders and tables, as in `predictions.csv`.
 
         Unreadable files have no row. They are logged, and `attrs["unreadable"]` maps each to its cause.
         """
-        judgement, slices = self._judge(paths, "auto")
-        table = judgement.predictions.table
-        table.attrs["unreadable"] = dict(zip(slices.unreadable["path"], slices.unreadable["problem"], strict=True))
+        rows = answer_all(_items(paths), self._predictor, "all")
+        if not rows.slices:
+            check_some_read(pd.DataFrame(rows.unreadable))
+        table = rows.predictions(self.classes).table
+        table.attrs["unreadable"] = {row["path"]: row["problem"] for row in rows.unreadable}
         return table
 
     def predict_scans(self, paths: Paths, series: str = "auto") -> pd.DataFrame:
-        """A row for each scan, as in `scans.csv`. No mask is written, so `mask` and `volume_ml` are empty."""
-        return self._judge(paths, series)[0].table()
+        """A row for each scan, as in `scans.csv`. `mask` is empty, since no file is written; `judge` gives one."""
+        studies = [item for item in _items(paths) if isinstance(item, Study)]
+        check_wanted(studies, series)
+        return answer_all(studies, self._predictor, series).scans_table(self.classes)
 
-    def _judge(self, paths: Paths, series: str) -> tuple[Judgement, SliceSet]:
-        sources = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
-        if not sources:
-            raise CalfuseError("predict was given no paths.")
-        return assess(
-            self._model, [entry for source in sources for entry in find_unlabelled(source, must_exist=False)], series
-        )
+
+def _items(paths: Any) -> list[Entry | Study]:
+    given = [paths] if isinstance(paths, str | os.PathLike) or hasattr(paths, "affine") else paths
+    sources = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", 1) == 1 else [given]
+    if not sources:
+        raise CalfuseError("predict was given no paths.")
+    if others := [source for source in sources if not isinstance(source, str | os.PathLike)]:
+        raise CalfuseError(f"This takes paths, and was given a {type(others[0]).__name__}. Use judge for an image.")
+    return sort_entries([entry for source in sources for entry in find_unlabelled(Path(source), must_exist=False)])

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from calfuse import __version__
-from calfuse.errors import CalfuseError, users_mistake
-from calfuse.settings.commands import COMMANDS, accepted_settings
-from calfuse.settings.rules import convert, unknown
+from calfuse.errors import CalfuseError, printable, unknown, users_mistake
+from calfuse.settings.commands import AUTOMATIC, COMMANDS, accepted_settings
+from calfuse.settings.rules import convert
 
-_ABOUT = "Classify brain MRI slices, and learn whether the confidence holds on other data. For research, not diagnosis."
-_SEVERAL = ("predictions", "checkpoint")
+_ABOUT = (
+    "Find, outline and type brain tumors in MRI, and learn whether the confidence holds. For research, not diagnosis."
+)
+_SEVERAL = ("predictions", "masks", "checkpoint")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if not (mistake := users_mistake(error)):
             raise
-        print(f"calfuse: {mistake}", file=sys.stderr)
+        print(printable(f"calfuse: {mistake}"), file=sys.stderr)
         return 2
     return 0
 
@@ -80,7 +82,9 @@ def _add_settings(options: argparse.ArgumentParser, command: str) -> None:
     settings = accepted_settings(command)
     for name, setting in settings.items():
         default = "" if setting.default in (None, "") else f" Default: {str(setting.default).lower()}."
-        how: dict[str, Any] = {"nargs": "?", "const": True} if isinstance(setting.default, bool) else {}
+        how: dict[str, Any] = (
+            {"nargs": "?", "const": True} if isinstance(setting.default, bool) or AUTOMATIC.get(name) is False else {}
+        )
         if name in _SEVERAL:
             how = {"nargs": "+"}
         about = (setting.help + default).replace("%", "%%")

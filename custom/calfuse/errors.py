@@ -1,6 +1,9 @@
 """The one error that a user's mistake raises."""
 
+import difflib
 import errno
+import re
+from collections.abc import Iterable
 
 
 class CalfuseError(ValueError):
@@ -19,3 +22,15 @@ def users_mistake(error: BaseException | None) -> CalfuseError | None:
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+
+
+def printable(text: str) -> str:
+    """With each control character but the line break spelled out, so that a file's text cannot drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> CalfuseError:
+    usual = {"lr": "learning_rate", "max_epochs": "epochs", "model": "checkpoint"}.get(name, name.lower())
+    close = difflib.get_close_matches(usual, list(known), 1, 0.5)
+    advice = f"Did you mean {close[0]}?" if close else "See --help for the list."
+    return CalfuseError(f"Unknown {kind} {name!r}. {advice}")

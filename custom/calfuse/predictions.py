@@ -11,20 +11,39 @@ from torch import Tensor
 
 from calfuse.audit.links import LINKS
 from calfuse.datasets.classes import class_names
+from calfuse.datasets.columns import given, is_answer
+from calfuse.datasets.masks import OUTLINED
 from calfuse.datasets.patients import patient_column
 from calfuse.datasets.tables import read_table, write_table
 from calfuse.errors import CalfuseError
 
 _FIRST = ("path", "slice", "label")
 _FLAGS = ("defer", "unfamiliar")
-_LAST = ("patient", "link", *_FLAGS, "group", "nearest", "similarity", "distance")
-_NEWER = ("set", "reason", "peak_in_mask", "left_out", "frame")
+_LAST = tuple(
+    [
+        "patient",
+        "link",
+        "defer",
+        "unfamiliar",
+        "group",
+        "nearest",
+        "similarity",
+        "distance",
+        "set",
+        "reason",
+        "peak_in_mask",
+        "left_out",
+        "frame",
+        "estimated",
+    ]
+)
+_TYPES = {"slice": "Int64", "frame": "Int64", "peak_in_mask": "boolean"}
 # Four classes rounded to two decimals can miss 1 by this much.
 _ROUNDING = 0.021
 
 
 def is_ours(column: str) -> bool:
-    return column in (*_FIRST, *_LAST, *_NEWER, "prediction", "confidence") or column[:2].lower() in ("p_", "p ")
+    return column in (*_FIRST, *_LAST) or is_answer(column)
 
 
 @dataclass(frozen=True)
@@ -45,7 +64,7 @@ class Predictions:
         scores.insert(0, "prediction", np.array(classes)[predicted.numpy()])
         scores.insert(1, "confidence", confidence.numpy())
         rows = rows.reset_index(drop=True)
-        after = (*_LAST, *_NEWER, *(name for name in extra if not is_ours(name)))
+        after = (*_LAST, *(name for name in extra if not is_ours(name)))
         first, last = (
             [name for name in names if name in rows and (rows[name].astype("string").fillna("") != "").any()]
             for names in (_FIRST, after)
@@ -53,9 +72,22 @@ class Predictions:
         return cls(pd.concat([rows[first], scores, rows[last]], axis=1), list(classes))
 
     @classmethod
+    def of(cls, rows: pd.DataFrame, classes: Sequence[str], extra: Sequence[str] = ()) -> "Predictions":
+        """From rows that hold their own probabilities."""
+        numbers = rows.reindex(columns=[f"p_{name}" for name in classes]).to_numpy(float)
+        rows = rows.astype({name: kind for name, kind in _TYPES.items() if name in rows})
+        for name in {"unfamiliar", "estimated"} & set(rows):
+            rows[name] = rows[name].eq(True)
+        for name in {"patient", "reason", "left_out", *(name for name in extra if not is_ours(name))} & set(rows):
+            rows[name] = rows[name].fillna("")
+        if "estimated" in rows and not rows["estimated"].any():
+            rows = rows.drop(columns="estimated")
+        return cls.build(rows, torch.tensor(numbers), classes, extra)
+
+    @classmethod
     def read(cls, path: Path, class_map: Mapping[str, str] | None = None, encoding: str | None = None) -> "Predictions":
-        """Any model's table, with a `label` column and one `p_CLASS` column for each class."""
-        table = read_table(path, ["label"], [*_FIRST, *_LAST, *_NEWER], encoding)
+        """Any model's table, with a `label` column and one `p_CLASS` column for each class, ready to be scored."""
+        table = read_table(path, ["label"], [*_FIRST, *_LAST], encoding)
         columns = [name for name in table if name[:2].lower() in ("p_", "p ")]
         names = class_names([column[2:] for column in columns], class_map)
         by_class = {names[column[2:]]: column for column in columns}
@@ -70,7 +102,9 @@ class Predictions:
         valid = numbers.ge(0).all(axis=1) & numbers.le(1).all(axis=1) & sums_to_1
         _require(valid, path, "the p_ columns must be numbers from 0 to 1 that sum to 1. Apply softmax to logits")
         _require(table["label"] != "", path, "the label is empty")
-        table["label"] = table["label"].map(class_names(table["label"], class_map, classes))
+        table["label"] = table["label"].map(class_names(table["label"], class_map, with_unknown_type(classes)))
+        if "set" in table and not set("|".join(table["set"]).split("|")) <= set(classes):
+            table = table.rename(columns={"set": given("set")})
         probabilities, remark = torch.tensor(numbers.to_numpy(float)), ""
         if unit and (zeros := int((probabilities == 0).sum())):
             probabilities[probabilities == 0] = unit / 4  # The middle of what rounds to 0.
@@ -78,7 +112,20 @@ class Predictions:
             remark += "NLL is approximate: export more digits."
         table = _typed(table, path)
         built = cls.build(table, probabilities / probabilities.sum(1, keepdim=True), classes, list(table))
-        return replace(built, remark=remark)
+        return replace(built, remark=remark).scored()
+
+    def scored(self, absent: str = "no_tumor") -> "Predictions":
+        """Without the slices of air. If some label is only `tumor`, all the types become that one class."""
+        kept = self.where(self.table["left_out"] != "no head") if "left_out" in self.table else self
+        if set(kept.table["label"]) <= set(self.classes):
+            return kept
+        free = kept.probabilities[:, self.classes.index(absent)]
+        rows = kept.table.assign(label=kept.table["label"].where(kept.table["label"] == absent, OUTLINED))
+        merged = self.build(
+            rows.drop(columns="set", errors="ignore"), torch.stack([free, 1 - free], 1), [absent, OUTLINED], self.extra
+        )
+        remark = "Some labels give no type, so the slices are scored as tumor or none."
+        return replace(merged, remark=f"{self.remark} {remark}".strip())
 
     @property
     def extra(self) -> list[str]:
@@ -105,6 +152,11 @@ class Predictions:
 
     def where(self, mask: pd.Series | np.ndarray) -> "Predictions":
         return replace(self, table=self.table[mask].reset_index(drop=True))
+
+
+def with_unknown_type(classes: Sequence[str], absent: str = "no_tumor") -> list[str]:
+    """The labels that can be scored. A mask with no label says only `tumor`, which any of the types then matches."""
+    return [*classes, OUTLINED] if absent in classes and OUTLINED not in classes else list(classes)
 
 
 def _numbers(column: pd.Series) -> pd.Series:

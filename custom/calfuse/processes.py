@@ -107,9 +107,3 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, -1)
         libc.mallopt(mmap_max, 0)
-
-
-def return_freed_memory() -> None:
-    """For a loop whose small, kept results leave its freed batches in holes that glibc cannot use again."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -1,11 +1,13 @@
 import json
 
+import nibabel
 import numpy as np
 import pytest
+from nibabel.affines import from_matvec
 from PIL import Image
 
 from calfuse import CalfuseError
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import for_fitting, load_slices
 from calfuse.datasets.sources import find_labelled, find_unlabelled
 from scans import head, lesion_stack, write_nifti, write_series
 
@@ -52,7 +54,7 @@ def test_a_table_names_masks_and_may_leave_some_out(tmp_path):
     (tmp_path / "t.csv").write_text("path,label,mask\na.png,glioma,outline.png\nb.png,glioma,\nc.png,glioma,small.png")
     slices = loaded(tmp_path / "t.csv")
     assert slices.field("area").tolist() == [MASK.sum(), 0] and set(slices.table["label"]) == {"glioma"}
-    assert "its mask" in slices.unreadable["problem"].item()
+    assert "has a mask" in slices.unreadable["problem"].item()
 
 
 @pytest.mark.parametrize("listed", [False, True])
@@ -72,7 +74,7 @@ def test_a_tumor_free_volume_needs_no_mask_and_a_tumor_does(tmp_path):
     for label in ("no_tumor", "glioma"):
         (tmp_path / label / label).mkdir(parents=True)
         write_nifti(tmp_path / label / label / "a.nii", lesion_stack()[0])
-    assert len(loaded(tmp_path / "no_tumor").with_heads()) == 10
+    assert len(for_fitting(loaded(tmp_path / "no_tumor"))) == 10
     with pytest.raises(CalfuseError, match="Give it a mask"):
         loaded(tmp_path / "glioma")
 
@@ -80,6 +82,37 @@ def test_a_tumor_free_volume_needs_no_mask_and_a_tumor_does(tmp_path):
 def test_one_nifti_mask_covers_a_dicom_series(tmp_path):
     values, masks = lesion_stack()
     write_series(tmp_path / "series", values)
-    write_nifti(tmp_path / "outline.nii", masks)
+    nibabel.save(nibabel.Nifti1Image(masks.T, np.diag([-1, -1, 5, 1])), tmp_path / "outline.nii")
     (tmp_path / "t.csv").write_text("path,label,mask\nseries,glioma,outline.nii")
     assert loaded(tmp_path / "t.csv").field("area").tolist() == masks.sum((1, 2)).tolist()
+
+
+def areas(folder, mask, affine, **options):
+    write_nifti(folder / "a.nii", lesion_stack()[0])
+    nibabel.save(nibabel.Nifti1Image(mask, affine), folder / "a_mask.nii")
+    return load_slices(find_labelled(folder, "all", **options), 8, absent="no_tumor").field("area").tolist()
+
+
+def test_every_value_of_a_mask_is_tumor_unless_labels_are_named(tmp_path):
+    masks = lesion_stack()[1]
+    stored, plain = (
+        (masks * np.array([1] * 7 + [255] * 4, np.uint8)[:, None, None])[:, ::-1, ::-1].T,
+        np.diag([1, 1, 5, 1]),
+    )
+    assert areas(tmp_path, stored, plain) == masks.sum((1, 2)).tolist()
+    assert np.flatnonzero(areas(tmp_path, stored, plain, mask_labels=[255])).tolist() == [7]
+
+
+def test_a_mask_lies_where_its_header_says_or_is_refused(tmp_path):
+    masks = lesion_stack()[1]
+    stored = masks[:, ::-1, ::-1].T
+    assert np.flatnonzero(areas(tmp_path, stored, from_matvec(np.diag([1, 1, 5]), [0, 0, -10]))).tolist() == [
+        2,
+        3,
+        4,
+        5,
+    ]
+    finer = from_matvec(np.diag([0.5, 1, 5]), [-0.25, 0, 0])
+    assert areas(tmp_path, stored.repeat(2, 0), finer) == masks.sum((1, 2)).tolist()
+    with pytest.raises(CalfuseError, match="lies outside the scan"):
+        areas(tmp_path, stored, from_matvec(np.diag([1, 1, 5]), [60, 0, 0]))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from calfuse import CalfuseError
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_labelled
 from calfuse.datasets.tables import write_table
 from calfuse.predictions import Predictions

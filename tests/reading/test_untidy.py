@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from calfuse import CalfuseError
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_labelled, find_unlabelled
 from calfuse.reading.kinds import kind_from_name
 from calfuse.reading.reader import read_scan, resize
@@ -51,7 +51,7 @@ def test_echoes_and_time_points_make_a_volume_each(tmp_path, marker, interleaved
                 GREY, SeriesInstanceUID="1.2", ImageOrientationPatient=AXIAL, ImagePositionPatient=[0, 0, k], **header
             )
             files[volume].append(save(image, tmp_path / str(names[4 * volume + k])))
-    assert sorted(find_series(sorted(tmp_path.iterdir()))) == sorted(files)
+    assert sorted(list(one.files) for one in find_series(sorted(tmp_path.iterdir()))) == sorted(files)
 
 
 def test_a_localizer_inside_a_series_and_a_second_copy_stay_out(tmp_path):
@@ -59,7 +59,7 @@ def test_a_localizer_inside_a_series_and_a_second_copy_stay_out(tmp_path):
     shutil.copy(files[1], tmp_path / "IM3 (copy)")
     side = {"ImageOrientationPatient": [0, 1, 0, 0, 0, -1], "ImagePositionPatient": [7, 0, 0]}
     save(dicom(GREY, SeriesInstanceUID="1.2", **side), tmp_path / "IM0")
-    assert find_series(sorted(tmp_path.iterdir())) == [[tmp_path / "IM0"], files]
+    assert [list(one.files) for one in find_series(sorted(tmp_path.iterdir()))] == [[tmp_path / "IM0"], files]
 
 
 def test_a_mosaic_is_refused_by_name(tmp_path):

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from calfuse.datasets.batches import PrepareSlices, SliceDataset, collate, normalise
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_unlabelled
 from calfuse.transforms import LoadSliced
 from calfuse.transforms.augment import Affine, BiasField, Blur, Gamma, Jitter, Mirror, RicianNoise

@@ -107,7 +107,7 @@ def test_predict_python_and_the_bare_model_agree_and_a_bad_file_stops_nothing(tm
     table = pd.read_csv(tmp_path / "out" / "predictions.csv")
     assert f"in/b.png: {table['prediction'][0]}" in out and "label" not in table
     assert table["slice"].tolist()[1:] == [0, 1, 2]
-    assert (tmp_path / "out" / "figures" / "volume_1.pdf").exists()
+    assert len(list(tmp_path.glob("out/key_slices/*.png"))) == 2
 
     from_python = Classifier.load(trained / "model.pt").predict([*sorted(inputs.iterdir()), "missing.png"])
     assert list(from_python) == list(table) and len(from_python.attrs["unreadable"]) == 2
@@ -130,3 +130,32 @@ def test_a_folder_that_another_command_is_writing_is_refused(tmp_path, trained, 
     with lock(tmp_path):
         assert "Another process" in refusal(command, **model, dataset_dir=other_phantoms, output_dir=tmp_path)
     assert not list(tmp_path.glob("*.csv"))
+
+
+def test_a_reference_is_searched_in_all_its_splits_but_not_for_the_very_files_under_test(
+    tmp_path, trained, other_phantoms
+):
+    pictures = sorted(other_phantoms.parent.glob("*/*_0.png"))
+    for split, picture in zip(("train", "val", "test"), pictures, strict=False):
+        for folder in (tmp_path / "reference" / split / "glioma", tmp_path / "copies" / "glioma"):
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copy(picture, folder)
+    settings = {
+        "checkpoint": shutil.copy(trained / "model.pt", tmp_path),
+        "reference_dir": tmp_path / "reference",
+        "show_images": False,
+    }
+    assert evaluated(tmp_path / "a", **settings, dataset_dir=tmp_path / "copies")[0]["link"].tolist() == ["copy"] * 3
+    table, metrics = evaluated(tmp_path / "b", **settings, dataset_dir=tmp_path / "reference")
+    assert table["link"].tolist() == ["none"] and metrics["audited"].endswith("train, validation.")
+
+
+@pytest.mark.parametrize("column", ["plane", "series", "set", "kind"])
+def test_by_takes_a_column_of_any_name_and_a_page_without_images_names_no_file(
+    tmp_path, trained, other_phantoms, column
+):
+    rows = pd.read_csv(other_phantoms).assign(path=lambda rows: [other_phantoms.parent / path for path in rows["path"]])
+    rows.assign(label="glioma", **{column: ["x", "y"] * 8}).to_csv(tmp_path / "t.csv", index=False)
+    metrics = evaluated(tmp_path, checkpoint=trained, dataset_dir=tmp_path / "t.csv", by=column, show_images=False)[1]
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert list(metrics["by"]["values"]) == ["x", "y"] and "Most confident errors" in page and "phantom_" not in page

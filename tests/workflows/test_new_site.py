@@ -131,3 +131,22 @@ def test_folds_predict_each_patient_once_resume_and_make_an_ensemble(tmp_path, p
     for both in (pd.read_csv(tmp_path / "both" / "predictions.csv"), Classifier.load(run).predict(other_phantoms)):
         np.testing.assert_allclose(both.filter(regex="^p_"), sum(members) / 2, atol=1e-5)
     assert "takes one checkpoint" in refusal("package", checkpoint=run, output_dir=tmp_path)
+
+
+def test_fine_tuning_obeys_a_flag_at_its_default_and_says_what_it_held_out_and_had_seen(tmp_path, trained, phantoms):
+    printed = calfuse(
+        "train", checkpoint=trained, dataset_dir=phantoms, epochs=1, output_dir=tmp_path, mirror_average=False
+    )
+    tuned, split = load_model(tmp_path).describe(), pd.read_csv(tmp_path / "split.csv")
+    assert (tuned.mirror_average, tuned.recipe["temperature_scaling"]) == (False, True)
+    held_out = split.query("split == 'validation'")
+    assert f"not trained on: {', '.join(held_out['patient'].unique())}." in printed
+    seen = pd.read_csv(trained / "split.csv").query("split != 'test'")["path"]
+    links = pd.read_csv(tmp_path / "after.csv")["link"]
+    assert (links == "copy").tolist() == held_out["path"].isin(seen).tolist() and "not new to the model" in printed
+
+
+def test_an_overlay_in_a_folder_that_does_not_exist_is_an_error(tmp_path, phantoms):
+    assert "Cannot read the overlay" in refusal(
+        "train", dataset_dir=phantoms, overlay=tmp_path / "nowhere" / "calibrated.yaml"
+    )

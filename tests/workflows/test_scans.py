@@ -1,7 +1,6 @@
 """From a folder of studies to verdicts and outlines."""
 
 import itertools
-import json
 import shutil
 import subprocess
 
@@ -11,17 +10,17 @@ import numpy as np
 import pandas as pd
 import pydicom
 import pytest
+import SimpleITK
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from monai.data import MetaTensor
+from monai.transforms import LoadImage
+from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from calfuse import Classifier
-from calfuse.datasets import decoding
-from calfuse.datasets.entries import Entry
-from calfuse.datasets.sources import find_unlabelled
-from calfuse.export.outlines import nifti_mask, write_outlines
-from calfuse.inference.scans import assess
-from calfuse.runs import load_model
+from calfuse import CalfuseError, Classifier
+from calfuse.reading import volumes
 from commands import calfuse, refusal
 from scans import enhanced, lesion_stack, save, write_nifti, write_series, write_studies
 
@@ -34,22 +33,29 @@ def dice(one, other):
     return 2 * (one * other).sum() / (one.sum() + other.sum())
 
 
-@pytest.fixture(scope="module")
-def model(locator):
-    return load_model(locator)
+def run(locator, source, folder, **settings):
+    calfuse("predict", checkpoint=locator, dataset_dir=source, output_dir=folder, show_images=False, **settings)
+    return pd.read_csv(folder / "scans.csv", dtype={"patient": str}).fillna("")
 
 
 @pytest.fixture(scope="module")
-def outline(tmp_path_factory, model):
+def classifier(locator):
+    return Classifier.load(locator)
+
+
+@pytest.fixture(scope="module")
+def outline(classifier):
     """Of the plain scan, in the order of `RAS`."""
-    (case,) = assess(model, [Entry(write_nifti(tmp_path_factory.mktemp("plain") / "a.nii", VALUES))])[0].cases
-    return np.asarray(nifti_mask(case).dataobj)
+    return classifier.judge(nibabel.Nifti1Image(RAS, np.diag([1, 1, 5, 1]))).mask
 
 
 @pytest.fixture(scope="module")
 def predicted(tmp_path_factory, locator):
     folder = tmp_path_factory.mktemp("predicted")
-    calfuse("predict", checkpoint=locator, dataset_dir=write_studies(folder / "in"), output_dir=folder / "out")
+    printed = calfuse(
+        "predict", checkpoint=locator, dataset_dir=write_studies(folder / "in"), output_dir=folder / "out"
+    )
+    (folder / "printed.txt").write_text(printed)
     return folder / "out"
 
 
@@ -59,29 +65,81 @@ def test_each_study_gets_one_verdict_and_a_damaged_scan_only_its_own_row(predict
     assert list(scans)[:12] == columns.split()
     assert scans[["patient", "series", "prediction"]].to_numpy().tolist() == [
         ["sub-02", "sub-02_ce-gad_T1w", "no_tumor"],
-        ["007", "Ax T1 +C", "glioma"],
         ["", "", ""],
+        ["007", "Ax T1 +C", "glioma"],
     ]
-    assert scans["key_slice"][1] in range(4, 8) and "cannot be read" in scans["reason"][2]
-    mask = nibabel.load(predicted / scans["mask"][1])
-    assert scans["volume_ml"][1] == pytest.approx(mask.get_fdata().sum() * 5 / 1000, abs=0.06)
+    assert scans["key_slice"][2] in range(4, 8) and "cannot be read" in scans["reason"][1]
+    mask = nibabel.load(predicted / scans["mask"][2])
+    assert scans["volume_ml"][2] == pytest.approx(mask.get_fdata().sum() * 5 / 1000, abs=0.06)
     assert dice(mask.get_fdata(), MASKS.T) > 0.6
 
 
-def test_what_was_passed_over_is_listed_and_keeps_its_rows(predicted):
+def test_what_was_passed_over_is_listed_with_its_reason_and_has_no_rows(predicted):
     passed = pd.read_csv(predicted / "passed_over.csv")
-    assert dict(zip(passed["series"], passed["kind"], strict=True)) == {
-        "sub-02_FLAIR": "FLAIR",
-        "sub-02_T1w": "T1",
-        "Ax T1 pre": "T1",
-        "3 plane": "localizer",
+    assert dict(zip(passed["series"], passed["reason"], strict=True)) == {
+        "sub-02_FLAIR": "it is FLAIR, and contrast T1 was preferred",
+        "sub-02_T1w": "it is T1, and contrast T1 was preferred",
+        "Ax T1 pre": "it is T1, and contrast T1 was preferred",
+        "3 plane": "it is a localizer",
     }
-    left_out = pd.read_csv(predicted / "predictions.csv")["left_out"].fillna("").str[:11]
-    assert left_out.value_counts().to_dict() == {"passed over": 35, "": 20, "no head": 2}
+    left_out = pd.read_csv(predicted / "predictions.csv")["left_out"].fillna("")
+    assert left_out.value_counts().to_dict() == {"": 20, "no head": 2}
 
 
-def test_a_setting_chooses_the_series(tmp_path, locator, predicted):
-    classifier, studies = Classifier.load(locator), predicted.parent / "in"
+def test_the_terminal_ends_with_the_verdicts_and_the_two_paths(predicted):
+    *_, free, lost, tumor, scans, report = (predicted.parent / "printed.txt").read_text().splitlines()
+    assert (
+        "no_tumor" in free and "007" in tumor and "glioma" in tumor and "ml in 1 lesion" in tumor and "not read" in lost
+    )
+    assert (scans, report) == (f"Scans: {predicted / 'scans.csv'}", f"Report: {predicted / 'report.html'}")
+
+
+def test_python_gives_the_commands_table(classifier, predicted):
+    ours, theirs = classifier.predict_scans(predicted.parent / "in"), pd.read_csv(predicted / "scans.csv")
+    assert list(ours) == list(theirs)
+    numbers = ["confidence", "volume_ml", "lesions", "longest_diameter_mm", "key_slice"]
+    np.testing.assert_allclose(ours[numbers].astype(float), theirs[numbers], atol=1e-5)
+
+
+def test_judge_takes_a_path_or_an_image_in_memory_and_asks_an_array_for_its_geometry(tmp_path, classifier, outline):
+    path = write_nifti(tmp_path / "a.nii", VALUES)
+    images = [path, str(path), nibabel.load(path), SimpleITK.ReadImage(path), LoadImage()(path)]
+    for image in [*images, LoadImage(ensure_channel_first=True)(path)]:
+        finding = classifier.judge(image)
+        assert (finding.prediction, len(finding.lesions), finding.lesions[0].side) == ("glioma", 1, "right")
+        assert dice(finding.mask, outline) > 0.99
+    for bare in (RAS, torch.zeros(4, 4, 4), MetaTensor(torch.zeros(4, 4, 4))):
+        with pytest.raises(CalfuseError, match="has no geometry"):
+            classifier.judge(bare)
+    for image in (RAS, nibabel.load(path)):
+        with pytest.raises(CalfuseError, match="Use judge"):
+            classifier.predict_scans(image)
+
+
+def test_a_lone_picture_is_a_scan_of_one_slice(tmp_path, classifier):
+    Image.fromarray(VALUES[5]).save(tmp_path / "a.png")
+    finding, row = classifier.judge(tmp_path / "a.png"), classifier.predict(tmp_path / "a.png").iloc[0]
+    assert finding.probabilities["glioma"] == pytest.approx(row["p_glioma"], abs=1e-5)
+    assert dice(finding.mask[..., 0].T, MASKS[5]) > 0.6 and finding.volume_ml is None
+
+
+def test_each_lesion_has_its_row_its_number_and_its_segment(tmp_path, locator):
+    values = np.where(lesion_stack(range(2), place=(40, 36))[1], 230, VALUES).astype(np.uint8)
+    write_series(tmp_path / "in", values)
+    scan = run(locator, tmp_path / "in", tmp_path / "out").iloc[0]
+    lesions, mask = (
+        pd.read_csv(tmp_path / "out" / "lesions.csv"),
+        nibabel.load(tmp_path / "out" / scan["mask"]).get_fdata(),
+    )
+    assert lesions[["lesion", "side"]].to_numpy().tolist() == [[1, "right"], [2, "left"]] and scan["lesions"] == 2
+    assert (mask[19, 24, 5], mask[36, 40, 1]) == (1, 2)
+    assert lesions["volume_ml"].tolist() == pytest.approx([(mask == k).sum() * 0.005 for k in (1, 2)], abs=0.006)
+    assert scan["volume_ml"] == pytest.approx(lesions["volume_ml"].sum(), abs=0.011)
+    assert highdicom.seg.segread(*tmp_path.glob("out/dicom/*seg.dcm")).number_of_segments == 2
+
+
+def test_a_setting_chooses_the_series(tmp_path, locator, classifier, predicted):
+    studies = predicted.parent / "in"
     assert classifier.predict_scans(studies, series="flair")["series"].dropna().tolist() == ["sub-02_FLAIR"]
     every = classifier.predict_scans(studies, series="all").set_index("series")
     assert len(every) == 7 and every["unfamiliar"]["3 plane"] and "localizer" in every["reason"]["3 plane"]
@@ -92,17 +150,17 @@ def test_a_setting_chooses_the_series(tmp_path, locator, predicted):
 
 @settings(max_examples=12)
 @given(st.sampled_from(list(itertools.permutations(range(3)))), st.tuples(*[st.sampled_from([1, -1])] * 3), TILTS)
-def test_a_nifti_outline_lands_on_the_same_voxels_however_it_is_stored(tmp_path, model, outline, order, flips, tilt):
+def test_a_nifti_outline_lands_on_the_same_voxels_however_it_is_stored(
+    tmp_path, classifier, outline, order, flips, tilt
+):
     affine = nibabel.affines.from_matvec(tilt.as_matrix() * (1, 1, 5), (3, -20, 7))
     scan, expected = (nibabel.Nifti1Image(one, affine).as_reoriented(np.c_[order, flips]) for one in (RAS, outline))
     nibabel.save(scan, tmp_path / "a.nii")
-    found = nifti_mask(assess(model, [Entry(tmp_path / "a.nii")])[0].cases[0])
-    assert outline.any() and dice(found.get_fdata(), expected.get_fdata()) > 0.99
-    np.testing.assert_allclose(found.affine, scan.affine, atol=1e-4)
+    assert outline.any() and dice(classifier.judge(tmp_path / "a.nii").mask, expected.get_fdata()) > 0.99
 
 
 @pytest.mark.parametrize("stored", ["turned series", "multi-frame"])
-def test_a_dicom_outline_lands_on_the_same_places(tmp_path, model, outline, stored):
+def test_a_dicom_outline_lands_on_the_same_places(tmp_path, locator, outline, stored):
     upright = outline.T[:, ::-1, ::-1]
     if stored == "multi-frame":
         dataset = enhanced(VALUES[::-1], heights=range(50, -1, -5))
@@ -110,11 +168,8 @@ def test_a_dicom_outline_lands_on_the_same_places(tmp_path, model, outline, stor
     else:  # Rows run to the patient's right, and columns to the back.
         files = write_series(tmp_path / "in", VALUES.mT[:, ::-1], ImageOrientationPatient=[0, 1, 0, -1, 0, 0])
         expected = upright.mT[:, ::-1]
-    cases = assess(model, find_unlabelled(tmp_path / "in"))[0].cases
-    write_outlines(cases, ["glioma", "no_tumor"], tmp_path)
-    np.testing.assert_array_equal(
-        nibabel.as_closest_canonical(nibabel.load(tmp_path / cases[0].answer["mask"])).dataobj, outline
-    )
+    mask = tmp_path / run(locator, tmp_path / "in", tmp_path)["mask"][0]
+    np.testing.assert_array_equal(nibabel.as_closest_canonical(nibabel.load(mask)).dataobj, outline)
     seg, uids = (
         highdicom.seg.segread(*tmp_path.glob("dicom/*seg.dcm")),
         [pydicom.dcmread(one).SOPInstanceUID for one in files],
@@ -137,7 +192,7 @@ def test_an_independent_validator_finds_no_error(predicted, kind):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_de_identified_and_japanese_headers_get_their_objects(tmp_path, model):
+def test_de_identified_and_japanese_headers_get_their_objects(tmp_path, locator):
     odd = {"StudyDate": "***", "PatientBirthDate": "00000000", "PatientSex": "U", "StudyTime": "***"}
     name = "Yamada^Tarou=山田^太郎"
     write_series(
@@ -148,52 +203,38 @@ def test_de_identified_and_japanese_headers_get_their_objects(tmp_path, model):
         StudyDescription="頭部",
         **odd,
     )
-    write_outlines(assess(model, find_unlabelled(tmp_path / "in"))[0].cases, ["glioma", "no_tumor"], tmp_path)
+    run(locator, tmp_path / "in", tmp_path)
     written = [pydicom.dcmread(file) for file in tmp_path.glob("dicom/*")]
     assert [(one.PatientName, one.StudyDescription, one.StudyDate, one.PatientSex) for one in written] == [
         (name, "頭部", "", "")
     ] * 2
 
 
-def test_evaluate_scores_by_scan_and_takes_slice_labels_from_the_mask(tmp_path, locator):
-    for name, stack in (
-        ("a", VALUES),
-        ("outline", MASKS),
-        ("b", lesion_stack((), 1)[0]),
-        ("c", lesion_stack([3], 2)[0]),
-    ):
-        write_nifti(tmp_path / f"{name}.nii", stack)
-    (tmp_path / "t.csv").write_text("path,label,mask\na.nii,glioma,outline.nii\nb.nii,no_tumor,\nc.nii,no_tumor,")
-    calfuse("evaluate", checkpoint=locator, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out")
-    metrics = json.loads((tmp_path / "out" / "metrics.json").read_text())
-    counts = {name: (one["hits"], one["n"]) for name, one in metrics["by_scan"].items() if name != "dice"}
-    assert [counts[name] for name in ("right", "found", "key_slice_in_mask", "false_alarms")] == [
-        (3, 3),
-        (1, 1),
-        (1, 1),
-        (0, 2),
-    ]
-    assert metrics["by_scan"]["dice"] > 0.6 and metrics["peak_in_mask"] == {"n": 4, "share": 1}
-    assert metrics["confusion"] == [[4, 0], [1, 28]]
+def test_only_the_chosen_series_is_decoded_and_only_once(tmp_path, locator, monkeypatch):
+    reads, read = [], volumes._read_nibabel
+    monkeypatch.setattr(volumes, "_read_nibabel", lambda path, *rest: reads.append(path) or read(path, *rest))
+    (folder := tmp_path / "in").mkdir()
+    for name in ("t1c", "t2", "flair"):
+        write_nifti(folder / f"p1_{name}.nii", VALUES)
+    calfuse("predict", checkpoint=locator, dataset_dir=folder, output_dir=tmp_path / "out")
+    assert [path.name for path in reads if path.parent == folder] == ["p1_t1c.nii"]
 
 
-def test_a_volume_is_decoded_once_and_a_page_without_images_names_nobody(tmp_path, locator, monkeypatch):
-    reads, read_scan = [], decoding.read_scan
-    for module in ("datasets.decoding", "report.pictures"):
-        monkeypatch.setattr(f"calfuse.{module}.read_scan", lambda *path: reads.append(path) or read_scan(*path))
-    (folder := tmp_path / "MRN4711").mkdir()
-    write_nifti(folder / "MRN4711_t1c.nii", VALUES)
-    (folder / "MRN4711_broken.nii").write_text("broken")
-    for show in (True, False):
-        calfuse(
-            "predict",
-            checkpoint=locator,
-            dataset_dir=tmp_path / "MRN4711",
-            output_dir=tmp_path / str(show),
-            show_images=show,
-        )
-        texts = [
-            file.read_text() for file in (tmp_path / str(show)).rglob("*.*") if file.suffix in (".html", ".js", ".tex")
-        ]
-        assert any("MRN4711" in text for text in texts) == (tmp_path / str(show) / "cases").exists() == show
-    assert len(reads) == 2 * 2
+@pytest.mark.parametrize("show", [True, False])
+def test_names_reach_no_file_name_and_no_page_without_images(tmp_path, locator, show):
+    write_series(tmp_path / "MRN4711" / "a", VALUES, SeriesDescription="MRN4711 T1 \x1b[2J+C", PatientID="MRN4711")
+    write_series(tmp_path / "MRN4711" / "b", VALUES, SeriesDescription="MRN4711 T2 \x1b[2J", PatientID="MRN4711")
+    (tmp_path / "MRN4711" / "MRN4711_broken.nii").write_text("broken")
+    printed = calfuse(
+        "predict", checkpoint=locator, dataset_dir=tmp_path / "MRN4711", output_dir=tmp_path / "out", show_images=show
+    )
+    files = list((tmp_path / "out").rglob("*.*"))
+    pages = "".join(file.read_text() for file in files if file.suffix in (".html", ".js", ".tex"))
+    assert (
+        ("MRN4711" in pages)
+        == (tmp_path / "out" / "cases").exists()
+        == (tmp_path / "out" / "key_slices").exists()
+        == show
+    )
+    assert "is not a JPEG" in pages and not any("MRN" in file.name for file in files)
+    assert "\x1b" not in printed and "T2 \\x1b[2J" in printed

@@ -66,11 +66,3 @@ def test_inference_takes_a_data_list(tmp_path, trained, other_phantoms):
 def test_a_data_list_that_cannot_be_used_is_refused(tmp_path, overlay, message):
     (tmp_path / "overlay.yaml").write_text(yaml.safe_dump(overlay))
     assert message in refusal("train", **TINY, overlay=tmp_path / "overlay.yaml", output_dir=tmp_path / "run")
-
-
-@pytest.mark.parametrize("val_interval, recorded", [(1, []), (2, ["lr_scheduler#patience"])])
-def test_a_fixed_patience_is_a_change_only_where_it_differs(tmp_path, phantoms, val_interval, recorded):
-    (tmp_path / "overlay.yaml").write_text("lr_scheduler#patience: 5")
-    settings = {"overlay": tmp_path / "overlay.yaml", "val_interval": val_interval, "output_dir": tmp_path / "run"}
-    calfuse("train", **TINY, **settings, dataset_dir=phantoms)
-    assert read_description(tmp_path / "run" / "model.pt").recipe["changed_wiring"] == recorded

@@ -37,12 +37,12 @@ def neighbourhoods(images: Tensor, others: Tensor) -> Iterator[tuple[Tensor, Ten
 
 
 def _centres(points: Tensor, count: int) -> Tensor:
-    """Spherical k-means on a sample. It is seeded, so that a set always gives the same groups and splits."""
+    """By k-means on a sample. It is seeded, so that a set always gives the same groups and splits."""
+    from sklearn.cluster import KMeans  # It takes half a second, and few sets are this large.
+
     sample = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[: 64 * count]]
-    centres = sample[:count]
-    for _ in range(8):
-        centres = F.normalize(centres.index_add(0, _nearest(sample, centres), sample))
-    return centres
+    fitted = KMeans(count, init="random", n_init=1, max_iter=8, random_state=0).fit(sample.numpy())
+    return F.normalize(torch.from_numpy(fitted.cluster_centers_))
 
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:

@@ -31,8 +31,8 @@ class Fingerprints:
         table = pd.concat([part.table for part in parts], ignore_index=True)
         return cls(table, np.concatenate([part.thumbnails for part in parts]))
 
-    def where(self, mask: pd.Series) -> "Fingerprints":
-        return Fingerprints(self.table[mask].reset_index(drop=True), self.thumbnails[mask.to_numpy()])
+    def where(self, mask: pd.Series | np.ndarray) -> "Fingerprints":
+        return Fingerprints(self.table[mask].reset_index(drop=True), self.thumbnails[np.asarray(mask)])
 
     def identities(self) -> pd.DataFrame:
         """Rows of `image` and `identity`: its patient, its public patient, and its volume, as far as it has them."""

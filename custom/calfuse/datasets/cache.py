@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from itertools import chain, groupby
 from pathlib import Path
 from typing import IO
 
@@ -21,18 +20,19 @@ from calfuse.datasets.decoding import Decoded, Decoder, Request
 from calfuse.errors import CalfuseError
 from calfuse.files import atomic_file
 from calfuse.reading.reader import voxel_files
+from calfuse.reading.side_files import stem
 
 logger = logging.getLogger(__name__)
 
 # Raise this when a change to the reader, a step or the thumbnails makes stored pixels stale.
-_VERSION = 3
-_UNITS_AT_ONCE = 32
+_VERSION = 4
+_SCANS_AT_ONCE = 32
 
 
 def decode(requests: Sequence[Request], decoder: Decoder, cache_dir: Path | None) -> tuple[list[Decoded], np.ndarray]:
     """Each file's outcome, and the store, with one record for each slice."""
     try:
-        if cache_dir is not None and decoder.pipeline.key is not None and decoder.previews is None:
+        if cache_dir is not None and decoder.pipeline.key is not None:
             return _kept(requests, decoder, cache_dir)
         with tempfile.TemporaryFile() as store:
             return _fill(store, requests, decoder), _mapped(store, decoder.record)
@@ -42,7 +42,7 @@ def decode(requests: Sequence[Request], decoder: Decoder, cache_dir: Path | None
 
 
 def _kept(requests: Sequence[Request], decoder: Decoder, cache_dir: Path) -> tuple[list[Decoded], np.ndarray]:
-    stamps = [(one, *map(_stamp, (one.path, one.mask, *voxel_files(one.path)))) for one in requests]
+    stamps = [(one.entry.files, one.entry.frame, one.numbers, one.masks, *_stamps(one)) for one in requests]
     name = hashlib.sha256(ascii((_VERSION, decoder.pipeline.key, decoder.record, stamps)).encode()).hexdigest()[:24]
     index, pixels = (Path(cache_dir, name + suffix) for suffix in (".json", ".slices"))
     with FileLock(index.with_suffix(".lock")):
@@ -61,6 +61,12 @@ def _kept(requests: Sequence[Request], decoder: Decoder, cache_dir: Path) -> tup
 def _checksum(listing: bytes, pixels: Path) -> bytes:
     with pixels.open("rb") as file:
         return hashlib.file_digest(file, lambda: hashlib.sha256(listing)).hexdigest().encode()
+
+
+def _stamps(request: Request) -> list[object]:
+    entry = request.entry
+    beside = [*voxel_files(entry.path), entry.path.with_name(f"{stem(entry.path)}.json")]
+    return [entry.mask_labels, *map(_stamp, (*entry.files, *request.masks, *beside))]
 
 
 def _stamp(path: Path | None) -> tuple[int, ...]:
@@ -86,7 +92,6 @@ def _fill(store: IO[bytes], requests: Sequence[Request], decoder: Decoder) -> li
 
 
 def _decode_all(requests: Sequence[Request], decoder: Decoder) -> Iterator[tuple[Decoded, bytes]]:
-    units = [list(unit) for _, unit in groupby(requests, lambda request: request.series or request)]
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        for start in range(0, len(units), _UNITS_AT_ONCE):
-            yield from chain.from_iterable(pool.map(decoder, units[start : start + _UNITS_AT_ONCE]))
+        for start in range(0, len(requests), _SCANS_AT_ONCE):
+            yield from pool.map(decoder, requests[start : start + _SCANS_AT_ONCE])

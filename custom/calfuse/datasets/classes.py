@@ -38,8 +38,10 @@ def class_names(
         spellings = {class_key(name): name for name in reversed(renamed.values())} | {key: key for key in _SPELLINGS}
     else:
         spellings = {class_key(name): name for name in classes}
+        if "glioma" in spellings:  # BraTS sorts its gliomas into these two folders.
+            spellings = dict.fromkeys(["hgg", "lgg"], spellings["glioma"]) | spellings
     if unknown := [label for label, name in renamed.items() if class_key(name) not in spellings]:
-        known = list(spellings.values())
+        known = list(classes or spellings.values())
         raise CalfuseError(
             f"Unknown class {', '.join(map(repr, unknown[:10]))}. The model knows {', '.join(known)}. "
             f'If one of those is meant, pass --class_map "{unknown[0]}={known[0]}" or the like.'

@@ -1,11 +1,13 @@
 """One row of the image table, before its file is opened."""
 
+import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from calfuse.reading.reader import file_format
+from calfuse.reading.scan import Series
 from calfuse.reading.series import find_series
 
 SPLITS = {
@@ -22,9 +24,11 @@ def split_named(name: str) -> str:
 
 @dataclass(frozen=True)
 class Entry:
-    """A file, or one slice of it. `series` names the DICOM series of a file that is itself one slice of a volume.
+    """A file, one slice of it, or a DICOM `series` of several files, whose `path` is then their folder.
 
-    With `label_from_mask`, the label holds only where the mask is not empty.
+    `masks` has one file for the whole scan, or one for each file of a series, and `mask_labels` their values that
+    count. With `label_from_mask`, the label holds only where the mask is not empty. `case` and `sequence` are set where
+    a public layout says that the file is one channel of several.
     """
 
     path: Path
@@ -32,22 +36,34 @@ class Entry:
     patient: str = ""
     split: str = ""
     slice: int | None = None
-    series: str = ""
-    mask: Path | None = None
+    series: Series | None = field(default=None, repr=False)
+    masks: tuple[Path | None, ...] = ()
+    mask_labels: tuple[int, ...] = ()
     label_from_mask: bool = False
     frame: int | None = None
     patient_folder: str = ""
+    case: str = ""
+    sequence: str = ""
     # The table's other columns, as pairs of name and text.
     extra: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.series.files if self.series else (self.path,)
 
-def number_series(entries: Sequence[Entry]) -> list[Entry]:
-    """Number the files of each DICOM series by position, and list them together where the first one stood."""
+    @property
+    def volume(self) -> str:
+        """What the slices of this scan, and of no other, have in common."""
+        return str(self.files[0]) + ("" if self.frame is None or self.series else f" frame {self.frame}")
+
+
+def join_series(entries: Sequence[Entry]) -> list[Entry]:
+    """One entry for the files of each DICOM series, where the first of them stood."""
     by_path = {entry.path: entry for entry in entries}
-    members: dict[Path, list[Entry]] = {}
-    for files in find_series(path for path in by_path if file_format(path) == "dicom"):
-        if len(files) > 1:
-            members |= dict.fromkeys(files, [])
-            series = str(files[0])
-            members[min(files)] = [replace(by_path[file], slice=k, series=series) for k, file in enumerate(files)]
-    return [member for entry in entries for member in members.get(entry.path, [entry])]
+    joined: dict[Path, list[Entry]] = {}
+    for series in find_series(path for path in by_path if file_format(path) == "dicom"):
+        if len(series.files) > 1:
+            first, folder = min(series.files), Path(os.path.commonpath(series.files))
+            joined |= dict.fromkeys(series.files, [])
+            joined[first] = [replace(by_path[first], path=folder, series=series)]
+    return [member for entry in entries for member in joined.get(entry.path, [entry])]

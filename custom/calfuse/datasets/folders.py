@@ -2,15 +2,19 @@
 
 import logging
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
-from calfuse.datasets.entries import Entry, number_series, split_named
+from calfuse.datasets.entries import Entry, join_series, split_named
 from calfuse.datasets.masks import MASK_FOLDERS, MaskFinder
+from calfuse.datasets.naming import read_names
+from calfuse.datasets.outputs import OUTPUT_NAMES, is_output_folder
 from calfuse.datasets.patients import patient_folder
 from calfuse.errors import CalfuseError
-from calfuse.reading.reader import file_format, voxel_files
+from calfuse.reading.reader import VOLUMES, file_format, voxel_files
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +24,8 @@ _SIDE_FILES = {".txt", ".md", ".csv", ".tsv", ".xlsx", ".json", ".xml", ".yaml",
 
 def files_in(folder: Path) -> list[Entry]:
     """Every file below a folder but the masks, with no labels."""
-    paths = _walk(folder, (), MaskFinder())
-    return number_series([Entry(path, patient_folder=patient_folder(path.relative_to(folder).parts)) for path in paths])
+    paths = list(_walk(folder, (), MaskFinder()))
+    return join_series(_with_patients({path: path.relative_to(folder).parts for path in paths}))
 
 
 def labelled_files_in(folder: Path) -> list[Entry]:
@@ -32,15 +36,28 @@ def labelled_files_in(folder: Path) -> list[Entry]:
 
 
 def _by_class(folder: Path) -> list[Entry]:
-    entries = []
-    for entry in files_in(folder):
-        parts = [part for part in entry.path.relative_to(folder).parts if part.casefold() not in MASK_FOLDERS]
-        # DICOM files put straight into a class folder were chosen one by one; a folder of them is a whole volume.
-        chosen = replace(entry, slice=None, series="") if len(parts) == 2 else entry
-        entries.append(
-            replace(chosen, label=parts[0] if len(parts) > 1 else "", patient_folder=patient_folder(parts[1:] or parts))
+    finder, below, labels = MaskFinder(), {}, {}
+    for path in _walk(folder, (), finder):
+        parts = [part for part in path.relative_to(folder).parts if part.casefold() not in MASK_FOLDERS]
+        # BraTS gives each case a folder, whose name its files repeat.
+        of_case = (
+            len(parts) == 2 and parts[1].startswith(parts[0]) and re.search(r"\d", parts[0]) and finder.mask_of(path)
         )
-    return entries
+        labels[path] = parts[0] if len(parts) > 1 and not of_case else ""
+        below[path] = parts[1:] if labels[path] else parts
+    entries = [replace(entry, label=labels[entry.path]) for entry in _with_patients(below)]
+    # DICOM files put straight into a class folder were chosen one by one; a folder of them is a whole volume.
+    runs = groupby(entries, lambda entry: (entry.label, bool(entry.label) and len(below[entry.path]) == 1))
+    return [entry for (_, chosen), run in runs for entry in (run if chosen else join_series(list(run)))]
+
+
+def _with_patients(below: Mapping[Path, Sequence[str]]) -> list[Entry]:
+    """`below` has each file's path from its set or class."""
+    names = read_names([path for path in below if file_format(path) in VOLUMES])
+    return [
+        Entry(path, patient_folder=patient_folder(parts, names[path].patient if path in names else ""))
+        for path, parts in below.items()
+    ]
 
 
 def _split_folders(folder: Path) -> list[Path]:
@@ -68,6 +85,9 @@ def _walk(folder: Path, above: tuple[Path, ...], masks: MaskFinder) -> Iterator[
     if (real := folder.resolve()) in above:  # A link back to a parent.
         return
     children = _children(folder)
+    if is_output_folder(folder):
+        logger.info("Leaving out what calfuse wrote into %s.", folder)
+        children = [child for child in children if not OUTPUT_NAMES.fullmatch(child.name)]
     voxels = {path for child in children for path in voxel_files(child)}
     for child in children:
         if child in voxels or masks.is_mask(child):

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from calfuse.datasets.classes import whole_number
+from calfuse.datasets.columns import own_cells
 from calfuse.datasets.entries import SPLITS, Entry, split_named
 from calfuse.datasets.folders import files_in
 from calfuse.datasets.patients import patient_column
 from calfuse.datasets.tables import MAX_TABLE_BYTES, read_table
 from calfuse.errors import CalfuseError
 from calfuse.reading.reader import file_format
-from calfuse.reading.series import has_gap, is_damaged
+from calfuse.reading.series import is_damaged
+from calfuse.reading.stacking import GAP
 
 Row = Mapping[str, str]
 _OPTIONAL = ["label", "patient", "slice", "split", "mask", "frame"]
@@ -79,14 +81,9 @@ def _entries(row: Row, base: Path, labelled: bool, list_folder: Callable[[Path],
     entry = Entry(
         locate(row["path"], base), row.get("label", ""), whole_number(row.get("patient", "")), split_named(split), index
     )
-    # Our own tables number their groups. One with a name is the user's, such as a study arm.
-    named = {
-        "given_group" if name.casefold() == "group" and not text.isdigit() else name: text for name, text in row.items()
-    }
-    extra = tuple((name, text) for name, text in named.items() if name not in ("path", "image", *_OPTIONAL))
-    entry = replace(entry, frame=_number(row, "frame"), extra=extra)
+    entry = replace(entry, frame=_number(row, "frame"), extra=own_cells(row, ["path", "image", *_OPTIONAL]))
     if row.get("mask"):
-        entry = replace(entry, mask=locate(row["mask"], base))
+        entry = replace(entry, masks=(locate(row["mask"], base),))
     if os.path.isdir(entry.path):
         return _folder_entries(entry, list_folder(entry.path))
     if index is not None and file_format(entry.path) == "dicom":
@@ -110,22 +107,21 @@ def _number(row: Row, column: str) -> int | None:
 
 
 def _is_slice_of_series(entry: Entry, siblings: list[Entry]) -> bool:
-    return any(sibling.path == entry.path and sibling.slice == entry.slice for sibling in siblings)
+    return any(sibling.series and entry.path in sibling.files for sibling in siblings)
 
 
 def _folder_entries(entry: Entry, folder: "_Folder") -> list[Entry]:
-    files = folder.files
     if entry.slice is None:
-        return [replace(entry, path=file.path, slice=file.slice, series=file.series) for file in files] or [entry]
-    series = {file.series for file in files} - {""}
+        return [replace(entry, path=file.path, series=file.series) for file in folder.files] or [entry]
+    series = [file for file in folder.files if file.series]
     if series and folder.doubt:
         raise CalfuseError(
             f"slice {entry.slice} of {entry.path} cannot be counted to, as {folder.doubt}. Name the file."
         )
-    matches = [file for file in files if (file.slice if series else 0) == entry.slice]
-    if len(series) > 1 or len(matches) != 1:
+    scans = series or folder.files
+    if len(scans) != 1 or entry.slice >= len(scans[0].files):
         raise CalfuseError(f"{entry.path} does not hold one DICOM series with a slice {entry.slice}. Name the file.")
-    return [replace(entry, path=matches[0].path, slice=None)]
+    return [replace(entry, path=scans[0].files[entry.slice], slice=None)]
 
 
 class _Folder:
@@ -140,7 +136,8 @@ class _Folder:
         loose = [file.path for file in self.files if not file.series and file_format(file.path) in (None, "dicom")]
         if damaged := next(filter(is_damaged, loose), None):
             return f"{damaged.name} is damaged"
-        return "a slice is missing" * has_gap(file.path for file in self.files if file.series)
+        gaps = [file for file in self.files if file.series and file.series.about.warning.startswith(GAP)]
+        return "a slice is missing" if gaps else ""
 
 
 def _decathlon_rows(source: Path) -> dict[str, Row]:

@@ -2,18 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
-from calfuse.errors import CalfuseError
-from calfuse.reading.reader import read_scan
-from calfuse.reading.scan import Scan
-
-# By slice number.
-Mask = dict[int, np.ndarray]
+from calfuse.reading.kinds import kind_from_name
+from calfuse.reading.side_files import stem
 
 # The class of a slice whose mask is all that is known of it. class_map renames it.
 OUTLINED = "tumor"
@@ -21,28 +14,10 @@ MASK_FOLDERS = {"images": "masks", "scans": "masks", "imagestr": "labelstr", "im
 _ENDINGS = ("_mask", "_seg", "-mask", "-seg")
 
 
-def binary(mask: np.ndarray) -> np.ndarray:
-    """Any label but 0. A mask drawn in white may carry faint traces of JPEG compression, which do not count."""
-    return mask > (15 if mask.max() > 127 else 0)
-
-
-def read_masks(path: Path, scans: Sequence[Scan]) -> list[Mask]:
-    """One file's mask, shared out over the files of a volume. Both list their slices by position."""
-    try:
-        mask = read_scan(path)
-    except CalfuseError as error:
-        raise CalfuseError(f"has a mask, {path}, that {error}") from error
-    plane = scans[0].about.plane  # A mask seldom says how its scan was acquired.
-    slices = list((mask.grid.recut(mask.slices, plane) if mask.grid and plane else mask.slices).values())
-    ours, theirs = ((*one[0].shape, len(one)) for one in ([v for scan in scans for v in scan.slices.values()], slices))
-    if ours != theirs:
-        raise CalfuseError(f"has the size {ours}, and its mask {path} has {theirs}")
-    planes = iter(binary(np.stack(slices)))
-    return [{number: next(planes) for number in scan.slices} for scan in scans]
-
-
-def stem(path: Path) -> str:
-    return Path(path.name.removesuffix(".gz")).stem
+def case_of(name: str) -> str:
+    """A file's name without the sequence or the channel that ends it, as in BraTS and nnU-Net. All share one mask."""
+    found = re.fullmatch(r"(.+)[_-]([^_-]+)", name)
+    return found[1] if found and (kind_from_name(found[2]) or re.fullmatch(r"000\d", found[2])) else name
 
 
 @dataclass
@@ -50,22 +25,22 @@ class MaskFinder:
     """It lists each folder once."""
 
     _listings: dict[Path, dict[str, Path]] = field(default_factory=dict)
+    _names: dict[Path, set[str]] = field(default_factory=dict)
 
     def is_mask(self, path: Path) -> bool:
-        """A folder of masks beside its images, or a NAME_mask file beside NAME."""
+        """A folder of masks beside its images, or a NAME_mask file beside NAME or NAME_t1ce."""
         if os.path.isdir(path):
             siblings = self._listing(path.parent)
             if path.name == "segmentation_task":
                 return "classification_task" in siblings
             return any(masks == path.name.casefold() and images in siblings for images, masks in MASK_FOLDERS.items())
         name = stem(path)
-        return any(name.endswith(end) and name.removesuffix(end) in self._listing(path.parent) for end in _ENDINGS)
+        return any(name.endswith(end) and name.removesuffix(end) in self._outlined(path.parent) for end in _ENDINGS)
 
     def mask_of(self, image: Path) -> Path | None:
-        name = stem(image)
-        marked = [name + ending for ending in _ENDINGS]
-        # nnU-Net numbers an image's channels, and not its mask.
-        places = [(folder, [name, *marked, re.sub(r"_0000$", "", name)]) for folder in self._mask_folders(image)]
+        plain = list(dict.fromkeys([stem(image), case_of(stem(image))]))
+        marked = [name + ending for name in plain for ending in _ENDINGS]
+        places = [(folder, [plain[0], *marked, plain[-1]]) for folder in self._mask_folders(image)]
         for folder, names in [(image.parent, marked), *places]:
             if found := next(filter(None, map(self._listing(folder).get, names)), None):
                 return found
@@ -78,6 +53,13 @@ class MaskFinder:
             if (name := MASK_FOLDERS.get(above.name.casefold())) and (masks := self._listing(above.parent).get(name)):
                 return [masks / image.parent.relative_to(above), masks]
         return []
+
+    def _outlined(self, folder: Path) -> set[str]:
+        """The names that a mask in this folder could belong to."""
+        if folder not in self._names:
+            images = [name for name in self._listing(folder) if not name.endswith(_ENDINGS)]
+            self._names[folder] = {*images, *map(case_of, images)}
+        return self._names[folder]
 
     def _listing(self, folder: Path) -> dict[str, Path]:
         """Files by their stem, and folders by their name in lower case."""

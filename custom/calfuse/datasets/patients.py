@@ -17,7 +17,7 @@ UNKNOWN = "no source"
 _PLACEHOLDER = r"[\W_0x]*|anon(ym(ous|i[sz]ed)?)?|unknown|none|null|n/a|(patient)? ?(id)?|removed|de-?identified"
 _NOT_A_PATIENT = (
     r"ax(ial)?|cor(onal)?|sag(ittal)?|images?(tr|ts)?|scans?|data|raw|dicoms?|nifti|jpe?g|png|aug\w*|"
-    r"(batch|part|fold)[\W_]?\d*"
+    r"stud(y|ies)|patients|subjects|cases|cohort|dataset|volumes|mri|derivatives|(batch|part|fold)[\W_]?\d*"
 )
 
 
@@ -27,14 +27,17 @@ def identify(table: str, header: str, digest: str, folder: str, study: str) -> t
         "the table": table,
         "DICOM's PatientID": "" if re.fullmatch(_PLACEHOLDER, header.casefold()) else header,
         "the public sets' list": public_patient(digest),
-        "folder names": folder,
+        "folder and file names": folder,
         "DICOM's study, for want of a PatientID": study and f"study {study}",
     }
     return next(((patient, source) for source, patient in sources.items() if patient), ("", UNKNOWN))
 
 
-def patient_folder(parts: Sequence[str]) -> str:
-    """From a path below a class folder or a set: a BIDS subject, or else the first folder of no other kind."""
+def patient_folder(parts: Sequence[str], in_name: str = "") -> str:
+    """From a path below a class folder or a set: a BIDS subject, or else the first folder of no other kind.
+
+    `in_name` is a patient's number that the file's name starts with. It outranks a folder that holds no number.
+    """
     if subject := next(filter(None, (re.match(r"sub-[^\W_]+", part) for part in parts)), None):
         return subject[0]
     for name in parts[:-1]:
@@ -42,8 +45,8 @@ def patient_folder(parts: Sequence[str]) -> str:
         if not (
             sequence_alone or re.fullmatch(_NOT_A_PATIENT, name.casefold()) or split_named(name) or is_known_class(name)
         ):
-            return name
-    return ""
+            return in_name if re.search(r"\D", in_name) and not re.search(r"\d", name) else name
+    return in_name
 
 
 def patient_column(cells: pd.Series, table: Path) -> pd.Series:

@@ -8,11 +8,13 @@ from pathlib import Path
 from calfuse.datasets.classes import class_names
 from calfuse.datasets.entries import Entry
 from calfuse.datasets.folders import files_in, labelled_files_in
+from calfuse.datasets.layouts import brats_label, with_channels
 from calfuse.datasets.lists import IN_CONFIG, listed_files, listed_items
 from calfuse.datasets.masks import OUTLINED, MaskFinder
 from calfuse.datasets.tables import TABLE_SUFFIXES
 from calfuse.errors import CalfuseError
 from calfuse.reading.reader import file_format
+from calfuse.reading.side_files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +30,8 @@ def find_unlabelled(
         entries = listed_files(source, False, encoding)
     else:
         entries = files_in(source) if source.is_dir() else [Entry(source)]
-    return [
-        replace(entry, label="", frame=frame if entry.frame is None else entry.frame)
-        for entry in _some(entries, source)
-    ]
+    framed = [replace(one, label="", frame=frame if one.frame is None else one.frame) for one in _some(entries, source)]
+    return with_channels(framed)
 
 
 def find_labelled(
@@ -42,25 +42,30 @@ def find_labelled(
     labels_required: bool = True,
     with_held_out: Collection[str] = (),
     encoding: str | None = None,
+    mask_labels: Sequence[int] | None = None,
 ) -> list[Entry]:
-    """The labelled entries of a set. Where it has splits, `split` picks one, or `all` pools them.
+    """The labelled entries of a set. Where it has splits, `split` picks one, `all` pools them, and `any` keeps them.
 
     `train` brings along the splits in `with_held_out`, though never a download's test folder.
     """
     source = _existing(source)
     if (source / "split.csv").is_file() and (source / "config.yaml").is_file():
         source /= "split.csv"
+    if source.name == "dataset.json" and "training" not in read_json(source) and (source.parent / "imagesTr").is_dir():
+        source = source.parent  # nnU-Net's names the channels, and lists no files.
     if _is_list(source):
         entries = listed_files(source, labels_required and source.suffix.lower() != ".json", encoding)
     else:
         entries = labelled_files_in(source) if source.is_dir() else [Entry(source)]
     entries = _of_split(_some(entries, source), split, with_held_out, source)
-    return _labelled(entries, source, class_map, classes, labels_required)
+    return _labelled(entries, source, class_map, classes, labels_required, mask_labels)
 
 
-def find_listed(lists: Mapping[str, object], base: Path, class_map: Mapping[str, str] | None) -> list[Entry]:
+def find_listed(
+    lists: Mapping[str, object], base: Path, class_map: Mapping[str, str] | None, mask_labels: Sequence[int] | None
+) -> list[Entry]:
     """The labelled entries of a config's `data` lists, by split."""
-    return _labelled(listed_items(lists, base), IN_CONFIG, class_map, None, True)
+    return _labelled(listed_items(lists, base), IN_CONFIG, class_map, None, True, mask_labels)
 
 
 def _labelled(
@@ -69,8 +74,9 @@ def _labelled(
     class_map: Mapping[str, str] | None,
     classes: Sequence[str] | None,
     labels_required: bool,
+    mask_labels: Sequence[int] | None,
 ) -> list[Entry]:
-    entries = _with_masks(entries)
+    entries = [replace(entry, mask_labels=tuple(mask_labels or ())) for entry in _with_masks(with_channels(entries))]
     if labels_required:
         entries = _with_labels(entries, source)
     names = class_names((entry.label for entry in entries if entry.label), class_map, classes)
@@ -96,6 +102,8 @@ def _some(entries: list[Entry], source: Path) -> list[Entry]:
 
 def _of_split(entries: list[Entry], split: str, with_held_out: Collection[str], source: Path) -> list[Entry]:
     found = sorted({entry.split for entry in entries} - {""})
+    if split == "any":
+        return entries
     if split == "all" or not found:
         return [replace(entry, split="") for entry in entries]
     if split not in found:
@@ -110,10 +118,18 @@ def _of_split(entries: list[Entry], split: str, with_held_out: Collection[str], 
 def _with_masks(entries: list[Entry]) -> list[Entry]:
     """In a set with no labels at all, a mask says where there is a tumor."""
     finder = MaskFinder()
-    entries = [replace(entry, mask=entry.mask or finder.mask_of(entry.path)) for entry in entries]
+    entries = [replace(entry, masks=entry.masks or _masks_of(entry, finder)) for entry in entries]
     if any(entry.label for entry in entries):
         return entries
-    return [replace(entry, label=OUTLINED, label_from_mask=True) if entry.mask else entry for entry in entries]
+    return [
+        replace(entry, label=brats_label(entry.path) or OUTLINED, label_from_mask=True) if entry.masks else entry
+        for entry in entries
+    ]
+
+
+def _masks_of(entry: Entry, finder: MaskFinder) -> tuple[Path | None, ...]:
+    found = tuple(map(finder.mask_of, entry.files))
+    return found if any(found) else ()
 
 
 def _with_labels(entries: list[Entry], source: Path | str) -> list[Entry]:

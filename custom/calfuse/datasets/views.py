@@ -2,7 +2,8 @@
 
 import hashlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import is_dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -53,7 +54,7 @@ class FixedViews(Dataset[Item]):
         grey = as_float(item["image"])[None]
         mask = as_float(item["mask"])[None] if "mask" in item else torch.zeros_like(grey)
         batch, pixels = Batch(grey, mask, torch.tensor([item["label"]])), hashlib.sha256(grey.numpy()).hexdigest()
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), _one_thread():
             for step in self.augmentations:
                 name = f"{self.first_seed} {type(step).__name__} {pixels} {number}"
                 torch.default_generator.manual_seed(int(hashlib.sha256(name.encode()).hexdigest()[:15], 16))
@@ -66,3 +67,14 @@ def _drawn(step: Any) -> list[Any]:
     if not (is_dataclass(step) and hasattr(step, "prob")) or isinstance(step, HealthyHalf):  # That has two outcomes.
         return [step]
     return [replace(step, prob=1)] if torch.rand(()) < step.prob else []  # type: ignore[type-var]
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The last bits of a sum depend on how many threads share it, and a view is known by its bits."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -5,7 +5,7 @@ from typing import Any
 from monai.inferers import Inferer
 from torch import Tensor
 
-from calfuse.inference.predictor import Outputs, autocast
+from calfuse.inference.predictor import Outputs, autocast, without_maps
 
 
 class AutocastInferer(Inferer):
@@ -21,7 +21,7 @@ class AutocastInferer(Inferer):
 
 
 class FeatureInferer(AutocastInferer):
-    """Gives a `Model`'s logits, and keeps all of the latest batch's `outputs`."""
+    """Gives a `Model`'s logits, and keeps the latest batch's other `outputs`, less the maps."""
 
     outputs: Outputs
 
@@ -29,9 +29,6 @@ class FeatureInferer(AutocastInferer):
         # An idle process's empty batch has no size to run on, and still needs outputs of the right widths.
         images = inputs if len(inputs) else inputs.new_zeros(1, 3, *[network.describe().image_size] * 2)
         with autocast(inputs.device, self.precision):
-            self.outputs = {name: values[: len(inputs)] for name, values in network.outputs(images).items()}
+            outputs = without_maps(network.outputs(images), images.shape[3])
+        self.outputs = {name: values[: len(inputs)] for name, values in outputs.items()}
         return self.outputs["logits"]
-
-    @property
-    def features(self) -> Tensor:
-        return self.outputs["features"]

@@ -14,13 +14,17 @@ class Recorder:
 
     outputs: Outputs
     logits: Tensor
-    features: Tensor
     labels: Tensor
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.EPOCH_STARTED, self._start)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._add)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._gather)
+
+    @property
+    def latest(self) -> Outputs:
+        """During a pass, this process's last batch, with its slices' `row` numbers."""
+        return {name: values.cpu() for name, values in self._batches[-1].items()}
 
     def _start(self) -> None:
         self._batches: list[Outputs] = []
@@ -33,9 +37,5 @@ class Recorder:
         everything = joined(processes.gather({name: values.cpu() for name, values in joined(self._batches).items()}))
         order = everything.pop("row").argsort()
         self.outputs = {name: values[order] for name, values in everything.items()}
-        self.labels, self.logits, self.features = (
-            self.outputs.pop("label"),
-            self.outputs["logits"],
-            self.outputs["features"],
-        )
+        self.labels, self.logits = self.outputs.pop("label"), self.outputs["logits"]
         self._batches = []

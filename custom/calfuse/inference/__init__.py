@@ -1,1 +1,1 @@
-"""What a checkpoint describes, and the one way to run it."""
+"""A checkpoint's model, and `judge`: a scan in, a finding out."""

@@ -5,13 +5,12 @@ import json
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from torch import Tensor
-
 from calfuse.errors import CalfuseError
+from calfuse.inference.rule import Rule
 from calfuse.reading.kinds import NOT_SCANS, family
 from calfuse.transforms.pipeline import papers_steps
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PREPROCESSING = "8-bit grey, bilinear resize to a square, 0..1, three channels, ImageNet mean and deviation"
 
 
@@ -57,6 +56,8 @@ class Description:
     set_scores: dict[str, list[float]] = field(default_factory=dict)
     # For each earlier model that this one was fine-tuned or calibrated from, its own `unfamiliar_above`.
     earlier_limits: list[float | None] = field(default_factory=list)
+    # Formats 1 and 2 had none, and meant the defaults.
+    rule: Rule = Rule()
 
     def __post_init__(self) -> None:
         named = {"architecture": self.architecture, "num_classes": len(self.classes), "image_size": self.image_size}
@@ -72,15 +73,10 @@ class Description:
         """The class that means there is nothing to find. The model need not have it."""
         return self.recipe.get("absent_class", "no_tumor")
 
-    def flags(self, confidence: Tensor, distance: Tensor) -> dict[str, Tensor]:
-        """`defer` and `unfamiliar`, as far as their thresholds were fitted."""
-        flags = {}
-        if self.defer_below is not None:
-            # The threshold is one validation slice's own confidence, which rounding must not push under it.
-            flags["defer"] = confidence < self.defer_below - 1e-6
-        if self.unfamiliar_above is not None:
-            flags["unfamiliar"] = distance > self.unfamiliar_above
-        return flags
+    @property
+    def types(self) -> list[str]:
+        """The other classes."""
+        return [name for name in self.classes if name != self.absent]
 
     def foreign_kind(self, kind: str) -> bool:
         if self.kinds is None or not kind or family(kind) in self.kinds:
@@ -98,7 +94,7 @@ class Description:
     def from_json(cls, data: bytes) -> "Description":
         stored = json.loads(data)
         check_format(stored["format_version"])
-        stored["format_version"] = FORMAT_VERSION
+        stored |= {"format_version": FORMAT_VERSION, "rule": Rule(**stored.get("rule", {}))}
         return cls(**{part.name: stored[part.name] for part in fields(cls) if part.name in stored})
 
 

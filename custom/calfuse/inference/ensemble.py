@@ -23,8 +23,8 @@ class _Members(nn.Module):
         each = [member.outputs(image) for member in self.members]  # type: ignore[operator]
         logits = torch.stack([one["logits"].log_softmax(1) for one in each]).logsumexp(0) - math.log(len(each))
         found = {"logits": logits, "features": torch.cat([one["features"] for one in each], 1)}
-        if all("map" in one for one in each):
-            found["map"] = torch.stack([one["map"] for one in each]).mean(0)
+        for name in ("map", "kinds") if all("map" in one for one in each) else ():
+            found[name] = torch.stack([one[name] for one in each]).mean(0)
         return found
 
     def forward(self, image: Tensor) -> Tensor:
@@ -51,6 +51,7 @@ class Ensemble(Model):
             set_scores={},
             other_kinds=[],
             earlier_limits=[],
+            rule=replace(each[0].rule, defer_below=None, unfamiliar_above=None, change_margin=None, fitted_on=0),
             split_digest=" ".join(one.identity() for one in each),
         )
         super().__init__(_Members(members), description)

@@ -74,6 +74,12 @@ class Model(nn.Module):
     def describe(self) -> Description:
         return Description.from_json(bytes(self.description.tolist()))
 
+    def described_as(self, description: Description) -> "Model":
+        """The same weights and fitted layers, for a description that differs in nothing that they depend on."""
+        model = Model(self.network, description, self.distance)
+        model.earlier, model.recogniser = self.earlier, self.recogniser
+        return model.train(self.training)
+
     def locates(self) -> bool:
         return isinstance(self.network, Locator | Outliner)
 
@@ -83,14 +89,6 @@ class Model(nn.Module):
 
     def pipeline(self) -> Pipeline:
         return pipeline_of(self.describe().transforms, self.describe().image_size)
-
-    def features(self, image: Tensor) -> Tensor:
-        """(B, views, D), the slice itself first. With `classify`, this is `forward` for a network that has a `head`."""
-        views = [image, image.flip(3)] if self.mirror_average else [image]
-        return torch.stack([outputs_of(self.network, view)["features"] for view in views], 1)
-
-    def classify(self, features: Tensor) -> Tensor:
-        return self.calibrate(self.network.get_submodule("head")(features).mean(1))
 
 
 def pipeline_of(transforms: list[dict[str, Any]], size: int) -> Pipeline:

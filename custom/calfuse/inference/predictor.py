@@ -1,101 +1,131 @@
-"""From decoded slices to a model's outputs, and from those to the predictions table."""
+"""The one way from grey slices through a model to their probabilities and flags."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
+from monai.data import MetaTensor
 from torch import Tensor
 
-from calfuse.calibration.fitting import Sample
 from calfuse.calibration.sets import name_sets, prediction_sets
-from calfuse.datasets.slices import SliceSet
+from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
-from calfuse.networks.gradcam import grad_cam
-from calfuse.predictions import Predictions, is_ours
+from calfuse.measuring.atlas import Atlas
+from calfuse.transforms.pipeline import Pipeline, Step
 from calfuse.transforms.steps import normalise
 
-# `logits` (N, C), `features` (N, D) and, from a locating network, `map` (N, 1, h, w).
+# `logits` (N, C), `features` (N, D) and, from a locating network, `map` (N, 1, h, w) and `kinds` (N, C - 1, h, w).
 Outputs = dict[str, Tensor]
-
-_BATCH = 16
+FAR = "unlike the images that it was calibrated on"
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
 
 
-@torch.no_grad()
-def run_model(
-    model: Model, slices: SliceSet, change: Callable[[Tensor], Tensor] | None = None, precision: str = "float32"
-) -> Outputs:
-    """Outside any engine. `change` alters each grey slice (1, H, W) first."""
-    batches, device = [], model.description.device
-    for start in range(0, len(slices), _BATCH):
-        grey = slices.grey(np.arange(start, min(start + _BATCH, len(slices))))
-        if change:
-            grey = torch.stack([change(one) for one in grey])
-        with autocast(device, precision):
-            batches.append({name: values.cpu() for name, values in model.outputs(normalise(grey.to(device))).items()})
-    return joined(batches)
+@dataclass(frozen=True)
+class Predictor:
+    """A model, and how to run it. By default that is as its checkpoint says.
+
+    A config may give its own `preprocessing`, from a file to the network's input, and `postprocessing`, from logits to
+    probabilities. `runner` stands in for the model's `outputs`, and `change` alters each grey slice (1, H, W) first.
+    """
+
+    model: Model
+    preprocessing: Step | None = None
+    postprocessing: Step | None = None
+    runner: Any = None
+    change: Callable[[Tensor], Tensor] | None = None
+    precision: str = "float32"
+    batch_size: int = 16
+    coverage: float | None = None
+    atlas: Atlas = Atlas()
+
+    @cached_property
+    def description(self) -> Description:
+        return self.model.describe()
+
+    @cached_property
+    def _steps(self) -> tuple[Pipeline, Step | None]:
+        if self.preprocessing:
+            return Pipeline.split(self.preprocessing, self.description.image_size)
+        return self.model.pipeline(), None
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self._steps[0]
+
+    @torch.no_grad()
+    def outputs(self, grey: Tensor) -> Outputs:
+        """For one batch (B, 1, H, W) from the pipeline. The results are on the CPU."""
+        device, last_steps = self.model.description.device, self._steps[1]
+        if self.change:
+            grey = torch.stack([self.change(one) for one in grey])
+        if last_steps:
+            image = torch.stack([last_steps({"image": MetaTensor(one)})["image"].as_tensor() for one in grey])
+        else:
+            image = normalise(grey.to(device))
+        with autocast(device, self.precision):
+            return {
+                name: values.cpu() for name, values in (self.runner or self.model).outputs(image.to(device)).items()
+            }
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        if self.postprocessing is None:
+            return logits.double().softmax(1)
+        rows = [torch.as_tensor(self.postprocessing({"pred": row})["pred"]).as_subclass(Tensor) for row in logits]
+        scores = torch.stack(rows).double()
+        if scores.shape != logits.shape or not ((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all()):
+            raise CalfuseError("postprocessing must leave `pred` as one probability for each class, summing to 1.")
+        return scores / scores.sum(1, keepdim=True)
+
+    def answers(self, probabilities: Tensor) -> pd.DataFrame:
+        """What follows from the probabilities alone: the prediction, `defer`, and with a coverage the `set`."""
+        about = self.description
+        confidence, predicted = probabilities.max(1)
+        table = pd.DataFrame(probabilities.numpy(), columns=[f"p_{name}" for name in about.classes])
+        table.insert(0, "prediction", np.array(about.classes)[predicted.numpy()])
+        table.insert(1, "confidence", confidence.numpy())
+        if about.defer_below is not None:
+            # The threshold is one validation slice's own confidence, which rounding must not push under it.
+            table["defer"] = table["confidence"] < about.defer_below - 1e-6
+        if self.coverage:
+            members = prediction_sets(probabilities, about.set_scores, about.classes, self.coverage)
+            table["set"] = name_sets(members, about.classes)
+        return table
+
+    @torch.no_grad()
+    def familiarity(self, features: Tensor, kinds: Sequence[str]) -> pd.DataFrame:
+        """`unfamiliar`, if a threshold was fitted or a kind is foreign, with its `distance` and `reason`."""
+        about, features = self.description, features.to(self.model.description.device)
+        distance = self.model.strangeness(features).cpu().double().numpy()
+        reasons = []
+        for stated, seen, apart in zip(kinds, self.model.recognise(features), distance, strict=True):
+            if about.foreign_kind(stated):
+                reasons.append(f"not the model's kind of image: {stated}")
+            elif about.foreign_kind(seen):
+                reasons.append(f"not the model's kind of image: looks like {seen}")
+            else:
+                reasons.append(FAR if about.unfamiliar_above is not None and apart > about.unfamiliar_above else "")
+        table = pd.DataFrame({"unfamiliar": np.array(reasons) != "", "distance": distance.round(3), "reason": reasons})
+        return table if about.unfamiliar_above is not None or any(reasons) else table.drop(columns="unfamiliar")
 
 
-def sample_of(rows: pd.DataFrame, outputs: Outputs, description: Description) -> Sample:
-    classes = description.classes
-    own_kind = torch.tensor([not description.foreign_kind(kind) for kind in rows["kind"]])
-    labels, groups = (torch.tensor(column.tolist()) for column in (rows["label"].map(classes.index), rows["group"]))
-    return Sample(outputs["logits"], outputs["features"], labels, groups, classes, own_kind if own_kind.any() else None)
-
-
-def joined(batches: list[Outputs]) -> Outputs:
+def joined(batches: Iterable[Outputs]) -> Outputs:
+    batches = list(batches)
     return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
 
 
-def tabulate(
-    model: Model,
-    slices: SliceSet,
-    outputs: Outputs,
-    probabilities: Tensor | None = None,
-    coverage: float | None = None,
-    **columns: object,
-) -> Predictions:
-    """`probabilities` stand in for the logits' softmax, where a config's postprocessing has made them."""
-    description = model.describe()
-    probabilities = outputs["logits"].double().softmax(1) if probabilities is None else probabilities
-    flags = flag(model, probabilities.amax(1), outputs["features"], slices.table["kind"].tolist())
-    rows = slices.rows()
-    rows = rows.drop(columns=[name for name in slices.extra if is_ours(name)])
-    rows = rows.assign(**columns, **flags)
-    if coverage:
-        rows["set"] = name_sets(
-            prediction_sets(probabilities, description.set_scores, description.classes, coverage), description.classes
-        )
-    return Predictions.build(rows, probabilities, description.classes, slices.extra)
-
-
-@torch.no_grad()
-def flag(model: Model, confidence: Tensor, features: Tensor, kinds: list[str]) -> dict[str, np.ndarray]:
-    """`defer` and `unfamiliar`, as far as their thresholds were fitted, with the second's `distance` and `reason`."""
-    description, features = model.describe(), features.to(model.description.device)
-    distance = model.strangeness(features).cpu()
-    flags = {name: values.cpu().numpy() for name, values in description.flags(confidence, distance).items()}
-    reasons = []
-    for stated, seen, far in zip(
-        kinds, model.recognise(features), flags.get("unfamiliar", [False] * len(kinds)), strict=True
-    ):
-        if description.foreign_kind(stated):
-            reasons.append(f"not the model's kind of image: {stated}")
-        elif description.foreign_kind(seen):
-            reasons.append(f"not the model's kind of image: looks like {seen}")
-        else:
-            reasons.append("unlike the images that it was calibrated on" if far else "")
-    if "unfamiliar" in flags or any(reasons):
-        flags["unfamiliar"] = np.array(reasons) != ""
-    return flags | {"distance": distance.double().numpy().round(3), "reason": np.array(reasons)}
-
-
-def explain(model: Model, slices: SliceSet, rows: np.ndarray, classes: Tensor) -> np.ndarray:
-    """Grad-CAM maps (N, H, W) for the given class of each row."""
-    device = model.description.device
-    return grad_cam(model.network, normalise(slices.grey(rows).to(device)), classes.to(device)).cpu().numpy()
+def without_maps(outputs: Outputs, size: int) -> Outputs:
+    """For sets too large to keep maps of. `peak` is the row and column of the map's highest point in the input."""
+    kept = {name: values for name, values in outputs.items() if name not in ("map", "kinds")}
+    if "map" in outputs:
+        place = F.interpolate(outputs["map"].cpu(), size, mode="bicubic").flatten(1).argmax(1)
+        kept["peak"] = torch.stack([place // size, place % size], 1)
+    return kept

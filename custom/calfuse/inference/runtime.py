@@ -16,7 +16,6 @@ from calfuse.datasets.phantoms import phantom
 from calfuse.errors import CalfuseError, first_line
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Outputs
-from calfuse.processes import return_freed_memory
 from calfuse.transforms.steps import normalise
 
 logger = logging.getLogger(__name__)
@@ -79,7 +78,6 @@ class Converted(nn.Module):
         for row, one in enumerate(image.float().contiguous().numpy()):
             self.queue.start_async(one[None], row)
         self.queue.wait_all()
-        return_freed_memory()
         return {name: torch.cat([found[row][k] for row in range(len(image))]) for k, name in enumerate(self.names)}
 
     def forward(self, image: Tensor) -> Tensor:

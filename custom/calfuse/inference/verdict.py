@@ -1,59 +1,90 @@
-"""Slices joined into one answer for their scan. Pure functions of the model's outputs."""
+"""From the evidence in a stack of slices to the regions that may be tumors. Pure functions of small arrays."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage, special
 
-_NOTHING = -20.0
+from calfuse.inference.rule import Rule
+
+NOTHING = -20.0
+# A spot this sure on a slice this thick would have been a tumor, had a second slice shown it.
+_CLEAR, _THICK_MM = special.logit(0.9), 3.0
+_MOST_REGIONS = 50
 
 
 @dataclass(frozen=True)
-class Rule:
-    """Chosen on validation volumes; docs/results.md has the table.
+class Evidence:
+    """Logits on the cells of a stack's maps, by position: (K, h, w), and (K, types, h, w) for the type.
 
-    Evidence must hold through most of `span` millimetres, and three slices at least. The scan's odds of a tumor are
-    even where that evidence has the logit `even_at`. The outline follows `level` times the map's peak.
+    `map` is the network's own. `tumor` is the same, moved to the height of each slice's calibrated answer. A network
+    with no map has one cell for each slice.
     """
 
-    span: float = 10.0
-    even_at: float = 1.0
-    level: float = 0.2
+    map: np.ndarray
+    tumor: np.ndarray
+    types: np.ndarray
+    thickness: float
+    cell_ml: float
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """`key` is the position of the slice that shows most. `cells` (K, h, w) are 1 or more inside the outline."""
+class Region:
+    """`strength` is the map's probability in the region's slices, from `start` on, and 0 outside the region."""
 
-    probabilities: np.ndarray
-    key: int
-    cells: np.ndarray | None = None
+    score: float
+    start: int
+    strength: np.ndarray
+    types: np.ndarray
+
+    @property
+    def key(self) -> int:
+        """The position of the slice that shows most of it."""
+        return self.start + int(self.strength.sum((1, 2)).argmax())
 
 
-def judge(
-    probabilities: np.ndarray, maps: np.ndarray | None, absent: int | None, thickness: float, rule: Rule
-) -> Verdict:
-    """From the slices' calibrated probabilities (K, C) and the logits of their maps (K, h, w), in order of position."""
-    if absent is None:
-        mean = probabilities.mean(0)
-        return Verdict(mean, int(probabilities[:, mean.argmax()].argmax()))
-    kinds = np.delete(probabilities, absent, 1) + 1e-300
-    present = np.log(kinds.sum(1) / (probabilities[:, absent] + 1e-300)).clip(_NOTHING, -_NOTHING)
-    shapes = np.zeros((len(present), 1, 1)) if maps is None else maps - maps.max((1, 2), keepdims=True)
-    # Each slice's map, at the height of its calibrated answer, and let move by a cell from one slice to the next.
-    evidence = ndimage.maximum_filter(shapes + present[:, None, None], (1, 3, 3))
-    reach = max(1, round((rule.span / thickness - 1) / 2)) if thickness > 0 else 1
-    window = min(2 * reach + 1, len(present) - 1 + len(present) % 2)
-    joined = ndimage.median_filter(evidence, (window, 1, 1), mode="constant", cval=_NOTHING)
+def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
+    """Highest score first. There is always one, since even a scan with no tumor has its likeliest place."""
+    joined = join_slices(evidence.tumor, evidence.thickness, rule.span)
+    labels, count = ndimage.label(joined >= min(rule.edge, joined.max() - 1))
+    peaks = ndimage.maximum(joined, labels, range(1, count + 1))
+    boxes, regions = ndimage.find_objects(labels), []
+    for number in np.argsort(peaks)[::-1][:_MOST_REGIONS]:
+        slices = slice(max(0, boxes[number][0].start - 1), boxes[number][0].stop + 1)
+        own = labels[slices] == number + 1
+        around = ndimage.binary_dilation(own, np.ones((3, 3, 3))) & (own | (labels[slices] == 0))
+        # With no span, a region ends where its outline does, and the cells around it say where between cells that is.
+        strength = special.expit(evidence.map[slices]) * (own if rule.span else around)
+        score = core_score(joined[slices][around], rule.core_ml / evidence.cell_ml)
+        regions.append(Region(score, slices.start, strength, type_under(strength, evidence.types[slices])))
+    return sorted(regions, key=lambda region: -region.score)
 
-    peak = float(joined.max())
-    parts = ndimage.label(joined >= min(peak, max(rule.even_at, 0)) - 1)[0]
-    region = parts == parts.flat[joined.argmax()]
-    strength = special.expit(evidence if maps is None else maps) * region
-    weights = strength.sum((1, 2)) + 1e-300
-    tumor = special.expit(peak - rule.even_at)
-    kind = weights @ (kinds / kinds.sum(1, keepdims=True)) / weights.sum()
-    answer = np.insert(tumor * kind, absent, 1 - tumor)
-    found = maps is not None and answer.argmax() != absent
-    cells = None if maps is None else strength / (rule.level * strength.max() + 1e-300) * found
-    return Verdict(answer, int(weights.argmax()), cells)
+
+def join_slices(tumor: np.ndarray, thickness: float, span: float) -> np.ndarray:
+    """What holds at each place through most of `span` millimetres, moving by a cell at most from slice to slice."""
+    if not span:
+        return tumor
+    reach = max(1, round((span / thickness - 1) / 2))
+    window = min(2 * reach + 1, len(tumor) - 1 + len(tumor) % 2)
+    return ndimage.median_filter(
+        ndimage.maximum_filter(tumor, (1, 3, 3)), (window, 1, 1), mode="constant", cval=NOTHING
+    )
+
+
+def core_score(logits: np.ndarray, cells: float) -> float:
+    """The logit that so many cells reach."""
+    ranked = np.append(np.sort(logits)[::-1], min(logits.min(), 0) - 1)
+    return float(np.interp(cells - 1, np.arange(len(ranked)), ranked))
+
+
+def type_under(strength: np.ndarray, types: np.ndarray) -> np.ndarray:
+    """Each slice's probabilities of the types under the region, averaged by how much of it the slice shows."""
+    weights = strength.sum((1, 2)) + 1e-30
+    logits = np.einsum("khw,kthw->kt", strength, types) / weights[:, None]
+    return weights @ special.softmax(logits.astype(float), 1) / weights.sum()
+
+
+def lone_spot(evidence: Evidence) -> int | None:
+    """The position of a thick slice that shows a clear tumor, for a scan in which no region counts."""
+    peaks = evidence.tumor.max((1, 2))
+    return int(peaks.argmax()) if evidence.thickness >= _THICK_MM and peaks.max() >= _CLEAR else None

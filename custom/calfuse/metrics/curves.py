@@ -44,15 +44,6 @@ def classwise_ece(probabilities: Tensor, labels: Tensor, bins: int = 15) -> floa
     return sum(gaps) / len(gaps)
 
 
-def auroc(scores: Tensor, positive: Tensor) -> float | None:
-    """The chance that a positive row outscores a negative one, ties counting half. None without both kinds."""
-    hits, others = scores[positive], scores[~positive].sort().values
-    if not len(hits) or not len(others):
-        return None
-    beaten = torch.searchsorted(others, hits) + torch.searchsorted(others, hits, right=True)
-    return float(beaten.double().mean() / 2 / len(others))
-
-
 def risk_coverage(probabilities: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """For each distinct confidence, highest first: itself, the share of rows at or above it, and their error rate."""
     confidence, correct = top_choice(probabilities, labels)

@@ -1,7 +1,9 @@
 """95% intervals from resampling whole groups, because slices of one patient are not independent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from scipy import stats
 from torch import Tensor
@@ -155,3 +157,15 @@ def _calibration_error(gaps: Tensor, resampled: Tensor, groups: int) -> Interval
     lowest, highest = seen.quantile(_TAILS, dim=1)
     possible = [*truths[(lowest <= ece) & (ece <= highest)].tolist(), ece]
     return min(possible), max(possible)
+
+
+def statistic_interval(values: np.ndarray, groups: np.ndarray, statistic: Callable[[Any], Any]) -> Interval | None:
+    """For a mean or a median of one value for each scan. The percentiles widen as the groups get fewer."""
+    members = [values[groups == group] for group in np.unique(groups)]
+    if len(members) < MIN_GROUPS:
+        return None
+    drawn = np.random.default_rng(0).integers(len(members), size=(DRAWS, len(members)))
+    resampled = [statistic(np.concatenate([members[group] for group in draw])) for draw in drawn]
+    tail = stats.norm.cdf(-1.96 * _few_groups(len(members)))
+    low, high = np.quantile(resampled, [tail, 1 - tail])
+    return float(low), float(high)

@@ -17,9 +17,8 @@ from timm.models.resnet import ResNet
 from timm.models.swin_transformer import SwinTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
 
-from calfuse.errors import CalfuseError, first_line
+from calfuse.errors import CalfuseError, first_line, unknown
 from calfuse.networks.linear import use_pointwise_linear
-from calfuse.settings.rules import unknown
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +27,11 @@ Weights = dict[str, Tensor]
 
 # Not timm's default, a1_in1k: once its batch norms have seen MRI, a bright slice multiplies its activations manyfold.
 RESNET_REPOSITORY = "timm/resnet50.tv_in1k"
-_A1_REPOSITORY = "timm/resnet50.a1_in1k"
 SWIN_REPOSITORY = "microsoft/swin-tiny-patch4-window7-224"
 # Every download that calfuse's own configs can start.
 REVISIONS = {
     RESNET_REPOSITORY: "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa",
-    _A1_REPOSITORY: "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
     SWIN_REPOSITORY: "d00d478bfaf1f417d34a1186673ad4b4be264c51",
     "timm/efficientnet_b0.ra_in1k": "1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a",
     "timm/resnet18.tv_in1k": "bbd144b3e5565108aad885f145491d11bc6ce807",
@@ -60,20 +58,9 @@ def resnet50(pretrained: Pretrained) -> ResNet:
     model = timm.create_model("resnet50")
     assert isinstance(model, ResNet)
     if pretrained:
-        _load(model, _resnet_repository(pretrained), pretrained, dict)
+        _load(model, RESNET_REPOSITORY, pretrained, dict)
     use_pointwise_linear(model)
     return model
-
-
-def _resnet_repository(source: Pretrained) -> str:
-    """A folder that holds only the a1 weights still serves."""
-    both = RESNET_REPOSITORY, _A1_REPOSITORY
-    held = [name for name in both if not isinstance(source, bool) and (source / _in_folder(name)).exists()]
-    if held != [_A1_REPOSITORY]:
-        return RESNET_REPOSITORY
-    problem = "Warning: %s makes near-certain errors on bright slices. Add %s to %s."
-    logger.warning(problem, _A1_REPOSITORY, _in_folder(RESNET_REPOSITORY), source)
-    return _A1_REPOSITORY
 
 
 def swin_t(pretrained: Pretrained, image_size: int) -> SwinTransformer:

@@ -37,7 +37,7 @@ def _last_spatial(network: nn.Module, image: Tensor) -> nn.Module | None:
         for layer in network.modules():
             if isinstance(layer, nn.Conv2d):
                 hooks.enter_context(
-                    layer.register_forward_hook(lambda one, _, out: ran.extend([one] * (out.shape[-1] > 1)))
+                    layer.register_forward_hook(lambda one, _, out: ran.append(one) if out.shape[-1] > 1 else None)
                 )
         network(image)
     return ran[-1] if ran else None

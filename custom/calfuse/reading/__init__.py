@@ -1,1 +1,1 @@
-"""One file or series to pixels and geometry, with a module for each format."""
+"""Headers to a `Series`, and a series to a `Scan`, with a module for each format."""

@@ -1,7 +1,8 @@
-"""One DICOM file, single-frame or multi-frame."""
+"""What calfuse keeps of one DICOM file's header, and the file's frames as a viewer shows them."""
 
 import importlib
-from collections import Counter
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,47 +11,105 @@ import pydicom
 
 from calfuse.errors import CalfuseError
 from calfuse.reading.compressed import frames_of
-from calfuse.reading.kinds import colourful, kind_from_header
-from calfuse.reading.orientation import plane_of, slice_normal, upright, upright_spacing
-from calfuse.reading.scan import About, Scan, check_size, chosen_frame, luma
+from calfuse.reading.kinds import colourful, kind_from_header, shows_elsewhere
+from calfuse.reading.orientation import slice_normal
+from calfuse.reading.scan import About, check_size, luma
 
 # MONAI Label needs pydicom 2, which keeps these elsewhere and leaves YBR colour unconverted.
 _PYDICOM_2 = pydicom.__version__.startswith("2.")
 _tables = importlib.import_module("pydicom.pixel_data_handlers.util" if _PYDICOM_2 else "pydicom.pixels")
 
+# Images that differ in any of these belong to different volumes.
+_SAME = "PatientID StudyInstanceUID SeriesInstanceUID Rows Columns EchoNumbers EchoTime TemporalPositionIdentifier ImageType"
+_PLAIN = "Modality ImageType AcquisitionContrast ContrastBolusAgent ContrastBolusIngredient"
+# A keyword of the classic header, and where an enhanced file keeps the same.
+_GROUPED = {
+    "EchoTime": ("MREchoSequence", "EffectiveEchoTime"),
+    "RepetitionTime": ("MRTimingAndRelatedParametersSequence", "RepetitionTime"),
+    "InversionTime": ("MRModifierSequence", "InversionTimes"),
+    "ContrastBolusAgentAdministered": ("ContrastBolusUsageSequence", "ContrastBolusAgentAdministered"),
+}
 
-def read_dicom(path: Path, frame: int | None = None) -> Scan:
-    """The file's frames, numbered as stored and listed by position. `frame` picks one volume of a 4D file."""
-    dataset = pydicom.dcmread(path, defer_size="1 MB", force=True)
+
+@dataclass(frozen=True, eq=False)
+class Header:
+    """`volume` is alike for the files of one volume. `axes` point down and to the right in a frame as it is stored.
+
+    Directions and `positions`, one for each frame, are in DICOM's patient axes, and None where the file has none.
+    """
+
+    path: Path
+    uid: str
+    instance: int
+    volume: tuple[str, ...]
+    size: tuple[int, int]
+    pixel_bytes: float
+    spacing: tuple[float, float]
+    thickness: float
+    axes: tuple[np.ndarray, np.ndarray] | None
+    positions: list[np.ndarray | None]
+    about: About
+
+    def height(self, frame: int = 0) -> float | None:
+        """A frame's position along the slice axis, in millimetres."""
+        position = self.positions[frame]
+        return None if position is None or not self.axes else round(float(position @ slice_normal(*self.axes)), 3)
+
+
+def read_header(path: Path) -> Header:
+    dataset = pydicom.dcmread(path, stop_before_pixels=True, force=True)
     if "Rows" not in dataset:
         raise CalfuseError("is a DICOM file with no image in it")
     if "MOSAIC" in str(dataset.get("ImageType")):
         raise CalfuseError("is a Siemens mosaic, with many slices tiled in one image; convert it with dcm2niix")
     count = int(dataset.get("NumberOfFrames") or 1)
-    check_size(
-        dataset.Rows,
-        dataset.Columns,
-        count,
-        (dataset.get("BitsAllocated") or 8) / 8 * (dataset.get("SamplesPerPixel") or 1),
+    pixel_bytes = (dataset.get("BitsAllocated") or 8) / 8 * (dataset.get("SamplesPerPixel") or 1)
+    check_size(dataset.Rows, dataset.Columns, count, pixel_bytes)
+    return Header(
+        path=path,
+        uid=str(dataset.get("SOPInstanceUID") or path),
+        instance=int(_number(dataset.get("InstanceNumber"))),
+        volume=tuple(str(dataset.get(name)) for name in _SAME.split()),
+        size=(dataset.Rows, dataset.Columns),
+        pixel_bytes=pixel_bytes,
+        spacing=_spacing(dataset),
+        thickness=_number(_lookup(dataset, 0, "PixelMeasuresSequence", "SliceThickness")) or 1.0,
+        axes=_axes(dataset),
+        positions=[_position(dataset, frame) for frame in range(count)],
+        about=_about(dataset, path),
     )
-    heights = [frame_height(dataset, number) for number in range(count)]
-    numbers = sorted(_one_volume(heights, frame), key=lambda number: heights[number] or 0.0)
+
+
+def read_frames(path: Path, frames: list[int]) -> tuple[list[np.ndarray], bool]:
+    """Grey frames as stored, and whether the file is a coloured screenshot."""
+    dataset = pydicom.dcmread(path, defer_size="1 MB", force=True)
     if "TransferSyntaxUID" not in dataset.file_meta:
         dataset.file_meta.TransferSyntaxUID = _syntax_as_read(dataset)
-    stored = frames_of(dataset, count)
-    slices = {number: _as_displayed(dataset, number, stored[number]) for number in numbers}
+    stored = frames_of(dataset, int(dataset.get("NumberOfFrames") or 1))
     rgb = stored.ndim == 4 and not (_PYDICOM_2 and "YBR" in dataset.PhotometricInterpretation)
-    about = About(
+    return [_as_displayed(dataset, frame, stored[frame]) for frame in frames], rgb and colourful(stored[0])
+
+
+def _about(dataset: pydicom.Dataset, path: Path) -> About:
+    series = str(dataset.get("SeriesDescription") or dataset.get("ProtocolName") or "")
+    stated = {name: dataset.get(name) for name in _PLAIN.split()}
+    stated |= {name: dataset.get(name) or _lookup(dataset, 0, *place) for name, place in _GROUPED.items()}
+    if dataset.get("ContrastBolusAgentSequence"):
+        stated["ContrastBolusAgent"] = "coded"
+    kind, contrast = kind_from_header(stated, series, *([] if series else [path.name]))
+    date = re.fullmatch(r"(\d{4})(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", str(dataset.get("StudyDate")))
+    return About(
+        patient=str(dataset.get("PatientID") or "").strip(),
         study=str(dataset.get("StudyInstanceUID") or ""),
-        series=str(dataset.get("SeriesDescription") or dataset.get("ProtocolName") or ""),
-        kind=kind_from_header(dataset) or "screenshot" * (rgb and colourful(stored[0])),
-        plane=plane_of(*axes) if (axes := frame_axes(dataset, 0)) else "",
+        date="-".join(date.groups()) if date else "",
+        series=series,
+        kind=kind,
+        contrast=contrast,
+        elsewhere=shows_elsewhere(str(dataset.get("BodyPartExamined") or ""), series),
     )
-    known = [height for height in map(heights.__getitem__, numbers) if height is not None]
-    return Scan(slices, str(dataset.get("PatientID") or "").strip(), _spacing(dataset), known, about)
 
 
-def lookup(dataset: pydicom.Dataset, frame: int, sequence: str, keyword: str) -> Any:
+def _lookup(dataset: pydicom.Dataset, frame: int, sequence: str, keyword: str) -> Any:
     """An attribute of one frame. Enhanced files keep it in a functional group, the frame's own or the shared one."""
     for groups, index in (("PerFrameFunctionalGroupsSequence", frame), ("SharedFunctionalGroupsSequence", 0)):
         if dataset.get(groups) and dataset[groups][index].get(sequence):
@@ -58,46 +117,31 @@ def lookup(dataset: pydicom.Dataset, frame: int, sequence: str, keyword: str) ->
     return dataset.get(keyword)
 
 
-def frame_axes(dataset: pydicom.Dataset, frame: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """The directions of a frame's columns and rows, as stored: down, and to the right."""
-    cosines = lookup(dataset, frame, "PlaneOrientationSequence", "ImageOrientationPatient")
+def _number(value: Any) -> float:
+    """0 for none, and for what an anonymiser has replaced with text."""
+    try:
+        return abs(float(value))
+    except (TypeError, ValueError):
+        return 0
+
+
+def _axes(dataset: pydicom.Dataset) -> tuple[np.ndarray, np.ndarray] | None:
+    cosines = _lookup(dataset, 0, "PlaneOrientationSequence", "ImageOrientationPatient")
     if not cosines or not any(cosines):
         return None
     right, down = np.array(cosines, dtype=float).reshape(2, 3)
     return down, right
 
 
-def frame_position(dataset: pydicom.Dataset, frame: int) -> np.ndarray | None:
-    position = lookup(dataset, frame, "PlanePositionSequence", "ImagePositionPatient")
+def _position(dataset: pydicom.Dataset, frame: int) -> np.ndarray | None:
+    position = _lookup(dataset, frame, "PlanePositionSequence", "ImagePositionPatient")
     shared_by_all = int(dataset.get("NumberOfFrames") or 1) > 1 and "PerFrameFunctionalGroupsSequence" not in dataset
     return np.array(position, dtype=float) if position and not shared_by_all else None
 
 
-def frame_height(dataset: pydicom.Dataset, frame: int) -> float | None:
-    """A frame's position along the slice axis, in millimetres, if the file gives one."""
-    position, axes = frame_position(dataset, frame), frame_axes(dataset, frame)
-    return None if position is None or not axes else round(float(position @ slice_normal(*axes)), 3)
-
-
-def stored_spacing(dataset: pydicom.Dataset) -> tuple[float, float]:
-    given = np.array(lookup(dataset, 0, "PixelMeasuresSequence", "PixelSpacing") or [], dtype=float).ravel()
-    return (float(given[0]), float(given[1])) if len(given) == 2 and (given > 0).all() else (1.0, 1.0)
-
-
 def _spacing(dataset: pydicom.Dataset) -> tuple[float, float]:
-    axes = frame_axes(dataset, 0)
-    return upright_spacing(stored_spacing(dataset), *axes) if axes else stored_spacing(dataset)
-
-
-def _one_volume(heights: list[float | None], frame: int | None) -> list[int]:
-    """Where positions repeat, the first frame at each makes volume 0, and so on."""
-    visits: Counter[float | None] = Counter()
-    volumes = []
-    for height in heights:
-        volumes.append(visits[height])
-        visits[height] += height is not None
-    chosen = chosen_frame(frame, max(volumes) + 1)
-    return [number for number, volume in enumerate(volumes) if volume == chosen]
+    given = np.array(_lookup(dataset, 0, "PixelMeasuresSequence", "PixelSpacing") or [], dtype=float).ravel()
+    return (float(given[0]), float(given[1])) if len(given) == 2 and (given > 0).all() else (1.0, 1.0)
 
 
 def _syntax_as_read(dataset: Any) -> pydicom.uid.UID:
@@ -114,7 +158,7 @@ def _as_displayed(dataset: pydicom.Dataset, frame: int, values: np.ndarray) -> n
     if values.ndim == 3:
         values = values[..., 0] if _PYDICOM_2 and "YBR" in dataset.PhotometricInterpretation else luma(values)
     padding = _padding(dataset, values)
-    slope = float(lookup(dataset, frame, "PixelValueTransformationSequence", "RescaleSlope") or 1)
+    slope = float(_lookup(dataset, frame, "PixelValueTransformationSequence", "RescaleSlope") or 1)
     if "ModalityLUTSequence" in dataset:
         values = _tables.apply_modality_lut(values, dataset)
     # The two attributes state one inversion, not two.
@@ -124,8 +168,7 @@ def _as_displayed(dataset: pydicom.Dataset, frame: int, values: np.ndarray) -> n
         values = 255 - values if values.dtype == np.uint8 else -values.astype(np.float32)
     if padding.any() and not padding.all():
         values = np.where(padding, values[~padding].min(), values)
-    axes = frame_axes(dataset, frame)
-    return upright(values, *axes) if axes else values
+    return values
 
 
 def _padding(dataset: pydicom.Dataset, values: np.ndarray) -> np.ndarray:

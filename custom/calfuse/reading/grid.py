@@ -4,19 +4,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calfuse.reading.orientation import AXIAL, PLANES, plane_of, slice_normal, upright, upright_spacing
+from calfuse.reading.orientation import AXIAL, PLANES, plane_of, slice_normal, upright_order
 
+# From DICOM's and ITK's axes, which point left, back and up, to NIfTI's, and the reverse.
+FROM_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 # Spacings within 10% of the largest count as equally coarse.
 _COARSE = 0.9
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Grid:
-    """`affine` leads from an index to millimetres right, front and up. `acquired` is the slice axis, if known."""
+    """`affine` leads from an index to millimetres right, front and up. `acquired` is the slice axis, if known.
+
+    Unless it is `placed`, the file states no orientation and the affine is a guess.
+    """
 
     shape: tuple[int, ...]
     affine: np.ndarray
     acquired: int | None = None
+    placed: bool = True
 
     @property
     def steps(self) -> np.ndarray:
@@ -24,39 +30,75 @@ class Grid:
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
     @property
+    def voxel_ml(self) -> float:
+        return float(abs(np.linalg.det(self.affine[:3, :3]))) / 1000
+
+    @property
     def axis(self) -> int:
         """The axis of acquisition, or else the coarsest, or else the axial one."""
+        if self.acquired is not None and (self.shape[self.acquired] == 1 or 1 not in self.shape):
+            return self.acquired
         if 1 in self.shape:
             return self.shape.index(1)
-        if self.acquired is not None:
-            return self.acquired
         coarse = np.flatnonzero(self.steps >= _COARSE * self.steps.max())
         return int(coarse[0] if len(coarse) == 1 else np.abs(self._directions[:, AXIAL]).argmax())
 
     @property
+    def depth(self) -> int:
+        return self.shape[self.axis]
+
+    @property
     def spacing(self) -> tuple[float, float]:
-        first, second = np.delete(self.steps, self.axis).tolist()
-        return upright_spacing((first, second), *np.delete(self._directions, self.axis, 0))
+        """Between an upright slice's rows, and between its columns."""
+        _, rows, columns = self.steps[self._upright[0]].tolist()
+        return rows, columns
+
+    @property
+    def thickness(self) -> float:
+        """Between the slices' planes, which under a gantry tilt is less than the step."""
+        first, second = np.delete(self.affine[:3, :3].T, self.axis, 0)
+        return 1000 * self.voxel_ml / float(np.linalg.norm(np.cross(first, second)))
 
     @property
     def plane(self) -> str:
         return plane_of(*np.delete(self._directions, self.axis, 0))
 
-    def slices(self, values: np.ndarray) -> dict[int, np.ndarray]:
-        """Numbered by their index and listed by position. Each is a view, so writing to it writes to `values`."""
-        down, right = np.delete(self._directions, self.axis, 0)
-        numbers = range(self.shape[self.axis])[
-            :: 1 if slice_normal(down, right) @ self._directions[self.axis] > 0 else -1
-        ]
-        stack = np.moveaxis(values, self.axis, 0)
-        return {number: upright(stack[number], down, right) for number in numbers}
+    def cut(self, plane: str) -> "Grid":
+        """The same voxels, sliced in another plane."""
+        return replace(self, acquired=int(np.abs(self._directions[:, PLANES.index(plane)]).argmax()))
 
-    def recut(self, slices: dict[int, np.ndarray], plane: str) -> dict[int, np.ndarray]:
-        """This grid's slices, cut again in another plane."""
-        values = np.empty(self.shape, next(iter(slices.values())).dtype)
-        for number, view in self.slices(values).items():
-            view[...] = slices[number]
-        return replace(self, acquired=int(np.abs(self._directions[:, PLANES.index(plane)]).argmax())).slices(values)
+    def stack(self, values: np.ndarray) -> np.ndarray:
+        """Upright slices (K, H, W), by position. It is a view, so writing to it writes to `values`."""
+        axes, signs = self._upright
+        return values.transpose(axes)[:: signs[0], :: signs[1], :: signs[2]]
+
+    @property
+    def from_stack(self) -> np.ndarray:
+        """The affine from an index of `stack` to one of the voxels."""
+        matrix = np.diag([0.0, 0.0, 0.0, 1.0])
+        for place, (axis, sign) in enumerate(zip(*self._upright, strict=True)):
+            matrix[axis, place], matrix[axis, 3] = sign, 0 if sign > 0 else self.shape[axis] - 1
+        return matrix
+
+    @property
+    def indices(self) -> list[int]:
+        """The stored index of each slice of `stack`."""
+        return list(range(self.depth))[:: self._upright[1][0]]
+
+    @property
+    def corners(self) -> np.ndarray:
+        """Of the field of view, in millimetres: (8, 3)."""
+        index = np.array(list(np.ndindex(2, 2, 2))) * self.shape - 0.5
+        return index @ self.affine[:3, :3].T + self.affine[:3, 3]
+
+    @property
+    def _upright(self) -> tuple[list[int], list[int]]:
+        """The stack's three axes as the voxels number them, and the direction in which each runs."""
+        others = [axis for axis in range(3) if axis != self.axis]
+        down, right = self._directions[others]
+        swapped, vertical, horizontal = upright_order(down, right)
+        listed = 1 if slice_normal(down, right) @ self._directions[self.axis] > 0 else -1
+        return [self.axis, *(others[::-1] if swapped else others)], [listed, vertical, horizontal]
 
     @property
     def _directions(self) -> np.ndarray:

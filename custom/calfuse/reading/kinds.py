@@ -1,53 +1,96 @@
 """What kind of image a file holds, as far as its header, its name or its plainest features tell. "" is unknown."""
 
+import functools
 import re
+from collections.abc import Mapping
+from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
 T1, CONTRAST_T1 = "T1", "contrast T1"
 # These are no image of a head in any sequence, so they never get a verdict.
 NOT_SCANS = ("localizer", "mask", "screenshot")
+WORDS = yaml.safe_load(Path(__file__).with_name("names.yaml").read_bytes())
 
-_T1_WORDS = r"t1[a-z]*|mp2?rage|[if]?r?spgr|bravo"
-# The first that matches decides: a T1 FLAIR is a T1, and a T2 FLAIR a FLAIR.
-_WORDS = {
-    "localizer": r"locali[sz]er\w*|scout|survey|aahead\w*|loc",
-    "mask": r"mask|d?seg|segmentation",
-    "screenshot": r"screen ?(shot|save|capture)",
-    "diffusion": r"[de]?dwi|dti|[de]?adc|diff|diffusion|trace\w?",
-    T1: _T1_WORDS,
-    "FLAIR": r"flair|t2f|tirm|dark ?fluid",
-    "T2": r"t2(w|star)?",
-    "another sequence": r"swi|swan|tof|mra|bold|fmri|asl|perfusion|pdw",
-    "CT": r"ct",
+_IMAGE_TYPES = {
+    "LOCALIZER": "localizer",
+    "SCREEN SAVE": "screenshot",
+    "DIFFUSION": "diffusion",
+    r"SUB(TRACTION)?|\w*MIP\w*|PROJECTION IMAGE": "another sequence",
 }
-_CONTRAST = r"t1w? ?(c|ce|gd)|post\w*|gd|gad\w*|ce|km|wks|contrast"
+_ACQUISITION_CONTRASTS = {"T1": T1, "T2": "T2", "FLUID_ATTENUATED": "FLAIR", "DIFFUSION": "diffusion"}
 
 
+class Contrast(IntEnum):
+    """How surely a T1 was taken with a contrast agent."""
+
+    DENIED = 0
+    UNKNOWN = 1
+    AGENT = 2  # The header names an agent, which some scanners do for every series of the study.
+    AFTER = 3  # The name says "post", which may also mean after surgery.
+    STATED = 4
+
+
+def words_of(name: str) -> str:
+    """Without its extension, and without BIDS's subject and session, which say nothing of the sequence."""
+    name = re.sub(r"(?<![^_])(sub|ses)-[A-Za-z\d]+(?=_)|(\.(nii|gz|nrrd|mgz|mha|dcm))+$", "", name)
+    name = re.sub(r"(?i)\+ ?c(?![a-z])|(?<![a-z])c ?\+", " gd ", re.sub(r"(?i)w/o", " without ", name))
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{3})(?=[a-z]{3})", " ", name)
+    return re.sub(r"[\W_]+", " ", name.casefold()).strip()
+
+
+def has_word(words: str, patterns: list[str]) -> bool:
+    return bool(re.search(rf"\b({'|'.join(patterns)})\b", words))
+
+
+def _first(table: str, name: str) -> str:
+    words = words_of(name)
+    return next((key for row in WORDS[table] for key, patterns in row.items() if has_word(words, patterns)), "")
+
+
+def contrast_from_name(name: str) -> Contrast:
+    return Contrast[_first("contrast", name) or "UNKNOWN"]
+
+
+@functools.lru_cache(4096)
 def kind_from_name(name: str) -> str:
-    words = re.sub(r"[\W_]+", " ", name.casefold().replace("+c", " ce "))
-
-    def has(pattern: str) -> bool:
-        return bool(re.search(rf"\b({pattern})\b", words))
-
-    kind = next((kind for kind, pattern in _WORDS.items() if has(pattern)), "")
-    return CONTRAST_T1 if kind == T1 and has(_CONTRAST) and not has(r"pre\w*|non?|without") else kind
+    return with_contrast(_first("kinds", name), contrast_from_name(name))
 
 
-def kind_from_header(header: Any) -> str:
-    """Of a DICOM file: its modality and image type, then its description, then its timing."""
+def with_contrast(kind: str, contrast: Contrast) -> str:
+    if family(kind) != T1:
+        return kind
+    return CONTRAST_T1 if contrast > Contrast.UNKNOWN else T1
+
+
+def kind_from_header(header: Mapping[str, Any], *names: str) -> tuple[str, Contrast]:
+    """From DICOM's keywords, with times in milliseconds: what the header states, then the names, then the timing."""
     modality, image_type = str(header.get("Modality") or ""), str(header.get("ImageType") or "").upper()
     if modality not in ("MR", "OT", ""):
-        return {"SEG": "mask", "CT": "CT"}.get(modality, "another modality")
-    for word, kind in (("LOCALIZER", "localizer"), ("SCREEN SAVE", "screenshot"), ("DIFFUSION", "diffusion")):
-        if word in image_type:
-            return kind
-    kind = kind_from_name(str(header.get("SeriesDescription") or header.get("ProtocolName") or "")) or _by_timing(
-        header
-    )
-    agent = str(header.get("ContrastBolusAgent") or "").strip().casefold()
-    return CONTRAST_T1 if kind == T1 and agent not in ("", "no", "none", "n") else kind
+        return {"SEG": "mask", "CT": "CT"}.get(modality, "another modality"), Contrast.UNKNOWN
+    stated = [kind for word, kind in _IMAGE_TYPES.items() if has_word(image_type, [word])]
+    stated.append(_ACQUISITION_CONTRASTS.get(str(header.get("AcquisitionContrast")), ""))
+    kind = next(filter(None, [*stated, *map(kind_from_name, names), _by_timing(header)]), "")
+    contrast = _contrast(header, names)
+    return with_contrast(kind, contrast), contrast
+
+
+def _contrast(header: Mapping[str, Any], names: tuple[str, ...]) -> Contrast:
+    if (given := header.get("ContrastBolusAgentAdministered")) in ("YES", "NO"):
+        return Contrast.STATED if given == "YES" else Contrast.DENIED
+    if named := [contrast for contrast in map(contrast_from_name, names) if contrast != Contrast.UNKNOWN]:
+        return named[0]
+    agent = str(header.get("ContrastBolusAgent") or header.get("ContrastBolusIngredient") or "").strip().casefold()
+    return Contrast.UNKNOWN if agent in ("", "no", "none", "n", "n/a") else Contrast.AGENT
+
+
+def shows_elsewhere(body_part: str, name: str) -> bool:
+    """Whether the header or the name says that this is no scan of the head."""
+    words = f"{words_of(body_part)} {words_of(name)}"
+    return has_word(words, WORDS["elsewhere"]) and not has_word(words_of(name), ["brain", "head"])
 
 
 def kind_from_pixels(values: np.ndarray) -> str:
@@ -69,7 +112,7 @@ def family(kind: str) -> str:
     return T1 if kind == CONTRAST_T1 else kind
 
 
-def _by_timing(header: Any) -> str:
+def _by_timing(header: Mapping[str, Any]) -> str:
     try:
         echo, repetition, inversion = (
             float(header.get(name) or 0) for name in ("EchoTime", "RepetitionTime", "InversionTime")

@@ -20,14 +20,10 @@ def slice_normal(down: np.ndarray, right: np.ndarray) -> np.ndarray:
     return normal * np.sign(normal[np.abs(normal).argmax()])
 
 
-def upright(values: np.ndarray, down: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Turn and mirror a slice whose first axis runs along `down` and whose second runs along `right`."""
+def upright_order(down: np.ndarray, right: np.ndarray) -> tuple[bool, int, int]:
+    """For a slice whose axes run along `down` and `right`: whether to swap them, and then each one's direction."""
     screen_down, screen_right = map(np.array, _VIEWS[int(np.abs(slice_normal(down, right)).argmax())])
-    if abs(right @ screen_down) + abs(down @ screen_right) > abs(down @ screen_down) + abs(right @ screen_right):
-        values, down, right = values.T, right, down
-    return values[:: 1 if down @ screen_down > 0 else -1, :: 1 if right @ screen_right > 0 else -1]
-
-
-def upright_spacing(spacing: tuple[float, float], down: np.ndarray, right: np.ndarray) -> tuple[float, float]:
-    """The spacing of rows and columns once `upright` has turned the slice."""
-    return spacing if upright(np.empty((1, 2)), down, right).shape == (1, 2) else spacing[::-1]
+    swapped = abs(right @ screen_down) + abs(down @ screen_right) > abs(down @ screen_down) + abs(right @ screen_right)
+    if swapped:
+        down, right = right, down
+    return bool(swapped), 1 if down @ screen_down > 0 else -1, 1 if right @ screen_right > 0 else -1

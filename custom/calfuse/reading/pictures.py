@@ -9,8 +9,8 @@ import tifffile
 from PIL import ExifTags, Image, ImageOps
 
 from calfuse.errors import CalfuseError
-from calfuse.reading.kinds import colourful
-from calfuse.reading.scan import MAX_PIXELS, About, Scan, check_size, luma
+from calfuse.reading.kinds import colourful, kind_from_name
+from calfuse.reading.scan import MAX_PIXELS, Scan, check_size, luma
 
 # Our own limit applies, from the same header, so Pillow's warning at 89 megapixels says nothing new.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -33,9 +33,9 @@ def read_picture(path: Path) -> Scan:
             data = path.read_bytes()
             if data[_PNG_BIT_DEPTH_OFFSET] == 16:  # Pillow would drop the low byte of each sample.
                 orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
-                return Scan({0: _upright(_deep_grey(imagecodecs.png_decode(data)), orientation)})
+                return _scan(_upright(_deep_grey(imagecodecs.png_decode(data)), orientation), path)
         coloured = picture.mode in ("RGB", "RGBA") and colourful(np.asarray(picture.resize((128, 128)).convert("RGB")))
-        return Scan({0: _grey(ImageOps.exif_transpose(picture))}, about=About(kind="screenshot" * coloured))
+        return _scan(_grey(ImageOps.exif_transpose(picture)), path, coloured)
 
 
 def read_tiff(path: Path) -> Scan:
@@ -51,7 +51,11 @@ def read_tiff(path: Path) -> Scan:
         values = _deep_grey(np.moveaxis(values, page.axes.index("S"), -1) if "S" in page.axes else values)
         if page.photometric in (tifffile.PHOTOMETRIC.MINISWHITE, tifffile.PHOTOMETRIC.SEPARATED):
             values = -values.astype(np.float64)
-        return Scan({0: _upright(values, page.tags.valueof("Orientation", 1))})
+        return _scan(_upright(values, page.tags.valueof("Orientation", 1)), path)
+
+
+def _scan(values: np.ndarray, path: Path, coloured: bool = False) -> Scan:
+    return Scan.of_picture(values, path, "screenshot" if coloured else kind_from_name(path.name))
 
 
 def _grey(picture: Image.Image) -> np.ndarray:

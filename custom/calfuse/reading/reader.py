@@ -1,18 +1,18 @@
-"""The one way from a file to a slice. A file's content decides its format, never its name."""
+"""The one way from a file to a scan. A file's content decides its format, never its name."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from calfuse.errors import CalfuseError, first_line
-from calfuse.reading.dicom import read_dicom
-from calfuse.reading.kinds import kind_from_name
+from calfuse.errors import CalfuseError
+from calfuse.reading.dicom import read_header
+from calfuse.reading.failures import explained
 from calfuse.reading.pictures import read_picture, read_tiff
-from calfuse.reading.scan import Scan
-from calfuse.reading.volumes import read_itk, read_nifti, read_pair
+from calfuse.reading.scan import Scan, Series
+from calfuse.reading.stacking import stack_frames
+from calfuse.reading.volumes import describe_itk, describe_nibabel
 
 # A DICOM file's preamble may hold another format's signature, so DICOM comes first.
 _SIGNATURES = {
@@ -22,10 +22,12 @@ _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
     "nifti": rb".{344}n\+1|.{4}n\+2",
     "pair": rb"\x5c\x01\x00\x00|\x00\x00\x01\x5c",
+    "mgh": rb"\x00{3}\x01(\x00\x00..){4}\x00{3}[\x00-\x04]",
     "nrrd": rb"NRRD000",
     "metaimage": rb"(Comment|ObjectType|NDims) *=",
 }
 PICTURES = ("picture", "tiff")
+VOLUMES = ("gzip", "nifti", "mgh", "pair", "nrrd", "metaimage")
 # A header's suffix, and those of the file beside it that holds its voxels.
 _DETACHED = {".hdr": (".img",), ".mhd": (".raw", ".zraw"), ".nhdr": (".raw", ".raw.gz")}
 
@@ -48,36 +50,27 @@ def voxel_files(header: Path) -> list[Path]:
 
 def read_scan(path: Path, frame: int | None = None) -> Scan:
     """Read any supported file. The error's message is the cause alone, worded to follow the file's name."""
-    scan = _read(path, frame)
-    return replace(scan, about=replace(scan.about, kind=scan.about.kind or kind_from_name(path.name)))
+    with explained():
+        if (form := file_format(path)) in PICTURES:
+            return read_tiff(path) if form == "tiff" else read_picture(path)
+    return describe(path, frame).read()
 
 
-def _read(path: Path, frame: int | None) -> Scan:
-    try:
+def describe(path: Path, frame: int | None = None) -> Series:
+    """Any file but a picture, from its header alone. `frame` picks one volume of a 4D file."""
+    with explained():
         match file_format(path):
             case "dicom":
-                return read_dicom(path, frame)
-            case "picture":
-                return read_picture(path)
-            case "tiff":
-                return read_tiff(path)
-            case "gzip" | "nifti" as kind:
-                return read_nifti(path, kind == "gzip", frame)
-            case "pair":
-                return read_pair(path, frame)
-            case "nrrd" | "metaimage" as kind:
-                return read_itk(path, kind, frame)
+                return stack_frames(read_header(path), frame)
+            case "gzip" | "nifti" | "mgh" | "pair" as form:
+                return describe_nibabel(path, form, frame)
+            case "nrrd" | "metaimage" as form:
+                return describe_itk(path, form, frame)
         if not path.stat().st_size:
             raise CalfuseError("is empty")
         if path.is_file():
             path.open("rb").close()  # Let a lack of permission speak for itself.
-        raise CalfuseError("is not a JPEG, PNG, TIFF, BMP, WebP, DICOM, NIfTI, Analyze, NRRD or MetaImage file")
-    except CalfuseError:
-        raise
-    except FileNotFoundError as error:
-        raise CalfuseError("does not exist") from error
-    except Exception as error:  # Each decoder fails in its own way on a damaged file.
-        raise CalfuseError(f"cannot be read: {first_line(error)}") from error
+    raise CalfuseError("is not a JPEG, PNG, TIFF, BMP, WebP, DICOM, NIfTI, Analyze, MGZ, NRRD or MetaImage file")
 
 
 def resize(grey: np.ndarray, size: int) -> np.ndarray:

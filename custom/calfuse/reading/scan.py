@@ -1,13 +1,16 @@
-"""What every file reader returns, and the limits that they all keep."""
+"""A volume as its headers describe it, the same with its voxels, and the limits that every reader keeps."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from calfuse.errors import CalfuseError
-from calfuse.reading.grid import Grid
+from calfuse.reading.grid import FROM_LPS, Grid
+from calfuse.reading.kinds import Contrast
 
 # Together these keep a reader within 4 GB.
 MAX_PIXELS = 25_000_000
@@ -18,29 +21,81 @@ MAX_SLICES = 10_000
 
 @dataclass(frozen=True)
 class About:
-    """`series` is a description for people. `kind` is one of `reading.kinds`. `warning` follows the file's name."""
+    """What a header says. `series` is a description for people, and `kind` one of `reading.kinds`.
 
+    `date` is YYYY-MM-DD. `elsewhere` means that it shows another part of the body. `warning` follows the file's name.
+    """
+
+    patient: str = ""
     study: str = ""
+    date: str = ""
     series: str = ""
     kind: str = ""
+    contrast: Contrast = Contrast.UNKNOWN
+    elsewhere: bool = False
     warning: str = ""
-    plane: str = ""
 
 
 @dataclass(frozen=True)
-class Scan:
-    """One file's slices by number. Each is upright and two-dimensional, and higher values are brighter.
+class Source:
+    """Where one slice came from: its `number` in the scan, its file, and its frame in that file."""
 
-    `spacing` is the distance between a slice's rows and between its columns, and `heights` are the slices' positions
-    where the file gives them, all in millimetres. A volume in any format but DICOM has its `grid`.
+    number: int
+    path: Path | None = None
+    frame: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """Voxels on their grid. Higher values are brighter. A picture is a scan of one slice, on a grid that is not placed.
+
+    `sources` has an item for each slice of `stack`, which is None where a gap was filled from the nearest slice.
+    `unreadable` maps the files that left such gaps to their causes. `header` is the NIfTI header that a mask copies.
     """
 
-    slices: dict[int, np.ndarray]
-    patient: str = ""
-    spacing: tuple[float, float] = (1.0, 1.0)
-    heights: Sequence[float] = ()
-    about: About = About()
-    grid: Grid | None = None
+    voxels: np.ndarray = field(repr=False)
+    grid: Grid
+    about: About
+    sources: tuple[Source | None, ...] = field(repr=False)
+    unreadable: Mapping[Path, str] = field(default_factory=dict)
+    header: Any = field(default=None, repr=False)
+
+    @classmethod
+    def of_volume(
+        cls, voxels: np.ndarray, grid: Grid, about: About, path: Path | None = None, header: Any = None
+    ) -> "Scan":
+        """Its slices are numbered as they are stored."""
+        return cls(voxels, grid, about, tuple(Source(index, path) for index in grid.indices), header=header)
+
+    @classmethod
+    def of_picture(cls, values: np.ndarray, path: Path | None = None, kind: str = "") -> "Scan":
+        grid = Grid((*values.shape[::-1], 1), FROM_LPS, acquired=2, placed=False)
+        return cls.of_volume(values.T[..., None], grid, About(kind=kind), path)
+
+    @property
+    def stack(self) -> np.ndarray:
+        return self.grid.stack(self.voxels)
+
+    @cached_property
+    def slices(self) -> dict[int, np.ndarray]:
+        """The upright slices that the files hold, by number and in order of position."""
+        return self.by_number(self.voxels)
+
+    def by_number(self, values: np.ndarray) -> dict[int, np.ndarray]:
+        """The same slices of any array on this grid, such as a mask."""
+        pairs = zip(self.sources, self.grid.stack(values), strict=True)
+        return {source.number: plane for source, plane in pairs if source}
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """One volume, from its headers alone. `read` decodes it. `files` are in order of position."""
+
+    files: tuple[Path, ...]
+    grid: Grid
+    about: About
+    read: Callable[[], Scan] = field(repr=False)
+    dicom: bool = False
 
 
 def check_size(height: int, width: int, slices: int = 1, voxel_bytes: float = 1) -> None:
@@ -56,6 +111,11 @@ def check_size(height: int, width: int, slices: int = 1, voxel_bytes: float = 1)
         )
     if slices > MAX_SLICES:
         raise CalfuseError(f"{slices} slices is past the limit of {MAX_SLICES:,} slices a volume")
+
+
+def check_grid(grid: Grid, voxel_bytes: float) -> None:
+    height, width = np.delete(grid.shape, grid.axis).tolist()
+    check_size(height, width, grid.depth, voxel_bytes)
 
 
 def chosen_frame(frame: int | None, volumes: int) -> int:

@@ -2,45 +2,32 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pydicom
 
-from calfuse.reading.dicom import frame_axes, frame_height
+from calfuse.errors import CalfuseError
+from calfuse.reading.dicom import Header, read_header
+from calfuse.reading.failures import explained
+from calfuse.reading.scan import Series
+from calfuse.reading.stacking import stack_files
 
-# Images of one series that differ in any of these belong to different volumes.
-_SAME = ("SeriesInstanceUID", "Rows", "Columns", "EchoNumbers", "EchoTime", "TemporalPositionIdentifier", "ImageType")
-
-
-@dataclass(frozen=True)
-class _File:
-    path: Path
-    uid: str
-    volume: tuple[str, ...]
-    normal: np.ndarray | None
-    height: float | None
-    instance: int
+Stack = list[Header]
 
 
-def find_series(paths: Iterable[Path]) -> list[list[Path]]:
-    """Group single-frame files into volumes, each in order of position. Other files and second copies are left out."""
-    seen, volumes = set(), defaultdict(list)
-    for file in filter(None, map(_header, paths)):
-        if (file.volume, file.uid, file.height) not in seen:
-            seen.add((file.volume, file.uid, file.height))
-            volumes[file.volume].append(file)
-    stacks = [stack for files in volumes.values() for plane in _by_plane(files) for stack in _by_time(plane)]
-    return [
-        [file.path for file in sorted(stack, key=lambda file: (file.height or 0.0, file.instance))] for stack in stacks
-    ]
-
-
-def has_gap(paths: Iterable[Path]) -> bool:
-    """Whether one step between these slices is far longer than the others, as where a file is missing."""
-    steps = np.diff(sorted(file.height for file in filter(None, map(_header, paths)) if file.height is not None))
-    return len(steps) > 1 and bool(steps.max() > 1.7 * steps.min())
+def find_series(paths: Iterable[Path]) -> list[Series]:
+    """Group single-frame files into volumes. Other files, and second copies in one folder, are left out."""
+    volumes: dict[tuple[str, ...], dict[Path, dict[object, Header]]] = defaultdict(lambda: defaultdict(dict))
+    for header in filter(None, map(_single_frame, paths)):
+        volumes[header.volume][header.path.parent].setdefault((header.uid, header.height()), header)
+    stacks = []
+    for folders in volumes.values():
+        parts = [
+            part for files in folders.values() for plane in _by_plane([*files.values()]) for part in _by_time(plane)
+        ]
+        stacks += _joined(parts)
+    return [stack_files(sorted(stack, key=lambda one: (one.height() or 0.0, one.instance))) for stack in stacks]
 
 
 def is_damaged(path: Path) -> bool:
@@ -52,39 +39,57 @@ def is_damaged(path: Path) -> bool:
         return True
 
 
-def _header(path: Path) -> _File | None:
+def _single_frame(path: Path) -> Header | None:
     try:
-        header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
-        if "Rows" not in header or int(header.get("NumberOfFrames") or 1) > 1:
-            return None
-        volume = (str(path.parent), *(str(header.get(name)) for name in _SAME))
-        axes = frame_axes(header, 0)
-        uid, instance = str(header.get("SOPInstanceUID") or path), int(header.get("InstanceNumber") or 0)
-        return _File(path, uid, volume, axes and np.cross(*axes), frame_height(header, 0), instance)
-    except Exception:  # Decoding the file fails the same way, and reports it.
+        with explained():
+            header = read_header(path)
+    except CalfuseError:  # Reading the file alone fails the same way, and reports it.
         return None
+    return header if len(header.positions) == 1 else None
 
 
-def _by_plane(files: list[_File]) -> list[list[_File]]:
+def _by_plane(files: Stack) -> list[Stack]:
     """A localizer inside a series lies in another plane."""
-    planes: list[list[_File]] = []
+    planes: list[Stack] = []
     for file in files:
-        if same := next((plane for plane in planes if _parallel(plane[0].normal, file.normal)), None):
+        if same := next((plane for plane in planes if _parallel(plane[0], file)), None):
             same.append(file)
         else:
             planes.append([file])
     return planes
 
 
-def _parallel(one: np.ndarray | None, other: np.ndarray | None) -> bool:
-    return one is other if one is None or other is None else abs(one @ other) > 0.999
+def _parallel(one: Header, other: Header) -> bool:
+    if not one.axes or not other.axes:
+        return one.axes is other.axes
+    return bool((np.multiply(one.axes, other.axes).sum(1) > 0.999).all())
 
 
-def _by_time(files: list[_File]) -> list[list[_File]]:
+def _by_time(files: Stack) -> list[Stack]:
     """Where positions repeat, the first image at each makes the first volume, and so on."""
     visits: Counter[float | None] = Counter()
     stacks = defaultdict(list)
     for file in sorted(files, key=lambda file: (file.instance, file.path)):
-        stacks[visits[file.height]].append(file)
-        visits[file.height] += file.height is not None
+        stacks[visits[file.height()]].append(file)
+        visits[file.height()] += file.height() is not None
     return list(stacks.values())
+
+
+def _joined(parts: list[Stack]) -> list[Stack]:
+    """A series may be spread over folders. Parts join where they add slices, and never put two images in one place."""
+    wholes: list[dict[float | None, Header]] = []
+    unplaced = [part for part in parts if any(file.height() is None for file in part)]
+    for part in (part for part in parts if part not in unplaced):
+        files = {file.height(): file for file in part}
+        if whole := next((whole for whole in wholes if _completes(files, whole)), None):
+            whole |= files
+        else:
+            wholes.append(files)
+    return [list(whole.values()) for whole in wholes] + unplaced
+
+
+def _completes(part: dict[float | None, Header], whole: dict[float | None, Header]) -> bool:
+    ours, theirs = next(iter(part.values())), next(iter(whole.values()))
+    shared = part.keys() & whole.keys()
+    same_images = all(part[height].uid == whole[height].uid for height in shared)
+    return bool(ours.about.study) and _parallel(ours, theirs) and same_images and len(shared) < len(part)

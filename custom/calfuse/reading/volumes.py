@@ -1,7 +1,12 @@
-"""NIfTI-1, NIfTI-2 and Analyze through nibabel; NRRD and MetaImage through SimpleITK."""
+"""NIfTI-1, NIfTI-2, Analyze and FreeSurfer's MGZ through nibabel; NRRD and MetaImage through SimpleITK."""
 
 import gzip
 import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,93 +15,153 @@ import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from calfuse.errors import CalfuseError
-from calfuse.reading.grid import Grid
-from calfuse.reading.scan import About, Scan, check_size, chosen_frame, luma
+from calfuse.reading.failures import explained
+from calfuse.reading.grid import FROM_LPS, Grid
+from calfuse.reading.scan import About, Scan, Series, check_grid, chosen_frame, luma
+from calfuse.reading.side_files import about_file
 
 _NO_ORIENTATION = "states no orientation, so its slices may be turned or mirrored"
+_MILLIMETRES = {"meter": 1000, "m": 1000, "cm": 10, "micron": 0.001, "um": 0.001, "µm": 0.001}
+# No scan's field of view, in millimetres, lies outside this.
+_PLAUSIBLE = (1, 5000)
 
 
-def read_nifti(path: Path, compressed: bool, frame: int | None = None) -> Scan:
-    with gzip.open(path) if compressed else path.open("rb") as stream:
-        header = stream.read(348)
-        stream.seek(0)
-        if header[4:7] != b"n+2" and header[344:347] != b"n+1":
-            raise CalfuseError("is compressed, and is not a NIfTI file")
-        image = (nibabel.Nifti2Image if header[4:7] == b"n+2" else nibabel.Nifti1Image).from_stream(stream)  # type: ignore[arg-type]
-        return _from_nibabel(image, frame)
+def describe_nibabel(path: Path, form: str, frame: int | None) -> Series:
+    with _opened(path, form) as image:
+        grid, warning = nibabel_grid(image)
+        scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0)
+        check_grid(grid, image.dataobj.dtype.itemsize + (4 if scaled else 0))
+    about = replace(about_file(path), warning=warning)
+    return Series((path,), grid, about, partial(_read_nibabel, path, form, frame, grid, about))
 
 
-def read_pair(path: Path, frame: int | None = None) -> Scan:
-    """An .hdr with its .img."""
-    return _from_nibabel(nibabel.load(path), frame)
-
-
-def read_itk(path: Path, kind: str, frame: int | None = None) -> Scan:
+def describe_itk(path: Path, form: str, frame: int | None) -> Series:
     import SimpleITK  # It takes a fifth of a second, and few sets need it.
 
-    reader = SimpleITK.ImageFileReader()
-    reader.SetImageIO({"nrrd": "NrrdImageIO", "metaimage": "MetaImageIO"}[kind])
-    reader.SetFileName(str(path))
+    reader = _itk_reader(path, form)
     reader.ReadImageInformation()
-    size, dimensions = reader.GetSize(), reader.GetDimension()
-    volumes, space = math.prod(size[3:]) * reader.GetNumberOfComponents(), min(dimensions, 3)
-    affine = np.eye(4)
-    affine[:space, :space] = (np.reshape(reader.GetDirection(), (dimensions, -1)) * reader.GetSpacing())[:space, :space]
-    affine[:space, 3] = reader.GetOrigin()[:space]
-    grid = Grid((*size, 1)[:3], np.diag([-1, -1, 1, 1]) @ affine)
-    chosen = chosen_frame(frame, volumes)
+    stated = itk_grid(reader)
+    grid, warning = _in_millimetres(stated, _nrrd_unit(path) if form == "nrrd" else "")
+    volumes = math.prod(reader.GetSize()[3:]) * reader.GetNumberOfComponents()
     sample = SimpleITK.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent()
-    _check(grid, 2 * sample * volumes)  # ITK's copy and ours.
-    values = SimpleITK.GetArrayFromImage(reader.Execute())
-    values = np.moveaxis(values, -1, 0) if reader.GetNumberOfComponents() > 1 else values
-    return _scan(values.reshape(volumes, *grid.shape[::-1])[chosen].T, grid)
+    check_grid(grid, 2 * sample * volumes)  # ITK's copy and ours.
+    about = replace(about_file(path), warning=warning)
+    return Series((path,), grid, about, partial(_read_itk, path, form, frame, grid, about, stated))
 
 
-def _from_nibabel(image: Any, frame: int | None) -> Scan:
-    affine, warning = _orientation(image.header, image.affine)
-    acquired = image.header.get_dim_info()[2] if hasattr(image.header, "get_dim_info") else None
-    grid = Grid((*map(int, image.shape), 1, 1)[:3], affine, acquired)
-    chosen = np.unravel_index(chosen_frame(frame, math.prod(image.shape[3:])), image.shape[3:], "F")
-    proxy = image.dataobj
-    scaled = (proxy.slope, proxy.inter) != (1, 0)
-    _check(grid, proxy.dtype.itemsize + 4 * scaled)
-    # nibabel would scale in float64, at four times the memory.
-    stored = nibabel.arrayproxy.ArrayProxy(proxy.file_like, (proxy.shape, proxy.dtype, proxy.offset), mmap=False)
-    values = (stored[(..., *map(int, chosen))] if chosen else stored.get_unscaled()).reshape(grid.shape, order="F")
+def nibabel_grid(image: Any) -> tuple[Grid, str]:
+    """The grid in millimetres, and a warning if the header leaves some of it to a guess."""
+    header = image.header
+    acquired = header.get_dim_info()[2] if hasattr(header, "get_dim_info") else None
+    affine, placed = _orientation(image)
+    grid = Grid((*map(int, image.shape), 1, 1)[:3], affine, acquired, placed)
+    unit = nibabel.nifti1.unit_codes.label.get(int(header["xyzt_units"]) % 8, "") if _is_nifti(image) else ""
+    grid, warning = _in_millimetres(grid, unit)
+    return grid, warning if placed else _NO_ORIENTATION
+
+
+def itk_grid(image: Any) -> Grid:
+    """Of a SimpleITK image, or of a reader that has read a header."""
+    dimensions = image.GetDimension()
+    space, affine = min(dimensions, 3), np.eye(4)
+    affine[:space, :space] = (np.reshape(image.GetDirection(), (dimensions, -1)) * image.GetSpacing())[:space, :space]
+    affine[:space, 3] = image.GetOrigin()[:space]
+    return Grid((*image.GetSize(), 1)[:3], FROM_LPS @ affine)
+
+
+def grey(values: np.ndarray) -> np.ndarray:
+    """Colour by its luma, and a complex number by its magnitude."""
     if values.dtype.names:
-        values = luma(structured_to_unstructured(values))
-    if np.iscomplexobj(values):
-        values = np.abs(values)
-    if scaled:
-        values = values.astype(np.float32)
-        values *= proxy.slope
-        values += proxy.inter
-    return _scan(values, grid, warning)
+        return luma(structured_to_unstructured(values))
+    return np.abs(values) if np.iscomplexobj(values) else values
 
 
-def _orientation(header: Any, usual: np.ndarray) -> tuple[np.ndarray, str]:
-    if not hasattr(header, "get_sform"):
-        return usual, _NO_ORIENTATION
-    for form in (header.get_sform, header.get_qform):
+@contextmanager
+def _opened(path: Path, form: str) -> Iterator[Any]:
+    if form == "pair":
+        yield nibabel.load(path)
+        return
+    with gzip.open(path) if form == "gzip" else path.open("rb") as stream:
+        start = stream.read(348)
+        stream.seek(0)
+        kinds = {nibabel.Nifti2Image: start[4:7] == b"n+2", nibabel.Nifti1Image: start[344:347] == b"n+1"}
+        if kind := next((kind for kind, matches in kinds.items() if matches), None):
+            yield kind.from_stream(stream)  # type: ignore[attr-defined]
+        elif start[:4] == b"\0\0\0\1":
+            yield nibabel.MGHImage.from_stream(stream)  # type: ignore[arg-type]
+        else:
+            raise CalfuseError("is compressed, and is not a NIfTI or MGZ file")
+
+
+def _read_nibabel(path: Path, form: str, frame: int | None, grid: Grid, about: About) -> Scan:
+    with explained(), _opened(path, form) as image:
+        volume = chosen_frame(frame, math.prod(image.shape[3:]))
+        proxy, chosen = image.dataobj, np.unravel_index(volume, image.shape[3:], "F")
+        # nibabel would scale in float64, at four times the memory.
+        layout = tuple(map(int, proxy.shape)), proxy.dtype, proxy.offset
+        stored = nibabel.arrayproxy.ArrayProxy(proxy.file_like, layout, mmap=False)
+        values = stored[(..., *map(int, chosen))] if chosen else stored.get_unscaled()
+        values = grey(values.reshape(grid.shape, order="F"))
+        if (proxy.slope, proxy.inter) != (1, 0):
+            values = values.astype(np.float32)
+            values *= proxy.slope
+            values += proxy.inter
+        return Scan.of_volume(values, grid, about, path, image.header if _is_nifti(image) else None)
+
+
+def _read_itk(path: Path, form: str, frame: int | None, grid: Grid, about: About, stated: Grid) -> Scan:
+    import SimpleITK
+
+    with explained():
+        image = _itk_reader(path, form).Execute()
+        values = SimpleITK.GetArrayFromImage(image)
+    values = np.moveaxis(values, -1, 0) if image.GetNumberOfComponentsPerPixel() > 1 else values
+    header = None
+    if not np.allclose(stated.affine, grid.affine):
+        # ITK and the viewers built on it ignore NRRD's units, so a mask lies on the scan only in the file's numbers.
+        header = nibabel.Nifti1Image(np.zeros((1, 1, 1), np.uint8), stated.affine).header
+    volumes = values.reshape(-1, *grid.shape[::-1])
+    return Scan.of_volume(volumes[chosen_frame(frame, len(volumes))].T, grid, about, path, header)
+
+
+def _itk_reader(path: Path, form: str) -> Any:
+    import SimpleITK
+
+    reader = SimpleITK.ImageFileReader()
+    reader.SetImageIO({"nrrd": "NrrdImageIO", "metaimage": "MetaImageIO"}[form])
+    reader.SetFileName(str(path))
+    return reader
+
+
+def _nrrd_unit(path: Path) -> str:
+    """ITK reads this field, and does not pass it on."""
+    with path.open("rb") as file:
+        header = file.read(100_000).partition(b"\n\n")[0].decode(errors="replace")
+    unit = re.search(r'^(?:space )?units: *"([^"]*)"', header, re.MULTILINE)
+    return unit[1] if unit else ""
+
+
+def _is_nifti(image: Any) -> bool:
+    return isinstance(image.header, nibabel.Nifti1Header)
+
+
+def _orientation(image: Any) -> tuple[np.ndarray, bool]:
+    if not _is_nifti(image):
+        return np.array(image.affine, float), isinstance(image, nibabel.MGHImage)
+    for form in (image.header.get_sform, image.header.get_qform):
         affine, code = form(coded=True)
-        if code and np.isfinite(affine).all() and abs(np.linalg.det(affine)) > 1e-12:
-            return affine, ""
-    steps = np.abs(header["pixdim"][1:4])
-    return np.diag([*np.where(steps > 0, steps, 1), 1]), _NO_ORIENTATION  # NIfTI's own fallback.
+        if code and np.isfinite(affine).all() and np.linalg.matrix_rank(affine[:3, :3]) == 3:
+            return affine, True
+    steps = np.abs(image.header["pixdim"][1:4])
+    return np.diag([*np.where(steps > 0, steps, 1), 1]), False  # NIfTI's own fallback.
 
 
-def _check(grid: Grid, voxel_bytes: float) -> None:
-    height, width = np.delete(grid.shape, grid.axis).tolist()
-    check_size(height, width, grid.shape[grid.axis], voxel_bytes)
-
-
-def _scan(values: np.ndarray, grid: Grid, warning: str = "") -> Scan:
-    heights = (np.arange(grid.shape[grid.axis]) * grid.steps[grid.axis]).tolist()
-    return Scan(
-        grid.slices(values),
-        "",
-        grid.spacing,
-        heights,
-        About(warning=warning, plane="" if warning else grid.plane),
-        grid,
-    )
+def _in_millimetres(grid: Grid, unit: str) -> tuple[Grid, str]:
+    extent, factor = float((grid.steps * grid.shape).max()), _MILLIMETRES.get(unit, 1)
+    if _PLAUSIBLE[0] <= extent * factor <= _PLAUSIBLE[1]:
+        return replace(grid, affine=np.diag([factor, factor, factor, 1]) @ grid.affine), ""
+    if _PLAUSIBLE[0] <= extent <= _PLAUSIBLE[1]:
+        return grid, f"states its sizes in {unit}, which no scan fits, so they were taken as millimetres"
+    if 1 in grid.shape:  # A single slice's size decides nothing.
+        return grid, ""
+    raise CalfuseError(f"is {extent * factor:.3g} mm across by its header; correct its voxel size or its units")

@@ -1,4 +1,4 @@
-"""The sections that a paper's results need: each class against the rest, prediction sets, and scans."""
+"""The sections that a paper's results need: each class against the rest, and prediction sets."""
 
 import numpy as np
 import pandas as pd
@@ -37,7 +37,7 @@ def one_against_rest(summary: Summary) -> pd.DataFrame:
         (title, *(with_interval(style, one.get(name)) for one in targets.values()))
         for name, (title, style) in _FIGURES.items()
     ]
-    return pd.DataFrame(rows, columns=["", *targets])
+    return pd.DataFrame(rows, columns=["Figure", *targets])
 
 
 def curves(summary: Summary) -> Figure | None:
@@ -65,7 +65,8 @@ def curves(summary: Summary) -> Figure | None:
     precision.set(xlabel="Sensitivity", ylabel="PPV", xlim=(0, 1), ylim=(0, 1))
     top = max(one["prevalence"] for one in drawn.values())
     benefit.set(xlabel="Threshold probability", ylabel="Net benefit", xlim=(0, 1), ylim=(-0.2 * top, 1.1 * top))
-    figure.legend(lines, map(literal, drawn), loc="outside upper center", ncols=min(len(lines), 6), frameon=False)
+    names = [f"{literal(name)}, AUC {one['auroc']['value']:.2f}" for name, one in drawn.items()]
+    figure.legend(lines, names, loc="outside upper center", ncols=min(len(lines), 5), frameon=False, fontsize=9)
     return figure
 
 
@@ -90,23 +91,3 @@ def sets_table(summary: Summary) -> pd.DataFrame:
 def sets_section(summary: Summary) -> Section | None:
     text = "The guarantee holds on average for patients like those that calibrated the model, and for no others."
     return Section("Prediction sets", text, [sets_table(summary)]) if "sets" in summary else None
-
-
-def scans_section(summary: Summary) -> Section | None:
-    if not (scans := summary.get("by_scan")):
-        return None
-    titles = {
-        "right": "Verdict right",
-        "found": "Tumors found, of any type",
-        "key_slice_in_mask": "Key slice holds tumor, of those found",
-        "false_alarms": "Tumor-free scans called tumor",
-        "confident_false_alarms": "The same, and neither deferred nor flagged",
-    }
-    rows = [
-        (title, f"{scans[name]['hits']} of {scans[name]['n']}", with_interval("share", scans[name]))
-        for name, title in titles.items()
-        if scans[name]["n"]
-    ]
-    if scans["dice"] is not None:
-        rows.append(("Dice of the outline, mean", "", show("short", scans["dice"])))
-    return Section("By scan", "scans.csv has each verdict.", [pd.DataFrame(rows, columns=["", "Scans", "Value"])])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
+from calfuse.datasets.columns import column_named
 from calfuse.datasets.tables import write_table
 from calfuse.errors import CalfuseError
 from calfuse.metrics.intervals import headline_intervals, paired_difference
@@ -25,14 +26,15 @@ _PAIRED = ("accuracy", "brier", "nll")
 
 
 def write_comparison(
-    folder: Path, models: Models, about: str, note: str = "", by: str | None = None, audited: bool = True
+    folder: Path, models: Models, about: str, note: str = "", by: str | None = None
 ) -> tuple[list[str], Path]:
     """Write `summary.csv`, `differences.csv`, `metrics.json` and the report. Returns its findings and path."""
     first = next(iter(models.values()))[0]
     models = {name: [_aligned(run, first, name) for run in runs] for name, runs in models.items()}
     if by:  # The first table's column serves them all.
+        column = column_named(by, first.table)
         models = {
-            name: [replace(run, table=run.table.assign(**{by: first.table[by]})) for run in runs]
+            name: [replace(run, table=run.table.assign(**{column: first.table[column]})) for run in runs]
             for name, runs in models.items()
         }
     summary = pd.DataFrame([_summary_row(name, runs, first) for name, runs in models.items()])
@@ -44,7 +46,7 @@ def write_comparison(
     scores = {name: [summarise(run, by) for run in runs] for name, runs in models.items()}
     write_summary(scores, folder)
 
-    findings = [_ranking(summary, differences, first), *[overlap(first.table)] * audited]
+    findings = [_ranking(summary, differences, first), overlap(first.table)]
     chance = next(iter(scores.values()))[0]["chance"]
     findings.append(
         f"A model that ignores the image would score {chance['accuracy']:.1%}, with an NLL of {chance['nll']:.4f}."
@@ -60,7 +62,9 @@ def write_comparison(
     plots = [Plot("risk_coverage", figures.risk_coverage(pooled), "Risk and coverage, with each model's runs pooled.")]
     for number, (name, runs) in enumerate(models.items(), 1):
         figure = figures.reliability(runs[0].probabilities, first.labels)
-        plots.append(Plot(f"reliability_{number}", figure, f"Reliability of {name}" + ", first run" * (len(runs) > 1)))
+        plots.append(
+            Plot(f"reliability_{number}", figure, f"Reliability of {name}" + (", first run" if len(runs) > 1 else ""))
+        )
     sections = [_results(summary), _paired(differences) if len(differences) else None, Section("Curves", plots=plots)]
     for number, value in enumerate(split_by(first, by) if by else (), 1):
         parts = {name: [split_by(run, by or "")[value] for run in runs] for name, runs in models.items()}

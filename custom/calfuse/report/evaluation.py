@@ -1,5 +1,6 @@
 """The report on one labelled predictions table."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -11,14 +12,13 @@ from calfuse.report.clinical import (
     curves_plot,
     diagnostic_section,
     one_against_rest,
-    scans_section,
     sets_section,
     sets_table,
 )
 from calfuse.report.page import Plot, Section, write_report
 from calfuse.report.pictures import Gallery, short
 from calfuse.report.summary import Summary, split_by
-from calfuse.report.wording import LINK_NAMES, NAMES, chance, findings, show, span
+from calfuse.report.wording import LINK_NAMES, NAMES, chance, findings, show, span, without_names
 
 MOST_ROWS = 200
 
@@ -32,10 +32,11 @@ def write_evaluation_report(
     unreadable: pd.DataFrame | None = None,
     note: str = "",
     methods: str = "",
+    first: Sequence[Section | None] = (),
 ) -> Path:
-    """With no `gallery`, the report holds no patient's image."""
+    """With no `gallery`, the report holds no patient's image and no file's name. `first` precedes the slices' figures."""
     sections = [
-        scans_section(summary),
+        *first,
         _results(summary),
         _plots(predictions),
         _by_class(summary),
@@ -45,16 +46,18 @@ def write_evaluation_report(
         _by_link(predictions, summary, gallery),
         _errors(predictions, gallery),
         _shift(summary),
-        unreadable_section(unreadable),
+        unreadable_section(unreadable, named=gallery is not None),
         Section("Methods", methods) if methods else None,
     ]
     return write_report(folder, "Evaluation", about, findings(predictions, summary), sections, note)
 
 
-def unreadable_section(unreadable: pd.DataFrame | None) -> Section | None:
+def unreadable_section(unreadable: pd.DataFrame | None, named: bool) -> Section | None:
     if unreadable is None or not len(unreadable):
         return None
     table = pd.DataFrame({"File": unreadable["path"].map(short), "Cause": unreadable["problem"]})
+    if not named:
+        table = pd.DataFrame({"Row": range(1, len(table) + 1), "Cause": table["Cause"].map(without_names)})
     return Section("Unreadable files", "These were left out. unreadable.csv lists them all.", [table.head(MOST_ROWS)])
 
 
@@ -82,11 +85,15 @@ def _results(summary: Summary) -> Section:
         "aurc": ("Area under the risk-coverage curve", "Lower is better"),
     }
     rows += [
-        (title, show(name, summary[name]), "", "0.5000" * (name == "auroc"), remark)
+        (title, show(name, summary[name]), "", "0.5000" if name == "auroc" else "", remark)
         for name, (title, remark) in others.items()
     ]
     text = f"Intervals come from resampling {summary['groups']:,} groups. A group is one patient, or a set of copies."
-    return Section("Results", text, [pd.DataFrame(rows, columns=["Metric", "Value", "95% interval", "Chance", "Note"])])
+    return Section(
+        "Results" if "by_scan" not in summary else "By slice",
+        text,
+        [pd.DataFrame(rows, columns=["Metric", "Value", "95% interval", "Chance", "Note"])],
+    )
 
 
 def _plots(predictions: Predictions, suffix: str = "") -> Section:
@@ -164,7 +171,7 @@ def _by_link(predictions: Predictions, summary: Summary, gallery: Gallery | None
     text = "Accuracy by each slice's link to the training and validation images. Compare within a class."
     cards = gallery.pairs(linked_examples(predictions.table), describe_link) if gallery else []
     pairs = " Below, evaluated slices stand left of their nearest such image, from the closest match to the loosest."
-    return Section("Overlap with the training data", text + pairs * bool(cards), [table], cards=cards)
+    return Section("Overlap with the training data", text + pairs if cards else text, [table], cards=cards)
 
 
 def linked_examples(table: pd.DataFrame) -> pd.DataFrame:
@@ -197,7 +204,10 @@ def _errors(predictions: Predictions, gallery: Gallery | None) -> Section | None
 
     if gallery and (cards := gallery.explained(worst, describe)):
         return Section("Most confident errors", gallery.legend, cards=cards)
-    rows = [(short(row.get("path", f"row {index + 1}")), describe(row)) for index, row in worst.iterrows()]
+    named = gallery and "path" in worst
+    rows = [
+        (short(row["path"]) if named else f"Error {k}", describe(row)) for k, (_, row) in enumerate(worst.iterrows(), 1)
+    ]
     return Section("Most confident errors", tables=[pd.DataFrame(rows, columns=["Image", "Error"])])
 
 

@@ -33,7 +33,7 @@ def reliability(probabilities: Tensor, labels: Tensor) -> Figure:
     bars = np.clip([accuracy - low, high - accuracy], 0, None)
     top.errorbar(confidence, accuracy, bars, fmt="o", color=BLUE, ecolor="#a9c4dd", clip_on=False, label="Observed")
     top.set(xlim=(0, 1), ylim=(0, 1), ylabel="Accuracy")
-    top.legend(loc="upper left", frameon=False, fontsize=9)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
     bottom.bar((np.arange(len(size)) + 0.5) / len(size), size, 0.9 / len(size), color=BLUE)
     bottom.set(yscale="log", ylim=(0.5, 2 * max(size.max(), 10)), xlabel="Confidence", ylabel="Slices")
     return figure
@@ -67,7 +67,7 @@ def risk_coverage(scored: dict[str, tuple[Tensor, Tensor]]) -> Figure:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     if len(scored) > 1:
-        axes.legend(lines, map(literal, scored), frameon=False, fontsize=9)
+        figure.legend(lines, map(literal, scored), loc="outside upper center", ncols=2, frameon=False, fontsize=9)
     return figure
 
 
@@ -81,14 +81,4 @@ def shift(table: pd.DataFrame) -> Figure:
         axes.set(xlabel="Strength of the simulated change", ylabel=title, xticks=table["strength"].unique())
     panels[0].yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
-    return figure
-
-
-def along_slices(numbers: Sequence[int], probabilities: np.ndarray, classes: Sequence[str]) -> Figure:
-    figure = _figure(8, 3)
-    axes = figure.subplots()
-    lines = axes.plot(numbers, probabilities, ".-")
-    axes.set(xlabel="Slice", ylabel="Probability", ylim=(-0.02, 1.02))
-    axes.locator_params("x", integer=True)
-    figure.legend(lines, map(literal, classes), loc="outside right center", frameon=False)
     return figure

@@ -2,12 +2,36 @@
 
 from calfuse import __version__
 from calfuse.inference.description import Description
+from calfuse.measuring.overlap import LEAST_DICE, SMALLEST_ML, SURFACE_TOLERANCE_MM
 from calfuse.metrics.intervals import DRAWS
 from calfuse.report.summary import Summary
+
+_HEADS = {
+    "calfuse.networks.build_locator": " under a locating head",
+    "calfuse.networks.Outliner": ", a CNN fused with a frozen context",
+}
+
+
+def scan_methods() -> str:
+    return (
+        "Outlines were scored on each scan's own grid, in millimetres, with MONAI's Dice, 95th-percentile Hausdorff "
+        f"distance and surface Dice at {SURFACE_TOLERANCE_MM:g} mm. Lesions were 26-connected components, those under "
+        f"{SMALLEST_ML} ml aside, and a true one was found if the outlines that touched it reached a Dice of "
+        f"{LEAST_DICE} with it. A missed tumor counted as a Dice of 0; tumor-free scans had no Dice. 95% intervals of "
+        f"means and medians are percentiles of {DRAWS:,} resamples of patients, widened for a small sample."
+    )
 
 
 def methods(summary: Summary, model: Description | None = None) -> str:
     sentences = _model(model) if model else []
+    if scans := summary.get("by_scan"):
+        sentences.append(
+            f"Each of {scans['right']['n']:,} scans got one verdict. Slices that showed no head were not scored."
+        )
+        if model and model.rule.fitted_on:
+            sentences.append(f"The rule that joins slices into a verdict was fitted on {model.rule.fitted_on} volumes.")
+        if "mean_dice" in scans:
+            sentences.append(scan_methods())
     sentences.append(f"Predictions for {summary['n']:,} slices were scored with calfuse {__version__}.")
     if summary["intervals"]:
         sentences.append(
@@ -25,7 +49,7 @@ def methods(summary: Summary, model: Description | None = None) -> str:
 
 def _model(model: Description) -> list[str]:
     recipe, slices = model.recipe, {split: sum(counts.values()) for split, counts in model.counts.items()}
-    head = " under a locating head" * model.network["_target_"].endswith("build_locator")
+    head = _HEADS.get(model.network["_target_"], "")
     own = any("network_def" in at for at in recipe.get("changed_wiring", ())) and not head
     name = model.network["_target_"] if own else model.architecture
     sentences = [f"The model was {name}{head}, on slices of {model.image_size} x {model.image_size} pixels."]

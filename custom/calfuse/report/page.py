@@ -54,8 +54,8 @@ class Section:
     plots: Sequence[Plot] = field(default_factory=list)
     cards: Sequence[Card] = field(default_factory=list)
     name: str = ""
-    # Rows for the viewer in cases.html.
-    cases: Sequence[Mapping[str, Any]] = field(default_factory=list)
+    # The data of the page's list and viewer, in viewer/.
+    viewer: Mapping[str, Any] = field(default_factory=dict)
 
 
 def write_report(
@@ -83,7 +83,7 @@ def write_report(
 def _export_tables(section: Section, folder: Path) -> None:
     title = re.sub(r"\W+", "_", section.name or section.title.lower(), flags=re.ASCII)[:60]
     for number, table in enumerate(section.tables, 1):
-        name = title + f"_{number}" * (number > 1)
+        name = f"{title}_{number}" if number > 1 else title
         write_table(table, folder / f"{name}.csv")
         header, *rows = ([str(cell).translate(_LATEX) for cell in row] for row in [table.columns, *table.to_numpy()])
         lines = [" & ".join(row) + r" \\" for row in (header, *rows)]

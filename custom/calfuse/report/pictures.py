@@ -1,10 +1,11 @@
 """Patients' images in a report. Each is read afresh from its file, and skipped if that is gone."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,11 +17,12 @@ from calfuse.errors import CalfuseError
 from calfuse.reading.reader import read_scan
 from calfuse.reading.scan import Scan, to_8_bit
 from calfuse.report.page import Card
+from calfuse.transforms.head import Survey, finite
 
 _SIZE = 224
 
 
-def image_name(row: pd.Series) -> str:
+def image_name(row: Mapping[str, Any] | pd.Series) -> str:
     number = row.get("slice")
     frame = "" if pd.isna(row.get("frame")) else f" frame {row['frame']}"
     return f"{row.get('path', '')}{frame}" + ("" if pd.isna(number) else f" slice {number}")
@@ -33,21 +35,19 @@ def short(name: str) -> str:
 
 @dataclass(frozen=True)
 class Gallery:
-    """Relative paths start at `base`. `mark` takes a row of the predictions table and its slice's shape, and gives a
-    Grad-CAM map on that grid, or with `outlines` a mask."""
+    """Relative paths start at `base`. `mark` takes a scan and a slice's number, and gives a Grad-CAM map on that
+    slice's grid, or with `outlines` a mask."""
 
     base: Path = Path()
-    mark: Callable[[int, tuple[int, ...]], np.ndarray] | None = None
+    mark: Callable[[Scan, int], np.ndarray] | None = None
     outlines: bool = False
 
     @property
     def legend(self) -> str:
         if self.outlines:
-            return (
-                "The outline is where the model sees a tumor. It is coarse, and no segmentation to measure or plan by."
-            )
-        return "Grad-CAM marks the regions that raised the predicted class. It is coarse, and no tumor outline." * bool(
-            self.mark
+            return "The outline is where the model sees a tumor. It is no segmentation to plan by."
+        return (
+            "Grad-CAM marks the regions that raised the predicted class. It is no tumor outline." if self.mark else ""
         )
 
     @cached_property
@@ -60,7 +60,7 @@ class Gallery:
         cards = []
         for _, row in rows.iterrows():
             names = image_name(row), row["nearest"]
-            pictures = [_small(grey) for grey in map(self._load, names) if grey is not None]
+            pictures = [_small(to_8_bit(scan.slices[number])) for scan, number in filter(None, map(self._load, names))]
             if len(pictures) == 2:
                 cards.append(Card(pictures, [describe(row), f"Left: {short(names[0])}", f"Right: {short(names[1])}"]))
         return cards
@@ -68,23 +68,37 @@ class Gallery:
     def explained(self, rows: pd.DataFrame, describe: Callable[[pd.Series], str]) -> list[Card]:
         """Each row's image, and beside it the same with its mark, if there is a network to ask."""
         cards = []
-        for index, row in rows.iterrows():
-            if (grey := self._load(image_name(row))) is not None:
-                pictures = [_small(grey)]
+        for _, row in rows.iterrows():
+            if loaded := self._load(image_name(row)):
+                pictures = [_small(to_8_bit(loaded[0].slices[loaded[1]]))]
                 if self.mark:
-                    marked = _small((255 * self.mark(index, grey.shape)).astype(np.uint8))
+                    marked = _small((255 * self.mark(*loaded)).astype(np.uint8))
                     pictures.append((outlined if self.outlines else _heated)(pictures[0], np.asarray(marked)))
                 cards.append(Card(pictures, [describe(row), short(image_name(row))]))
         return cards
 
-    def _load(self, name: str) -> np.ndarray | None:
+    def _load(self, name: str) -> tuple[Scan, int] | None:
         match = re.fullmatch(r"(.*?)(?: frame (\d+))? slice (\d+)", name)
         path, frame, number = match.groups() if match else (name, None, 0)
         try:
-            slices = self._read(self.base / path, None if frame is None else int(frame)).slices
-            return to_8_bit(slices[int(number) if len(slices) > 1 else 0])
-        except (CalfuseError, KeyError):
+            scan = self._read(self.base / path, None if frame is None else int(frame))
+        except CalfuseError:
             return None
+        number = int(number) if len(scan.slices) > 1 else 0
+        return (scan, number) if number in scan.slices else None
+
+
+def key_slice(scan: Scan, mask: np.ndarray | None, number: int, side: int = 512) -> Image.Image:
+    """One slice in its true proportions, with the mask's outline drawn in."""
+    values, (low, high) = scan.slices[number], Survey(list(scan.slices.values())).window(99.5)
+    extent = np.multiply(values.shape, scan.grid.spacing)
+    height, width = np.maximum(1, np.rint(side * extent / extent.max())).astype(int).tolist()
+    grey = ((finite(values) - low) * (255 / (high - low))).clip(0, 255).astype(np.uint8)
+    picture = Image.fromarray(grey).resize((width, height), Image.Resampling.BICUBIC)
+    if mask is None:
+        return picture.convert("RGB")
+    inside = Image.fromarray(np.where(scan.by_number(mask)[number], 255, 0).astype(np.uint8))
+    return outlined(picture, np.asarray(inside.resize((width, height), Image.Resampling.BILINEAR)))
 
 
 def _small(grey: np.ndarray) -> Image.Image:

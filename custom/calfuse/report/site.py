@@ -1,7 +1,9 @@
 """The report on a model that was calibrated for a new site."""
 
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from calfuse.calibration.sets import patients_needed
@@ -17,12 +19,60 @@ _ENOUGH_PATIENTS = 10
 _POOR_AUROC = 0.7
 
 
+@dataclass(frozen=True)
+class _Part:
+    summary: Summary
+    sentences: list[str]
+    sections: list[Section]
+    about: str
+
+
 def write_calibration_report(
-    folder: Path, before: Predictions, after: Predictions, model: Description
+    folder: Path, slices: tuple[Predictions, Predictions] | None, scans: pd.DataFrame | None, model: Description
 ) -> tuple[list[str], Path]:
-    """`after` is cross-fitted. Writes `metrics.json` too, and returns the findings and the page's path."""
+    """`slices` are the answers before and, cross-fitted, after; `scans` has both for whole volumes.
+
+    Writes `metrics.json` too, and returns the findings and the page's path.
+    """
+    parts = [_by_scan(scans, model)] if scans is not None else []
+    parts += [_by_slice(*slices, model)] if slices else []
+    write_summary({name: value for part in parts for name, value in part.summary.items()}, folder)
+    sentences, sections = ([one for part in parts for one in getattr(part, name)] for name in ("sentences", "sections"))
+    about = " ".join(part.about for part in parts)
+    return sentences, write_report(folder, "Calibration", about, sentences, sections, model.note)
+
+
+def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
+    rule, figures = model.rule, {}
+    for stage, rows in scans.groupby("stage", sort=False):
+        dice = rows["dice"].astype(float).mean()
+        figures[stage] = {"right": int(rows["right"].sum()), "nll": float(-np.log(rows["p_label"].clip(1e-16)).mean())}
+        figures[stage] |= {} if np.isnan(dice) else {"dice": float(dice)}
+    before, after = figures["before"], figures["after"]
+    sentence = (
+        f"The rule for scans was fitted on {rule.fitted_on} volumes. It takes the right verdicts from {before['right']} "
+        f"to {after['right']}, and their NLL from {before['nll']:.3f} to {after['nll']:.3f}, each patient scored by the "
+        "others' odds."
+    )
+    fitted = {
+        "Score at which the odds of a tumor are even": rule.even_at,
+        "Change of score that multiplies the odds by e": rule.spread,
+        "The outline follows this share of the peak": rule.level,
+        "Defer under a confidence of": rule.defer_below,
+        "Unfamiliar over a median distance of": rule.unfamiliar_above,
+        "Share by which a moved copy's volume may differ": rule.change_margin,
+    }
+    table = pd.DataFrame(
+        [(name, show("thousandths", value)) for name, value in fitted.items()], columns=["Number", "Value"]
+    )
+    text = "scans.csv has each volume before and after. The outline's level was chosen on these same volumes."
+    summary = {"rule": asdict(rule), "by_scan": figures}
+    return _Part(summary, [sentence], [Section("The rule for scans", text, [table])], f"{rule.fitted_on} volumes.")
+
+
+def _by_slice(before: Predictions, after: Predictions, model: Description) -> _Part:
     old, new = summarise(before), summarise(after)
-    write_summary(new | {"before": old, "temperature": model.temperature, "class_shifts": model.class_shifts}, folder)
+    summary = new | {"before": old, "temperature": model.temperature, "class_shifts": model.class_shifts}
     changes = [
         f"{NAMES[name]} from {show(name, old[name])} to {show(name, new[name])}" for name in ("ece", "nll", "accuracy")
     ]
@@ -47,14 +97,13 @@ def write_calibration_report(
         Section(
             "Before and after",
             "With 95% intervals by patient.",
-            [pd.DataFrame(rows, columns=["", "Before", "After"])],
+            [pd.DataFrame(rows, columns=["Figure", "Before", "After"])],
             plots,
         ),
         Section("What was fitted", f"On the whole sample. The temperature is {model.temperature:g}.", [fitted]),
         Section("Methods", methods(new, model)),
     ]
-    about = f"{new['n']:,} slices of {new['groups']:,} patients."
-    return sentences, write_report(folder, "Calibration", about, sentences, sections, model.note)
+    return _Part(summary, sentences, sections, f"{new['n']:,} slices of {new['groups']:,} patients.")
 
 
 def _warnings(old: Summary, new: Summary, after: Predictions) -> list[str]:

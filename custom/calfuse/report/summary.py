@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from calfuse.audit.links import LINKS
+from calfuse.datasets.columns import column_named
 from calfuse.errors import CalfuseError
 from calfuse.files import write_text
 from calfuse.metrics import curves
@@ -33,7 +35,8 @@ def headline(predictions: Predictions) -> dict[str, float]:
 def summarise(predictions: Predictions, by: str | None = None, absent: str = "no_tumor") -> Summary:
     """With `by`, also the same for each value of that column."""
     p, y, table = predictions.probabilities, predictions.labels, predictions.table
-    per_class = _per_class(predictions)
+    against_rest = _one_against_rest(predictions, absent)
+    per_class = _per_class(predictions, against_rest)
     aurocs = [scores["auroc"] for scores in per_class.values() if scores["auroc"] is not None]
     _, coverage, risk = curves.risk_coverage(p, y)
     summary: Summary = {
@@ -51,7 +54,7 @@ def summarise(predictions: Predictions, by: str | None = None, absent: str = "no
         "confusion": curves.confusion_matrix(p, y).tolist(),
         "per_class": per_class,
         "chance": _chance(predictions),
-        "one_against_rest": _one_against_rest(predictions, absent),
+        "one_against_rest": against_rest,
     }
     if "link" in table:
         found = [link for link in LINKS if (table["link"] == link).any()]
@@ -72,40 +75,34 @@ def summarise(predictions: Predictions, by: str | None = None, absent: str = "no
     return summary
 
 
-def check_column(by: object, own: Iterable[Mapping[str, str]]) -> None:
+def check_column(by: str | None, own: Iterable[Mapping[str, str]]) -> None:
     """Before any work, from the user's own cells of each row."""
     if not by:
         return
-    if str(by) not in (table := pd.DataFrame(own)):
-        raise CalfuseError(f"by names the column {str(by)!r}; the table's own are: {', '.join(table) or 'none'}.")
-    if (count := table[str(by)].nunique()) > MOST_VALUES:
+    table = pd.DataFrame(own)
+    if (column := column_named(by, table)) not in table:
+        raise CalfuseError(f"by names the column {by!r}; the table's own are: {', '.join(table) or 'none'}.")
+    if (count := table[column].nunique()) > MOST_VALUES:
         raise CalfuseError(f"{by} has {count} values, and a report takes {MOST_VALUES}. Group them in a new column.")
 
 
 def split_by(predictions: Predictions, by: str) -> dict[str, Predictions]:
-    values = predictions.table.get(by, pd.Series("", predictions.table.index)).fillna("").replace("", "(empty)")
-    return {value: predictions.where(values == value) for value in sorted(set(values))}
+    parts = values_of(predictions.table, column_named(by, predictions.table))
+    return {value: predictions.where(rows) for value, rows in parts.items()}
 
 
-def summarise_scans(scans: pd.DataFrame, absent: str) -> Summary:
-    """From a scans table with labels."""
-    groups = torch.tensor(pd.factorize(scans["patient"].where(scans["patient"] != "", scans["path"]))[0])
-    tumor, called = scans["label"] != absent, scans["prediction"] != absent
-    key = scans.get("key_slice_in_mask", pd.Series(None, scans.index))
-    parts = {
-        "right": (scans["label"] == scans["prediction"], tumor | True),
-        "found": (called, tumor),
-        "key_slice_in_mask": (key.eq(True), called & key.notna()),
-        "false_alarms": (called, ~tumor),
-        "confident_false_alarms": (called & ~scans["defer"] & ~scans["unfamiliar"], ~tumor),
-    }
-    dice = float(scans["dice"].mean()) if "dice" in scans else None
-    return {name: share(*part, groups) for name, part in parts.items()} | {"dice": dice}
+def values_of(table: pd.DataFrame, column: str) -> dict[str, pd.Series]:
+    """For each of the column's values, which rows have it."""
+    values = table.get(column, pd.Series("", table.index)).fillna("").replace("", "(empty)")
+    return {value: values == value for value in sorted(set(values))}
 
 
 def share(hit: pd.Series, among: pd.Series, groups: Tensor) -> Summary:
-    index = groups.unique(return_inverse=True)[1]
-    hits, trials = (torch.bincount(index, torch.tensor(part.to_numpy(float))) for part in (hit & among, among))
+    """Each row is one trial or none, or has its counts."""
+    index, tried = groups.unique(return_inverse=True)[1], among.to_numpy(float)
+    hits, trials = (
+        torch.bincount(index, torch.tensor(part)) for part in (np.minimum(hit.to_numpy(float), tried), tried)
+    )
     value = float(hits.sum() / trials.sum()) if trials.any() else None
     return {"hits": int(hits.sum()), "n": int(trials.sum()), "value": value, "interval": ratio_interval(hits, trials)}
 
@@ -145,7 +142,7 @@ def _sets(predictions: Predictions) -> Summary:
     covered = pd.Series(members.to_numpy()[range(len(table)), predictions.labels])
     return {
         "n": len(table),
-        "coverage": share(covered, covered | True, predictions.groups),
+        "coverage": share(covered, pd.Series(True, covered.index), predictions.groups),
         "size": float(members.sum(axis=1).mean()),
     }
 
@@ -162,7 +159,7 @@ def write_summary(summary: Summary, folder: Path) -> None:
     )
 
 
-def _per_class(predictions: Predictions) -> dict[str, Summary]:
+def _per_class(predictions: Predictions, against_rest: dict[str, Summary]) -> dict[str, Summary]:
     p, y = predictions.probabilities, predictions.labels
     total = tally(p, y)
     return {
@@ -172,7 +169,7 @@ def _per_class(predictions: Predictions) -> dict[str, Summary]:
                 metric: float(getattr(total, f"class_{metric}")[c]) if total.support[c] else None
                 for metric in ("precision", "recall", "f1")
             },
-            "auroc": curves.auroc(p[:, c].contiguous(), y == c),
+            "auroc": against_rest.get(name, {}).get("auroc", {}).get("value"),
         }
         for c, name in enumerate(predictions.classes)
     }

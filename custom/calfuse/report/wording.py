@@ -1,5 +1,6 @@
 """Numbers as text, and the plain sentences that open a report."""
 
+import re
 from collections.abc import Sequence
 
 import pandas as pd
@@ -25,12 +26,13 @@ LINK_NAMES = {
     "unknown": "Not checked",
 }
 _SHARES = ("accuracy", "precision", "recall", "f1", "share")
+_DECIMALS = {"tenths": 1, "short": 2, "thousandths": 3}
 
 
 def show(metric: str, value: float | None) -> str:
     if value is None or pd.isna(value):
         return "–"
-    return f"{value:.1%}" if metric in _SHARES else f"{value:.2f}" if metric == "short" else f"{value:.4f}"
+    return f"{value:.1%}" if metric in _SHARES else f"{value:.{_DECIMALS.get(metric, 4)}f}"
 
 
 def span(metric: str, interval: Sequence[float] | None) -> str:
@@ -42,10 +44,9 @@ def count(number: int, noun: str) -> str:
 
 
 def findings(predictions: Predictions, summary: Summary) -> list[str]:
-    sentences = [_accuracy(predictions, summary), chance(summary), overlap(predictions.table), _calibration(summary)]
-    sentences += [predictions.remark] * bool(predictions.remark)
-    if scans := summary.get("by_scan"):
-        sentences.append(f"By scan, {scans['right']['hits']:,} of {count(scans['right']['n'], 'verdict')} are right.")
+    sentences = _scan_findings(summary["by_scan"]) if "by_scan" in summary else []
+    sentences += [_accuracy(predictions, summary), chance(summary), overlap(predictions.table), _calibration(summary)]
+    sentences += filter(None, [summary.get("audited"), predictions.remark])
     if sets := summary.get("sets"):
         sentences.append(
             f"The prediction sets hold the label on {sets['coverage']['value']:.1%} of the slices, "
@@ -67,6 +68,34 @@ def findings(predictions: Predictions, summary: Summary) -> list[str]:
     return sentences
 
 
+def outline_sentence(scans: Summary) -> str:
+    parts, found, free = [], scans["found"], scans["specificity"]
+    if found["n"]:
+        parts.append(
+            f"The tumor is found in {found['hits']:,} of {count(found['n'], 'scan')}{_bracket('share', found)}."
+        )
+    if free["n"]:
+        parts.append(
+            f"Of {count(free['n'], 'tumor-free scan')}, {free['hits']:,} are called free{_bracket('share', free)}."
+        )
+    if (dice := scans.get("median_dice")) and dice["n"]:
+        parts.append(f"The median Dice is {dice['value']:.2f}{_bracket('short', dice)}.")
+    return " ".join(parts)
+
+
+def _scan_findings(scans: Summary) -> list[str]:
+    right, kept, wrong = scans["right"], scans["unflagged"], scans["wrong_unflagged"]
+    return [
+        outline_sentence(scans),
+        f"By scan, {right['hits']:,} of {count(right['n'], 'verdict')} are right. Of the {kept['hits']:,} that are "
+        f"neither deferred nor flagged, {wrong['hits']:,} are wrong.",
+    ]
+
+
+def _bracket(style: str, figure: Summary) -> str:
+    return f" (95% interval {span(style, figure['interval'])})" if figure["interval"] else ""
+
+
 def chance(summary: Summary) -> str:
     base = summary["chance"]
     sentence = f"A model that ignores the image would score {base['accuracy']:.1%}, with an NLL of {base['nll']:.4f}."
@@ -84,7 +113,7 @@ def chance_fault(summary: Summary) -> str:
         return "gives the same answer for every slice"
     if summary["intervals"].get("accuracy", [summary["accuracy"]])[0] <= base["accuracy"]:
         return "is not shown to be more accurate than chance"
-    return "has a worse NLL than chance" * (summary["nll"] >= base["nll"])
+    return "has a worse NLL than chance" if summary["nll"] >= base["nll"] else ""
 
 
 def overlap(table: pd.DataFrame) -> str:
@@ -144,3 +173,9 @@ def deferral_sentence(deferral: Summary) -> str:
         f"Deferring the slices flagged as uncertain keeps {deferral['coverage']:.1%} of them, with "
         f"{deferral['risk']:.1%} errors among those kept."
     )
+
+
+def without_names(cause: str) -> str:
+    """A cause less what may quote a path or a header: a library's own message, and the name of a mask."""
+    cause = re.sub(r"has a mask, .*?, that", "has a mask that", cause)
+    return re.sub(r"(cannot be read|could be made): [^;]*", r"\1", cause)

@@ -15,8 +15,7 @@ from calfuse.inference import parts
 from calfuse.inference.description import Description
 from calfuse.inference.ensemble import Ensemble
 from calfuse.inference.model import Model
-from calfuse.locations import BUNDLE, ROOT
-from calfuse.settings.rules import SHIPPED
+from calfuse.locations import BUNDLE, ROOT, SHIPPED
 
 Checkpoints = str | Path | Sequence[str | Path] | None
 

@@ -13,13 +13,15 @@ import yaml
 from filelock import FileLock, Timeout
 
 from calfuse import processes
+from calfuse.datasets.outputs import MARKER, STUDY_FOLDERS
 from calfuse.datasets.tables import read_table, write_table
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import write_text
-from calfuse.released import with_current_spelling
+from calfuse.runs.migration import migrated
 
 BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"
 PREDICTIONS, SCANS, EARLIER = "predictions.csv", "scans.csv", "earlier_fingerprints.npz"
+LESIONS, CHANGES, PASSED_OVER, UNREADABLE = "lesions.csv", "changes.csv", "passed_over.csv", "unreadable.csv"
 
 
 def check_unused(folder: Path, outputs: Collection[str], remedy: str = "Choose another output_dir.") -> None:
@@ -29,6 +31,12 @@ def check_unused(folder: Path, outputs: Collection[str], remedy: str = "Choose a
         raise CalfuseError(f"Cannot write into {folder}: {nearest} is not a writable folder.")
     if present := [name for name in outputs if os.path.exists(folder / name)]:
         raise CalfuseError(f"{folder} already holds {present[0]}, and calfuse overwrites no result. {remedy}")
+
+
+def check_study_folders(folder: Path) -> None:
+    """A user's own masks/ or dicom/ would be mixed with calfuse's, and from then on be taken for its output."""
+    if not os.path.exists(folder / MARKER):
+        check_unused(folder, STUDY_FOLDERS)
 
 
 @contextmanager
@@ -44,6 +52,7 @@ def lock(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise CalfuseError(f"Cannot write into {folder}: {error.strerror}.") from error
     with held:
+        (folder / MARKER).touch()
         yield
 
 
@@ -51,7 +60,8 @@ def lock(folder: Path) -> Iterator[None]:
 def claim(folder: Path, outputs: Collection[str]) -> Iterator[None]:
     """Lock the folder for writing `outputs`, which another command may have written since this one began."""
     with lock(folder):
-        check_unused(folder, outputs)
+        if processes.is_main():
+            check_unused(folder, outputs)
         yield
 
 
@@ -62,13 +72,12 @@ def write_config(config: Mapping[str, Any], path: Path) -> None:
 def check_same_settings(path: Path, now: Mapping[str, Any], defaults: Mapping[str, Any], free: Collection[str]) -> None:
     """Refuse choices that differ from those stored at `path`. A setting newer than the file had its default."""
     try:
-        stored = {**defaults, **yaml.safe_load(path.read_bytes())}
+        stored = {**defaults, **migrated(yaml.safe_load(path.read_bytes()))}
     except (OSError, TypeError, yaml.YAMLError) as error:
         raise CalfuseError(f"Cannot read {path}: {first_line(error)}") from error
     now = {**defaults, **now}
-    stored, now = (with_current_spelling(config, config["val_interval"]) for config in (stored, now))
     # On another device, auto may come to another precision anyway.
-    free = [*free, *["precision"] * ("auto" in (stored["precision"], now["precision"]))]
+    free = [*free, "precision"] if "auto" in (stored["precision"], now["precision"]) else free
     changed = [name for name in stored | now if name not in free and stored.get(name) != now.get(name)]
     if changed:
         listed = "; ".join(f"{name} was {stored.get(name)} and is now {now.get(name)}" for name in changed)
@@ -108,4 +117,4 @@ def split_digest(table: pd.DataFrame) -> str:
 
 def write_unreadable(unreadable: pd.DataFrame, folder: Path) -> None:
     if len(unreadable):
-        write_table(unreadable[["path", "label", "problem"]], folder / "unreadable.csv")
+        write_table(unreadable[["path", "label", "problem"]], folder / UNREADABLE)

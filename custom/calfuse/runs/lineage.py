@@ -1,6 +1,7 @@
 """What a model takes over from the one that it is fine-tuned or calibrated from."""
 
 import copy
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from calfuse.inference.description import Description
 from calfuse.inference.model import Model
 from calfuse.networks.base import last_linear
 from calfuse.networks.locating import Locator
+from calfuse.networks.outlining import Outliner
 from calfuse.reading.kinds import family
 from calfuse.runs import folder as run
 
@@ -30,15 +32,19 @@ def take_weights(network: nn.Module, parent: Model, classes: Sequence[str], head
     except RuntimeError as error:
         raise CalfuseError(f"The checkpoint does not fit this network: {first_line(error).rstrip(':')}.") from error
     if head_only:
-        network.requires_grad_(isinstance(network, Locator))
-        if isinstance(network, Locator):
-            network.trunk.requires_grad_(False)
-        else:
-            getattr(network, "head", last or network).requires_grad_(True)
+        _freeze_all_but_head(network, last)
     # A few patients' batch statistics would overwrite those of the whole first set.
     for module in network.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.register_forward_pre_hook(_keep_statistics)
+
+
+def _freeze_all_but_head(network: nn.Module, last: nn.Module | None) -> None:
+    if isinstance(network, Locator | Outliner):
+        (network.trunk if isinstance(network, Locator) else network.cnn).requires_grad_(False)
+    else:
+        network.requires_grad_(False)
+        getattr(network, "head", last or network).requires_grad_(True)
 
 
 def _keep_statistics(module: nn.Module, inputs: object) -> None:
@@ -52,6 +58,8 @@ def calibrated_model(
     values = {name: value for name, value in vars(fitted).items() if name != "distance"}
     limits = [parent.describe().unfamiliar_above, *parent.describe().earlier_limits] if parent else []
     others = parent.describe().other_kinds if parent else []
+    # The scale of the distances has changed, so the scans' own threshold on them no longer holds.
+    values["rule"] = replace(description.rule, unfamiliar_above=None)
     model = Model(network, replace(description, **values, earlier_limits=limits, other_kinds=others), fitted.distance)
     if parent:
         model.earlier = copy.deepcopy(nn.ModuleList([parent.distance, *parent.earlier])).cpu()
@@ -87,3 +95,10 @@ def seen_by(checkpoint: Path, description: Description) -> tuple[Fingerprints | 
 def pass_on_fingerprints(checkpoint: Path, parent: Model, folder: Path) -> None:
     if seen := seen_by(checkpoint, parent.describe())[0]:
         seen.save(folder / run.EARLIER)
+
+
+def copy_fingerprints(checkpoint: Path, folder: Path) -> None:
+    """For a model that has seen no further slices."""
+    for name in (run.FINGERPRINTS, run.EARLIER):
+        if (checkpoint.parent / name).exists():
+            shutil.copyfile(checkpoint.parent / name, folder / name)

@@ -16,7 +16,8 @@ from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
-from calfuse.inference.predictor import Outputs, run_model, sample_of
+from calfuse.inference.picked import run_model, sample_of
+from calfuse.inference.predictor import Outputs, Predictor
 from calfuse.reading.kinds import family
 from calfuse.runs.lineage import calibrated_model, take_weights
 
@@ -86,4 +87,4 @@ class Plan:
     @cached_property
     def _parents_features(self) -> Tensor:
         assert self.parent is not None
-        return run_model(self.parent, self.part("validation"))["features"].mean(0)
+        return run_model(Predictor(self.parent), self.part("validation"))["features"].mean(0)

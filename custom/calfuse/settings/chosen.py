@@ -1,9 +1,10 @@
 """The record of what a user chose for one command."""
 
-from collections import UserDict
+from collections import UserDict, UserString
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -11,16 +12,27 @@ class Chosen:
     """The converted settings, and every entry of the wiring that differs from the shipped config, by its id.
 
     `requested` has `device` and `precision` as they were given, where `settings` has what they came to in this process.
-    `written` gives any entry of the config as plain data.
+    `written` gives any entry of the config as plain data. Each command's subclass has its settings as typed fields.
     """
 
     settings: Mapping[str, Any]
     wiring: Mapping[str, Any]
     requested: Mapping[str, Any]
     written: Callable[[str], Any]
+    output_dir: Path
 
-    def __getitem__(self, name: str) -> Any:
-        return self.settings[name]
+    @classmethod
+    def of(
+        cls,
+        settings: Mapping[str, Any],
+        wiring: Mapping[str, Any],
+        requested: Mapping[str, Any],
+        written: Callable[[str], Any],
+    ) -> Self:
+        """Text is wrapped in `settings`, to keep it from MONAI's parser, and plain in the record's own fields."""
+        own = {part.name: settings[part.name] for part in fields(cls) if part.name in settings}
+        texts = {name: str(value) for name, value in own.items() if isinstance(value, UserString)}
+        return cls(settings, wiring, requested, written, **own | texts)
 
     def as_config(self) -> dict[str, Any]:
         """Plain values that, laid over the shipped config, make the same choices."""

@@ -35,7 +35,14 @@ class Command:
         found = re.findall(r"^# (.*)\n(\w+): (.*)$", self._top(), re.MULTILINE)
         return {name: Setting(yaml.safe_load(default), comment) for comment, name, default in found}
 
+    def defaults(self) -> dict[str, Any]:
+        """As a run that is no fine-tuning stores them."""
+        given = {name: setting.default for name, setting in self.settings().items()}
+        return {name: AUTOMATIC.get(name, value) if value == "auto" else value for name, value in given.items()}
 
+
+# When one of these is `auto`, fine-tuning takes the checkpoint's value, and any other run this one.
+AUTOMATIC = {"mirror_average": False, "temperature_scaling": False, "target_error": 0.01, "absent_class": "no_tumor"}
 COMMANDS = {
     "train": Command("train.yaml", "training"),
     "evaluate": Command("evaluate.yaml", "evaluation"),

@@ -10,38 +10,45 @@ from calfuse.errors import CalfuseError
 from calfuse.inference import parts
 from calfuse.locations import CONFIGS
 from calfuse.runs.checkpoint import find_checkpoint, read_description
-from calfuse.settings.commands import COMMANDS
+from calfuse.settings.commands import AUTOMATIC, COMMANDS
 from calfuse.settings.rules import convert
 
 _FIXED = ("architecture", "image_size")
-_UNLESS_GIVEN = ("mirror_average", "temperature_scaling", "target_error", "absent_class")
+# The overlay whose loss and augmentation go with each network.
+_RECIPES = {"calfuse.networks.build_locator": "locate.yaml", "calfuse.networks.Outliner": "outline.yaml"}
+
+
+def settle_automatic(settings: dict[str, Any]) -> None:
+    recipe = read_description(find_checkpoint(settings["checkpoint"])).recipe if settings["checkpoint"] else {}
+    for name, usual in AUTOMATIC.items():
+        if settings[name] == "auto":
+            settings[name] = convert(name, recipe.get(name, usual))
 
 
 def inherit(parser: ConfigParser, settings: dict[str, Any], changed: dict[str, Any]) -> None:
-    """Whatever the user left at its default, in `settings` and in the wiring, becomes the checkpoint's."""
+    """The network and its size, and whatever wiring the user left as it was, become the checkpoint's."""
     parent = read_description(find_checkpoint(settings["checkpoint"]))
     if not settings["trust_code"]:
         parts.refuse_foreign([parent.network, parent.transforms])
-    defaults = {name: setting.default for name, setting in COMMANDS["train"].settings().items()}
+    defaults = COMMANDS["train"].defaults()
     for name in _FIXED:
         if settings[name] not in (defaults[name], getattr(parent, name)):
             raise CalfuseError(
                 f"{name} is {settings[name]}, but the checkpoint's is {getattr(parent, name)}. Leave it unset."
             )
         settings[name] = getattr(parent, name)
-    for name in _UNLESS_GIVEN:
-        if settings[name] == defaults[name] and name in parent.recipe:
-            settings[name] = convert(name, parent.recipe[name])
     settings["pretrained"] = False
 
     wiring: dict[str, Any] = {}
-    if parent.network["_target_"].endswith(".build_locator"):
+    if overlay := _RECIPES.get(parent.network["_target_"]):
         settings["use_masks"] = True
-        locate = yaml.safe_load((CONFIGS / "locate.yaml").read_bytes())
+        recipe = yaml.safe_load((CONFIGS / overlay).read_bytes())
         wiring = {
-            at.replace("handlers#schedule", "train#handlers#5"): value
-            for at, value in locate.items()
-            if at not in defaults
+            at.replace("handlers#schedule", "train#handlers#5"): parent.network.get("fusion")
+            if at == "fusion"
+            else value
+            for at, value in recipe.items()
+            if at not in (*defaults, "scan_rule", "imitations")
         }
     elif not parent.network["_target_"].endswith(".build_network"):
         wiring = {"network_def": parent.network}

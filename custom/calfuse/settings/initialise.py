@@ -1,5 +1,6 @@
 """Checking the settings inside a running MONAI workflow, which would accept any name and any value."""
 
+import logging
 import re
 import secrets
 import time
@@ -11,12 +12,12 @@ import torch
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from calfuse import processes
-from calfuse.errors import CalfuseError
+from calfuse.errors import CalfuseError, printable, unknown
 from calfuse.settings import wiring
-from calfuse.settings.chosen import Chosen
 from calfuse.settings.commands import COMMANDS, accepted_settings
-from calfuse.settings.inheriting import inherit
-from calfuse.settings.rules import convert, unknown
+from calfuse.settings.inheriting import inherit, settle_automatic
+from calfuse.settings.records import RECORDS
+from calfuse.settings.rules import convert
 
 _MONAIS_OWN = ("_meta_", "imports", "save_execute_config")
 
@@ -49,20 +50,30 @@ def initialise(command: str, workflow: ConfigWorkflow) -> None:
         name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         settings["output_dir"] = processes.gather(Path("runs", name).absolute())[0]
 
-    changed = wiring.changes(extra, shipped, settings.get("val_interval", 1))
+    changed = wiring.changes(extra, shipped)
     if command == "train" and settings["target_error"] is None:
         raise CalfuseError("target_error must be a number from 0 to 1.")
+    if command == "train":
+        settle_automatic(settings)
     if command == "train" and settings["folds"]:
         if parser.get("train::dataset::data") or parser.get("validate::dataset::data"):
             raise CalfuseError("folds cannot divide a data set's own `data`. Pass the list's file as dataset_dir.")
         parser["training"] = [{"_target_": "calfuse.workflows.folds.cross_validate", "chosen": "@chosen"}]
     elif command == "train" and settings["checkpoint"]:
         inherit(parser, settings, changed)
-    chosen = Chosen(settings, changed, requested, partial(wiring.written, parser))
+        wiring.place_named_handlers(parser.get(), shipped)
+    chosen = RECORDS[command].of(settings, changed, requested, partial(wiring.written, parser))
     parser.update({**settings, "chosen": chosen})
     if parser.get("bundle_root") == ".":
         parser["bundle_root"] = workflow.config_root_path.absolute().parent
     parser.parse()
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_make_printable)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
 
 
 def _given(parser: ConfigParser, name: str) -> Any:

@@ -1,20 +1,18 @@
 """Each setting's type and range. A rule takes a value as typed, parsed or already converted."""
 
 import codecs
-import difflib
 import json
 import os
 import re
 from collections import UserDict, UserString
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from calfuse.errors import CalfuseError
+from calfuse.locations import SHIPPED
 
 Rule = Callable[[Any], Any]
-# As a checkpoint, the model that came with calfuse, unless a folder has that name.
-SHIPPED = "shipped"
 
 
 class _Expected(Exception):
@@ -27,16 +25,6 @@ def convert(name: str, value: Any) -> Any:
         return RULES[name](value)
     except _Expected as expected:
         raise CalfuseError(f"{name} must be {expected}, not {str(value)[:200]!r}.") from None
-
-
-def unknown(kind: str, name: str, known: Iterable[str]) -> CalfuseError:
-    return CalfuseError(f"Unknown {kind} {name!r}.{_suggestion(name, known) or ' See --help for the list.'}")
-
-
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    usual = {"lr": "learning_rate", "max_epochs": "epochs", "model": "checkpoint"}.get(name, name.lower())
-    close = difflib.get_close_matches(usual, list(known), 1, 0.5)
-    return f" Did you mean {close[0]}?" if close else ""
 
 
 def _flag(value: Any) -> bool:
@@ -88,6 +76,10 @@ def _several(each: Rule) -> Rule:
 
 def _optional(rule: Rule) -> Rule:
     return lambda value: None if str(value) in ("None", "null") else rule(value)
+
+
+def _or_auto(rule: Rule) -> Rule:
+    return lambda value: "auto" if str(value) == "auto" else rule(value)
 
 
 def _path(value: Any) -> Path:
@@ -159,15 +151,17 @@ def _url(value: Any) -> UserString:
 
 
 _SEED = _whole(0, 2**32 - 1)
-_PATHS = "dataset_dir output_dir cache_dir reference_dir test_dir overlay metrics"
-_FLAGS = "resume mirror_average temperature_scaling half_precision compile shift show_images"
+_PATHS = "dataset_dir output_dir cache_dir reference_dir test_dir overlay metrics reference atlas"
+_FLAGS = "resume scans_only half_precision compile shift show_images"
 _FLAGS += " trust_code balance_classes use_masks head_only"
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_PATHS.split(), _optional(_path)),
     **dict.fromkeys(_FLAGS.split(), _flag),
     **dict.fromkeys(["split", "reference_split", "test_split"], _one_of("auto", "train", "validation", "test", "all")),
-    "predictions": _optional(_several(_path)),
+    **dict.fromkeys(["mirror_average", "temperature_scaling"], _or_auto(_flag)),
+    **dict.fromkeys(["predictions", "masks"], _optional(_several(_path))),
+    "mask_labels": _optional(_several(_whole(1, 65_535))),
     "class_map": _optional(_class_map),
     "architecture": _architecture,
     "architectures": _several(_architecture),
@@ -184,7 +178,7 @@ RULES: dict[str, Rule] = {
     "validation_fraction": _number(0.001, 0.5),
     "test_fraction": _number(0, 0.5),
     "select_by": _one_of("accuracy", "nll", "last"),
-    "target_error": _optional(_number(0, 1)),
+    "target_error": _or_auto(_optional(_number(0, 1))),
     "note": _text,
     "series": _text,
     "by": _optional(_text),

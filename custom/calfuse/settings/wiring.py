@@ -9,7 +9,6 @@ import yaml
 from monai.bundle import ConfigParser
 
 from calfuse.errors import CalfuseError
-from calfuse.released import with_current_spelling
 from calfuse.settings.chosen import differences
 from calfuse.settings.commands import COMMANDS
 
@@ -41,8 +40,7 @@ def place_named_handlers(config: dict[str, Any], shipped: dict[str, Any]) -> Non
             listed.append(f"@handlers::{name}")
 
 
-def changes(config: Mapping[str, Any], shipped: Mapping[str, Any], val_interval: int) -> dict[str, Any]:
-    config = with_current_spelling(config, val_interval)
+def changes(config: Mapping[str, Any], shipped: Mapping[str, Any]) -> dict[str, Any]:
     parts = (differences(value, shipped.get(key), key) for key, value in config.items())
     return {at: value for part in parts for at, value in part.items() if at not in ("bundle_root", "chosen")}
 
@@ -57,7 +55,7 @@ def written(parser: ConfigParser, at: str) -> Any:
         if "_disabled_" in value and str(written(parser, f"{at}::_disabled_")).lower() == "true":
             return None
         names = [name for name in value if name not in _NOT_ARGUMENTS]
-        return {name: name != "pretrained" and written(parser, f"{at}::{name}") for name in names}
+        return {name: False if name == "pretrained" else written(parser, f"{at}::{name}") for name in names}
     if isinstance(value, list):
         items = [(item, written(parser, f"{at}::{position}")) for position, item in enumerate(value)]
         return [filled for item, filled in items if filled is not None or item is None]

@@ -10,6 +10,7 @@ Box = tuple[float, float, float, float]
 
 _WORKING_SIZE = 256
 _MOST_SLICES = 16
+_LEAST_HEAD = 0.05
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,7 @@ class Survey:
 
     @cached_property
     def _threshold(self) -> tuple[float, float]:
-        """The background's level, and the level above which a pixel is head. The amount of air moves neither."""
-        background = float(np.percentile(self._inside, 2))
-        height, threshold = self._inside - background, 0.0
-        for _ in range(4):
-            threshold = 0.4 * float(height[height > threshold].mean()) if height.max() > 0 else 0.0
-        return background, background + threshold
+        return head_levels(self._inside)
 
     @cached_property
     def box(self) -> Box:
@@ -84,11 +80,22 @@ class Survey:
             )
         return self._windows[percentile]
 
-    def head_share(self, values: np.ndarray) -> float:
-        """How much of the head's box one slice fills."""
+    def shows_head(self, values: np.ndarray) -> bool:
+        """A slice of a volume that fills little of the head's box shows air, or a cap of scalp."""
+        if len(self.slices) == 1:
+            return True
         top, left, bottom, right = map(round, self.box)
         inside = values[top : bottom + 1 : self._step, left : right + 1 : self._step]
-        return float((inside > self._threshold[1]).mean())
+        return bool((inside > self._threshold[1]).mean() >= _LEAST_HEAD)
+
+
+def head_levels(values: np.ndarray) -> tuple[float, float]:
+    """The background's level, and the level above which a pixel is head. The amount of air moves neither."""
+    background = float(np.percentile(values, 2))
+    height, threshold = values - background, 0.0
+    for _ in range(4):
+        threshold = 0.4 * float(height[height > threshold].mean()) if height.max() > 0 else 0.0
+    return background, background + threshold
 
 
 def finite(values: np.ndarray) -> np.ndarray:

@@ -39,7 +39,9 @@ class StripScalp:
         both = torch.cat([grey * blur(brain.float(), 0.002), batch.mask], 1)
         grid = F.affine_grid(torch.eye(2, 3, device=grey.device).expand(len(grey), 2, 3), list(grey.shape), False)
         zoomed = F.grid_sample(both, grid * uniform(grey, 0.85, 1), "bicubic", align_corners=False).clamp(0, 1)
-        return Batch(torch.where(chosen, zoomed[:, :1], grey), torch.where(chosen, zoomed[:, 1:], batch.mask), batch.label)
+        return Batch(
+            torch.where(chosen, zoomed[:, :1], grey), torch.where(chosen, zoomed[:, 1:], batch.mask), batch.label
+        )
 
 
 @dataclass(frozen=True)
@@ -57,3 +59,15 @@ class BrightVessels:
         drawn = blur(torch.maximum(curves, dots) * dark, 0.002) * inside_head(grey) * (1 - batch.mask)
         bright = torch.maximum(grey, level * uniform(grey, 1.5, 2.8))
         return replace(batch, grey=torch.lerp(grey, bright, drawn * chance(grey, self.prob)).clamp(0, 1))
+
+
+class AsT2:
+    """A T1 slice with a T2's contrast: inside the skull fluid turns bright, and white matter darker than grey."""
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        level = brain_level(grey).clamp(min=0.05)
+        depth = blur(F.pad(inside_head(grey), [16] * 4), uniform(grey, 0.025, 0.04))[..., 16:-16, 16:-16]
+        inside, relative = blur((depth > 0.93).float(), 0.004), grey / level
+        fluid = uniform(grey, 1, 2.2) * ((0.85 - relative) / 0.55).clamp(0, 1)
+        tissue = (1 - uniform(grey, 0.6, 1.4) * (relative.clamp(min=0.85) - 1)).clamp(min=0.4)
+        return torch.lerp(grey * uniform(grey, 0.6, 1.1), level * (tissue + fluid), inside).clamp(0, 1)

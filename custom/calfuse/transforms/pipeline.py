@@ -101,9 +101,14 @@ def onto_square(values: np.ndarray, affine: np.ndarray, size: int) -> np.ndarray
 
 def onto_slice(cells: np.ndarray, affine: np.ndarray, size: int, shape: Sequence[int]) -> np.ndarray:
     """The reverse, for a map of any resolution over the square. What the square left out is 0."""
-    zoom = size / len(cells)
-    to_slice = np.vstack([affine, [0, 0, 1]]) @ [[zoom, 0, (zoom - 1) / 2], [0, zoom, (zoom - 1) / 2], [0, 0, 1]]
-    return ndimage.affine_transform(cells, np.linalg.inv(to_slice), output_shape=shape, order=1, mode="grid-constant")
+    to_cells = np.linalg.inv(cells_to_slice(affine, size, len(cells)))
+    return ndimage.affine_transform(cells, to_cells, output_shape=shape, order=1, mode="grid-constant")
+
+
+def cells_to_slice(affine: np.ndarray, size: int, side: int) -> np.ndarray:
+    """The affine (3, 3) from the cells of a map with this side to the slice's pixels."""
+    zoom = size / side
+    return np.vstack([affine, [0, 0, 1]]) @ [[zoom, 0, (zoom - 1) / 2], [0, zoom, (zoom - 1) / 2], [0, 0, 1]]
 
 
 def _flat(steps: Sequence[Step]) -> Iterator[Step]:

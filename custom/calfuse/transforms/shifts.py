@@ -1,9 +1,11 @@
 """Simulated changes of acquisition, each at three rising strengths."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from monai.transforms import (
     AdjustContrast,
     GibbsNoise,
@@ -12,7 +14,13 @@ from monai.transforms import (
     RandRicianNoise,
     RandSimulateLowResolution,
 )
+from nibabel.affines import from_matvec
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
 from torch import Tensor
+
+from calfuse.reading.scan import Scan
+from calfuse.transforms.head import finite
 
 _CHANGES: dict[str, tuple[Callable[[float], Any], tuple[float, ...]]] = {
     "bias field": (lambda limit: RandBiasField(degree=3, coeff_range=(-limit, limit), prob=1), (0.1, 0.3, 0.5)),
@@ -35,3 +43,16 @@ def simulated_changes() -> Iterator[tuple[str, int, Callable[[Tensor], Tensor]]]
 
 def _apply(transform: Callable[[Tensor], Tensor], grey: Tensor) -> Tensor:
     return transform(grey.clone()).as_subclass(Tensor).float().clamp(0, 1)
+
+
+def moved(scan: Scan, seed: int, degrees: float = 7, millimetres: float = 3) -> Scan:
+    """The same head, as if it had lain turned and shifted by up to so much in the same field of view."""
+    random, grid = np.random.default_rng(seed), scan.grid
+    axis, direction = (vector / np.linalg.norm(vector) for vector in random.normal(size=(2, 3)))
+    turn, centre = (
+        Rotation.from_rotvec(axis * random.uniform(0, degrees), degrees=True).as_matrix(),
+        grid.corners.mean(0),
+    )
+    motion = from_matvec(turn, centre - turn @ centre + direction * random.uniform(0, millimetres))
+    values, matrix = finite(scan.voxels), np.linalg.inv(grid.affine) @ motion @ grid.affine
+    return replace(scan, voxels=ndimage.affine_transform(values, matrix, order=1, mode="nearest"))

@@ -65,7 +65,7 @@ class ReadSliced(_Step):
         number = 0 if item.get("slice") is None and len(scan.slices) == 1 else item.get("slice")
         if number not in scan.slices:
             raise CalfuseError(f"{path} has slices 0 to {len(scan.slices) - 1}. Name one of them as `slice`.")
-        item |= {"survey": Survey(list(scan.slices.values())), "spacing": scan.spacing}
+        item |= {"survey": Survey(list(scan.slices.values())), "spacing": scan.grid.spacing}
         return scan.slices[number]
 
 

@@ -1,7 +1,8 @@
 """`audit`: checking one set, or one against a reference."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -11,14 +12,16 @@ from calfuse.audit.links import find_groups, link_to, link_within, name_nearest
 from calfuse.audit.problems import find_problems
 from calfuse.audit.similarity import close_pairs
 from calfuse.datasets import public
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_labelled
 from calfuse.datasets.tables import write_table
 from calfuse.report.audit import audit_findings, link_counts, write_audit_report
 from calfuse.report.page import REPORT
 from calfuse.report.pictures import Gallery, short
+from calfuse.runs.checkpoint import find_checkpoints, read_description
 from calfuse.runs.folder import check_unused, claim, write_unreadable
-from calfuse.settings.chosen import Chosen
+from calfuse.runs.lineage import seen_by
+from calfuse.settings.records import Auditing, Evaluating
 
 logger = logging.getLogger(__name__)
 
@@ -26,19 +29,60 @@ AUDIT = "audit.csv"
 _COLUMNS = ["path", "label", "problem", "link", "nearest", "similarity", "patient", "group"]
 
 
-def audit(chosen: Chosen) -> None:
-    folder, source, reference_dir = chosen["output_dir"], chosen["dataset_dir"], chosen["reference_dir"]
+@dataclass(frozen=True)
+class Seen:
+    """What a model has seen, as far as that is at hand. `searched` says in words which part of a reference that is."""
+
+    images: Fingerprints | None
+    complete: bool
+    searched: str = ""
+
+    def audit(self, images: Fingerprints) -> pd.DataFrame:
+        """Each image's link to these, and its group."""
+        links = pd.DataFrame({"link": ["unknown"] * len(images.table)})
+        if self.images:
+            links = name_nearest(link_to(images, self.images), self.images)
+        if not self.complete:
+            links["link"] = links["link"].replace("none", "unknown")
+        return links.assign(group=find_groups(images))
+
+
+def seen_in_training(chosen: Evaluating, evaluated: Collection[Path], bundle_root: Path) -> Seen:
+    stored = [seen_by(path, read_description(path)) for path in find_checkpoints(chosen.checkpoint, bundle_root)]
+    parts, searched = [seen for seen, _ in stored if seen], ""
+    if chosen.reference_dir:
+        reference, searched = _reference(chosen.reference_dir, chosen.reference_split, chosen.encoding, evaluated)
+        parts.append(reference)
+    complete = bool(chosen.reference_dir) or all(whole for _, whole in stored)
+    if not complete:
+        logger.warning("Not all of this model's fingerprints are beside it. Pass --reference_dir to audit for overlap.")
+    return Seen(Fingerprints.join(parts) if parts else None, complete, searched)
+
+
+def _reference(source: Path, split: str, encoding: str | None, evaluated: Collection[Path]) -> tuple[Fingerprints, str]:
+    """By default all of it, less its own test split where that is what is being evaluated."""
+    if split not in ("auto", "all"):
+        return read_fingerprints(source, split, None, encoding)[0], f"The audit searched the reference's {split} split."
+    entries = find_labelled(source, "any", labels_required=False, encoding=encoding)
+    kept = [entry for entry in entries if not (entry.split == "test" and entry.path in evaluated)]
+    splits = sorted({entry.split for entry in kept} - {""})
+    searched = f"The audit searched these splits of the reference: {', '.join(splits)}." if splits else ""
+    return Fingerprints.of(load_slices(kept or entries, size=1, whole_volumes=True)), searched
+
+
+def audit(chosen: Auditing) -> None:
+    folder, source, reference_dir = chosen.output_dir, chosen.dataset_dir, chosen.reference_dir
     check_unused(folder, (AUDIT, REPORT))
     if source is None:
         source = public.download(public.BT_MRI)
         reference_dir = reference_dir or public.download(public.BRISC, "reference_dir")
-    split = chosen["split"] if chosen["split"] != "auto" else "test" if reference_dir else "all"
-    images, unreadable = read_fingerprints(source, split, chosen["class_map"], chosen["encoding"])
+    split = chosen.split if chosen.split != "auto" else "test" if reference_dir else "all"
+    images, unreadable = read_fingerprints(source, split, chosen.class_map, chosen.encoding)
     reference = None
     if reference_dir:
-        reference_split = chosen["reference_split"].replace("auto", "train")
+        reference_split = chosen.reference_split.replace("auto", "train")
         reference, unreadable_there = read_fingerprints(
-            reference_dir, reference_split, chosen["class_map"], chosen["encoding"]
+            reference_dir, reference_split, chosen.class_map, chosen.encoding
         )
 
     pairs = close_pairs(images.thumbnails)
@@ -49,11 +93,11 @@ def audit(chosen: Chosen) -> None:
         **name_nearest(links, reference or images),
     )
     table = pd.concat([table, unreadable.assign(link="", nearest="", patient="")], ignore_index=True)
-    table = table[_COLUMNS + ["slice"] * int(table["slice"].notna().any())]
+    table = table[[*_COLUMNS, "slice"] if table["slice"].notna().any() else _COLUMNS]
 
     logger.info("%s\n%s", link_counts(table).to_string(index=False), "\n".join(audit_findings(table, bool(reference))))
     about = short(str(source)) + (f" against {short(str(reference_dir))}" if reference else "")
-    gallery = Gallery() if chosen["show_images"] else None
+    gallery = Gallery() if chosen.show_images else None
     with claim(folder, (AUDIT, REPORT)):
         write_table(table, folder / AUDIT)
         if reference:

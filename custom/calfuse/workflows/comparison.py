@@ -9,7 +9,7 @@ import pandas as pd
 from calfuse import processes
 from calfuse.calibration.ensemble import ensemble
 from calfuse.datasets import public
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_labelled
 from calfuse.datasets.tables import write_table
 from calfuse.errors import CalfuseError
@@ -18,8 +18,9 @@ from calfuse.report.comparison import write_comparison
 from calfuse.report.page import REPORT
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
-from calfuse.settings.chosen import Chosen, plain
-from calfuse.settings.commands import COMMANDS
+from calfuse.settings.chosen import plain
+from calfuse.settings.commands import AUTOMATIC, COMMANDS
+from calfuse.settings.records import Comparing
 from calfuse.settings.rules import convert
 from calfuse.workflows.launch import launch, read_overlay
 from calfuse.workflows.planning import LOCAL_SETTINGS
@@ -27,17 +28,18 @@ from calfuse.workflows.planning import LOCAL_SETTINGS
 logger = logging.getLogger(__name__)
 
 _CONFIG, _IMAGES = "comparison.yaml", "images.csv"
+_SHARED = ("device", "cache_dir", "class_map", "encoding", "series", "mask_labels")
 
 
-def compare(chosen: Chosen) -> None:
-    folder = chosen["output_dir"]
+def compare(chosen: Comparing) -> None:
+    folder = chosen.output_dir
     run.check_unused(folder, () if (folder / _CONFIG).exists() else (REPORT, run.CONFIG, "summary.csv"))
     training, testing = _settings(chosen)
     with run.lock(folder):
         if processes.is_main():
             _check_unchanged(folder, training, testing)
-        for seed in chosen["seeds"]:
-            for architecture in chosen["architectures"]:
+        for seed in chosen.seeds:
+            for architecture in chosen.architectures:
                 place = folder / f"{architecture}-seed{seed}"
                 if processes.gather((place / "evaluation" / run.PREDICTIONS).exists())[0]:
                     logger.info("%s is already tested.", place.name)
@@ -49,29 +51,29 @@ def compare(chosen: Chosen) -> None:
             _summarise(chosen)
 
 
-def _settings(chosen: Chosen) -> tuple[dict[str, Any], dict[str, Any]]:
+def _settings(chosen: Comparing) -> tuple[dict[str, Any], dict[str, Any]]:
     """What each run's `train` and `evaluate` are given."""
     known = COMMANDS["train"].settings()
-    training = read_overlay(chosen["overlay"]) if chosen["overlay"] else {}
+    training = read_overlay(chosen.overlay) if chosen.overlay else {}
     training |= {name: value for name, value in chosen.settings.items() if name in known and value is not None}
     settled = {name: convert(name, training.get(name, setting.default)) for name, setting in known.items()}
     source = settled["dataset_dir"] or public.download(public.BRISC)
-    training |= {"dataset_dir": source, "cache_dir": settled["cache_dir"] or chosen["output_dir"] / "cache"}
-    testing = {name: training.get(name, settled[name]) for name in ("device", "cache_dir", "class_map", "encoding")}
+    training |= {"dataset_dir": source, "cache_dir": settled["cache_dir"] or chosen.output_dir / "cache"}
+    testing = {name: training.get(name, settled[name]) for name in _SHARED}
     # The checkpoints are this command's own, so whatever code they name came from the user's overlay.
-    testing |= {"show_images": chosen["show_images"], "shift": chosen["shift"], "trust_code": True}
-    if chosen["test_dir"] is None and settled["test_fraction"]:
+    testing |= {"show_images": chosen.show_images, "shift": chosen.shift, "trust_code": True}
+    if chosen.test_dir is None and settled["test_fraction"]:
         return training, testing | {"split": "test", "class_map": None}
-    if chosen["test_dir"] is None and settled["dataset_dir"]:
+    if chosen.test_dir is None and settled["dataset_dir"]:
         raise CalfuseError("Nothing to test on. Pass --test_dir, or --test_fraction 0.2 to hold out patients.")
-    test_dir = chosen["test_dir"] or public.download(public.BT_MRI, "test_dir")
-    return training, testing | {"dataset_dir": test_dir, "split": chosen["test_split"]}
+    test_dir = chosen.test_dir or public.download(public.BT_MRI, "test_dir")
+    return training, testing | {"dataset_dir": test_dir, "split": chosen.test_split}
 
 
 def _check_unchanged(folder: Path, training: dict[str, Any], testing: dict[str, Any]) -> None:
     """Read both sets into the cache, and refuse settings or data unlike those of the runs already there."""
-    defaults = {name: setting.default for name, setting in COMMANDS["train"].settings().items()}
-    settings = defaults | training
+    defaults = COMMANDS["train"].defaults()
+    settings = defaults | {name: value for name, value in training.items() if name not in AUTOMATIC or value != "auto"}
     size, cache, class_map = convert("image_size", settings["image_size"]), settings["cache_dir"], settings["class_map"]
     split = settings["split"].replace("auto", "train")
     entries = find_labelled(
@@ -101,10 +103,10 @@ def _check_unchanged(folder: Path, training: dict[str, Any], testing: dict[str, 
     run.write_config(plain(training), folder / _CONFIG)
 
 
-def _summarise(chosen: Chosen) -> None:
-    folder, models, ensembles = chosen["output_dir"], {}, {}
-    for architecture in chosen["architectures"]:
-        places = [folder / f"{architecture}-seed{seed}" for seed in chosen["seeds"]]
+def _summarise(chosen: Comparing) -> None:
+    folder, models, ensembles = chosen.output_dir, {}, {}
+    for architecture in chosen.architectures:
+        places = [folder / f"{architecture}-seed{seed}" for seed in chosen.seeds]
         runs = models[architecture] = [Predictions.read(place / "evaluation" / run.PREDICTIONS) for place in places]
         descriptions = [read_description(place / run.BEST) for place in places]
         if len(runs) > 1:
@@ -118,8 +120,9 @@ def _summarise(chosen: Chosen) -> None:
             joint.write(folder / f"{architecture}-ensemble.csv")
             ensembles[f"{architecture} ensemble"] = [joint]
     recipe = descriptions[0].recipe
-    about = "At most " * bool(recipe.get("patience"))
-    about += f"{recipe['epochs']} epochs at {recipe['image_size']} px; seeds {', '.join(map(str, chosen['seeds']))}."
-    about += " An ensemble averages its seeds, each scaled by its own validation temperature." * bool(ensembles)
+    about = "At most " if recipe.get("patience") else ""
+    about += f"{recipe['epochs']} epochs at {recipe['image_size']} px; seeds {', '.join(map(str, chosen.seeds))}."
+    if ensembles:
+        about += " An ensemble averages its seeds, each scaled by its own validation temperature."
     sentences, page = write_comparison(folder, models | ensembles, about, descriptions[0].note)
     logger.info("%s\nReport: %s", "\n".join(sentences), page)

@@ -12,8 +12,10 @@ from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
 from calfuse.datasets import public
+from calfuse.datasets.choosing import chosen_entries
+from calfuse.datasets.columns import column_named
 from calfuse.datasets.entries import Entry
-from calfuse.datasets.slices import load_slices
+from calfuse.datasets.loading import load_slices
 from calfuse.datasets.sources import find_labelled
 from calfuse.datasets.splits import assign_folds
 from calfuse.datasets.tables import write_table
@@ -26,8 +28,8 @@ from calfuse.report.summary import MOST_VALUES, summarise, write_summary
 from calfuse.report.wording import findings
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
-from calfuse.settings.chosen import Chosen
 from calfuse.settings.commands import COMMANDS
+from calfuse.settings.records import Training
 from calfuse.workflows.launch import launch
 from calfuse.workflows.planning import LOCAL_SETTINGS
 
@@ -36,13 +38,13 @@ logger = logging.getLogger(__name__)
 _FOLDS = "folds.csv"
 
 
-def cross_validate(chosen: Chosen) -> None:
-    folder = chosen["output_dir"]
-    continuing = chosen["resume"] and (folder / _FOLDS).exists()
+def cross_validate(chosen: Training) -> None:
+    folder = chosen.output_dir
+    continuing = chosen.resume and (folder / _FOLDS).exists()
     taken = (run.CONFIG, run.BEST, run.PREDICTIONS, REPORT)
     run.check_unused(folder, () if continuing else taken, "Choose another output_dir, or pass --resume True.")
     if continuing:
-        defaults = {name: setting.default for name, setting in COMMANDS["train"].settings().items()}
+        defaults = COMMANDS["train"].defaults()
         run.check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, LOCAL_SETTINGS)
     rows = _rows_by_fold(chosen)
     if continuing:
@@ -59,41 +61,38 @@ def cross_validate(chosen: Chosen) -> None:
             _pool(chosen, places)
 
 
-def _rows_by_fold(chosen: Chosen) -> pd.DataFrame:
+def _rows_by_fold(chosen: Training) -> pd.DataFrame:
     """The user's entries as a table, each with its patient as found, its `group` and its `fold` from 1."""
-    source, split = chosen["dataset_dir"] or public.download(public.BRISC), chosen["split"].replace("auto", "train")
+    source, split = chosen.dataset_dir or public.download(public.BRISC), chosen.split.replace("auto", "train")
     entries = find_labelled(
-        source, split, chosen["class_map"], with_held_out=["validation"], encoding=chosen["encoding"]
+        source,
+        split,
+        chosen.class_map,
+        with_held_out=["validation"],
+        encoding=chosen.encoding,
+        mask_labels=chosen.mask_labels,
     )
-    slices = load_slices(entries, 1, chosen["cache_dir"], absent=str(chosen["absent_class"]))
+    entries = chosen_entries(entries, chosen.series)
+    slices = load_slices(entries, 1, chosen.cache_dir, absent=chosen.absent_class)
     table = slices.table.assign(group=find_groups(Fingerprints.of(slices)))
-    if isinstance(chosen["folds"], str) and chosen["folds"] not in slices.extra:
+    folds = column_named(chosen.folds, slices.extra) if isinstance(chosen.folds, str) else chosen.folds or 0
+    if isinstance(folds, str) and folds not in slices.extra:
         raise CalfuseError(
-            f"folds names the column {chosen['folds']!r}; the table's own are: {', '.join(slices.extra) or 'none'}."
+            f"folds names the column {chosen.folds!r}; the table's own are: {', '.join(slices.extra) or 'none'}."
         )
-    table["fold"] = assign_folds(table, chosen["folds"], chosen["split_seed"])
-    known = table.drop_duplicates("path").set_index("path")[["patient", "digest", "group", "fold"]].to_dict("index")
-    rows = pd.DataFrame(
-        [_as_row(entry) | known[str(entry.path)] | _place(entry) for entry in entries if str(entry.path) in known]
-    )
+    table["fold"] = assign_folds(table, folds, chosen.split_seed)
+    known = table.drop_duplicates("entry").set_index("entry")[["patient", "digest", "group", "fold"]].to_dict("index")
+    rows = pd.DataFrame([_as_row(entry) | known[k] for k, entry in enumerate(entries) if k in known])
     return rows[~(rows.duplicated("path") & rows["path"].map(lambda path: Path(path).is_dir()))].reset_index(drop=True)
 
 
 def _as_row(entry: Entry) -> dict[str, object]:
-    return dict(entry.extra) | {
-        "label": entry.label,
-        "mask": str(entry.mask or ""),
-        "frame": "" if entry.frame is None else str(entry.frame),
-    }
+    cells = {"path": entry.path, "label": entry.label, "slice": entry.slice, "frame": entry.frame}
+    cells["mask"] = entry.masks[0] if len(entry.masks) == 1 else None
+    return dict(entry.extra) | {name: "" if value is None else str(value) for name, value in cells.items()}
 
 
-def _place(entry: Entry) -> dict[str, object]:
-    """A whole DICOM series is named by its folder."""
-    number = "" if entry.series or entry.slice is None else str(entry.slice)
-    return {"path": str(entry.path.parent if entry.series else entry.path), "slice": number}
-
-
-def _run_fold(chosen: Chosen, rows: pd.DataFrame, place: Path) -> None:
+def _run_fold(chosen: Training, rows: pd.DataFrame, place: Path) -> None:
     if processes.gather((place / "evaluation" / REPORT).exists())[0]:
         logger.info("%s is already tested.", place.name)
         return
@@ -102,6 +101,7 @@ def _run_fold(chosen: Chosen, rows: pd.DataFrame, place: Path) -> None:
         write_table(rows.drop(columns=["digest", "group"]), table)
     processes.gather(None)
     shared = {"dataset_dir": table, "class_map": None, "encoding": None, "device": chosen.requested["device"]}
+    shared |= {"series": "all", "mask_labels": chosen.mask_labels}
     own = {"folds": None, "split": "train", "test_fraction": 0, "output_dir": place, "resume": True}
     launch("train", {**chosen.settings, **chosen.requested, **chosen.wiring, **shared, **own}, finalize=False)
     own = {"checkpoint": place, "split": "test", "output_dir": place / "evaluation", "trust_code": True}
@@ -111,19 +111,17 @@ def _run_fold(chosen: Chosen, rows: pd.DataFrame, place: Path) -> None:
     launch("evaluate", shared | own | {"show_images": False}, finalize=False)
 
 
-def _pool(chosen: Chosen, places: list[Path]) -> None:
+def _pool(chosen: Training, places: list[Path]) -> None:
     parts = [Predictions.read(place / "evaluation" / run.PREDICTIONS) for place in places]
     tables = [part.table.assign(group=part.table["fold"] + "-" + part.table["group"]) for part in parts]
     pooled = replace(parts[0], table=pd.concat(tables, ignore_index=True))
-    pooled.write(chosen["output_dir"] / run.PREDICTIONS)
-    by_column = isinstance(chosen["folds"], str)
-    by = None if len(places) > MOST_VALUES else chosen["folds"] if by_column else "fold"
-    summary = summarise(pooled, by, str(chosen["absent_class"]))
-    write_summary(summary, chosen["output_dir"])
-    design = f"one {chosen['folds']} left out in turn" if by_column else f"{len(places)} folds by patient"
+    pooled.write(chosen.output_dir / run.PREDICTIONS)
+    by_column = isinstance(chosen.folds, str)
+    by = None if len(places) > MOST_VALUES else str(chosen.folds) if by_column else "fold"
+    summary = summarise(pooled, by, chosen.absent_class)
+    write_summary(summary, chosen.output_dir)
+    design = f"one {chosen.folds} left out in turn" if by_column else f"{len(places)} folds by patient"
     about = f"Cross-validation with {design}. Each slice was predicted by a model that had not seen its patient."
     paragraph = f"{methods(summary, read_description(places[0] / run.BEST))} {about}"
-    page = write_evaluation_report(
-        chosen["output_dir"], pooled, summary, about, None, note=str(chosen["note"]), methods=paragraph
-    )
+    page = write_evaluation_report(chosen.output_dir, pooled, summary, about, None, note=chosen.note, methods=paragraph)
     logger.info("%s\nReport: %s", "\n".join(findings(pooled, summary)), page)

@@ -12,6 +12,8 @@ from monai.bundle.utils import merge_kv
 
 from calfuse.errors import CalfuseError, first_line
 from calfuse.locations import CONFIGS
+from calfuse.runs.folder import CONFIG
+from calfuse.runs.migration import migrated
 from calfuse.settings.commands import COMMANDS
 from calfuse.settings.rules import RULES, convert
 
@@ -37,12 +39,14 @@ def launch(command: str, settings: Mapping[str, Any], finalize: bool = True) -> 
 
 
 def read_overlay(path: Path) -> dict[str, Any]:
-    """A user's config, or else the shipped one of that name."""
-    file = path if path.exists() or not (CONFIGS / path.name).is_file() else CONFIGS / path.name
+    """A user's config, a run's stored one, or for a bare name that no file has, the shipped one."""
+    bare = path.absolute().parent == Path.cwd()
+    file = CONFIGS / path.name if bare and not path.exists() and (CONFIGS / path.name).is_file() else path
     try:
         content = dict(ConfigParser.load_config_file(file))
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise CalfuseError(f"Cannot read the overlay {path}: {first_line(error)}") from error
+    content = migrated(content) if file.name == CONFIG else content
     return {key: _as_text(key, value) for key, value in content.items()}
 
 

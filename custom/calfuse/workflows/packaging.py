@@ -11,20 +11,20 @@ from calfuse.export.card import read_test_results, write_docs
 from calfuse.export.formats import export_formats
 from calfuse.runs.checkpoint import find_checkpoint, load_model
 from calfuse.runs.folder import check_unused
-from calfuse.settings.chosen import Chosen
+from calfuse.settings.records import Packaging
 
 logger = logging.getLogger(__name__)
 
 _CREDITS = "data_license.txt"
 
 
-def package(chosen: Chosen, bundle_root: Path) -> None:
-    folder, names = chosen["output_dir"], (BUNDLE_NAME, f"{BUNDLE_NAME}.zip")
+def package(chosen: Packaging, bundle_root: Path) -> None:
+    folder, names = chosen.output_dir, (BUNDLE_NAME, f"{BUNDLE_NAME}.zip")
     check_unused(folder, names)
-    checkpoint = find_checkpoint(chosen["checkpoint"], bundle_root)
-    model = load_model(checkpoint, trust_code=chosen["trust_code"])
+    checkpoint = find_checkpoint(chosen.checkpoint, bundle_root)
+    model = load_model(checkpoint, trust_code=chosen.trust_code)
     description = model.describe()
-    test = read_test_results(chosen["metrics"], description) if chosen["metrics"] else None
+    test = read_test_results(chosen.metrics, description) if chosen.metrics else None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Built aside, so that a failed check leaves nothing that looks like a bundle.
@@ -37,7 +37,7 @@ def package(chosen: Chosen, bundle_root: Path) -> None:
                 shutil.copyfile(credits, bundle / "docs" / _CREDITS)
             for name, difference in export_formats(model, description.image_size, bundle / "models").items():
                 logger.info("%s matches the model's logits within %.1e.", name, difference)
-            write_large_files(bundle, str(chosen["weights_url"] or ""))
+            write_large_files(bundle, chosen.weights_url or "")
             shutil.make_archive(str(bundle), "zip", staging, BUNDLE_NAME)
             for name in names:
                 Path(staging, name).rename(folder / name)

@@ -1,7 +1,7 @@
 """What `train` does before its first step: reading, checking and splitting the data."""
 
 import logging
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,46 +13,53 @@ from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
 from calfuse.datasets import public
+from calfuse.datasets.choosing import chosen_entries
 from calfuse.datasets.classes import class_key, class_names, whole_number
 from calfuse.datasets.entries import Entry
-from calfuse.datasets.slices import SliceSet, load_slices
+from calfuse.datasets.loading import for_fitting, load_slices
+from calfuse.datasets.slices import SliceSet
 from calfuse.datasets.sources import find_labelled, find_listed
 from calfuse.datasets.splits import assign_splits
-from calfuse.errors import CalfuseError
+from calfuse.errors import CalfuseError, unknown
 from calfuse.inference.description import Description, check_format
 from calfuse.inference.model import Model, pipeline_of
+from calfuse.inference.rule import Rule
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import find_checkpoint, load_model, read_description, read_tensors
 from calfuse.runs.lineage import kinds_of, seen_by
 from calfuse.runs.plan import Plan
-from calfuse.settings.chosen import Chosen, plain
+from calfuse.settings.chosen import plain
 from calfuse.settings.commands import COMMANDS
+from calfuse.settings.records import Training
 from calfuse.transforms.pipeline import papers_steps
 
 logger = logging.getLogger(__name__)
 
 # These say where things are or how they run, so a resumed run may change them. The data is compared by content.
 _PLACES = ("dataset_dir", "output_dir", "cache_dir", "checkpoint")
-LOCAL_SETTINGS = (*_PLACES, "class_map", "encoding", "resume", "device", "compile", "num_workers", "trust_code")
+_READING = ("class_map", "encoding", "series")
+LOCAL_SETTINGS = (*_PLACES, *_READING, "resume", "device", "compile", "num_workers", "trust_code")
 
 
-def plan_run(chosen: Chosen) -> Plan:
+def plan_run(chosen: Training) -> Plan:
     """Read, check and split the data. This writes nothing into the run folder."""
-    folder = chosen["output_dir"]
-    outputs = () if chosen["resume"] and (folder / run.CONFIG).exists() else (run.CONFIG, run.BEST, run.LAST, run.SPLIT)
+    folder = chosen.output_dir
+    outputs = () if chosen.resume and (folder / run.CONFIG).exists() else (run.CONFIG, run.BEST, run.LAST, run.SPLIT)
     run.check_unused(folder, outputs, "Choose another output_dir, or pass --resume True to continue that run.")
     continuing = (folder / run.CONFIG).exists()
     if continuing:
-        defaults = {name: setting.default for name, setting in COMMANDS["train"].settings().items()}
+        defaults = COMMANDS["train"].defaults()
         run.check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, (*LOCAL_SETTINGS, "epochs"))
         with run.lock(folder):
             pass  # Refuse a run that is still going before anything is added to its folder.
-    resumed = _last_state(folder, chosen["epochs"], chosen["val_interval"]) if continuing else None
+    resumed = _last_state(folder, chosen.epochs, chosen.val_interval) if continuing else None
 
-    parent = load_model(chosen["checkpoint"], trust_code=chosen["trust_code"]) if chosen["checkpoint"] else None
-    if chosen["head_only"] and not parent:
+    parent = load_model(chosen.checkpoint, trust_code=chosen.trust_code) if chosen.checkpoint else None
+    if chosen.head_only and not parent:
         raise CalfuseError("head_only is for fine-tuning. Pass --checkpoint with the model to start from.")
-    slices = _read(chosen)
+    # A run of an earlier format took every series.
+    series = "all" if resumed and resumed["format_version"] < 3 else chosen.series
+    slices = _read(chosen, chosen_entries(_entries(chosen), series, parent.describe().kinds if parent else None))
     classes = sorted(set(slices.table["label"]))
     if parent and set(map(class_key, classes)) <= set(map(class_key, parent.describe().classes)):
         classes = parent.describe().classes  # A site with only some of the classes keeps them all.
@@ -61,28 +68,47 @@ def plan_run(chosen: Chosen) -> Plan:
     slices = _with_stored_splits(slices, folder) if resumed else _with_new_splits(slices, chosen)
     for name, counts in _counts(slices.table, classes).items():
         logger.info("%s: %d slices (%s)", name, sum(counts.values()), ", ".join(f"{c} {n}" for c, n in counts.items()))
+    if parent:
+        _name_held_out(slices.table)
     return Plan(folder, slices, classes, partial(_describe, slices, classes, chosen, parent), resumed, parent)
 
 
-def _read(chosen: Chosen) -> SliceSet:
-    pipeline, masks = pipeline_of(_transforms(chosen), chosen["image_size"]), chosen["use_masks"]
-    slices = load_slices(
-        _entries(chosen), pipeline, chosen["cache_dir"], masks=masks, absent=str(chosen["absent_class"])
-    )
+def _name_held_out(table: pd.DataFrame) -> None:
+    """Whoever fine-tunes on a few corrected scans expects each of them to be learned from."""
+    for split, rows in table[table["split"] != "train"].groupby("split"):
+        names = (
+            rows["patient"]
+            .where(rows["patient"] != "", rows["volume"].where(rows["volume"] != "", rows["path"]))
+            .unique()
+        )
+        listed = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+        logger.info(
+            "Held out for %s, and so not trained on: %s. A split column in the table chooses otherwise.", split, listed
+        )
+
+
+def _read(chosen: Training, entries: list[Entry]) -> SliceSet:
+    pipeline, masks = pipeline_of(_transforms(chosen), chosen.image_size), chosen.use_masks
+    slices = load_slices(entries, pipeline, chosen.cache_dir, masks=masks, absent=chosen.absent_class)
     if masks:
         logger.info("%d slices have a mask that is not empty.", np.count_nonzero(slices.field("area")))
-    return slices.with_heads().with_stated_kinds()
+    return for_fitting(slices)
 
 
-def _entries(chosen: Chosen) -> list[Entry]:
+def _entries(chosen: Training) -> list[Entry]:
     lists = {"train": chosen.written("train::dataset::data"), "validation": chosen.written("validate::dataset::data")}
     if lists := {split: items for split, items in lists.items() if items is not None}:
         if "train" not in lists:
             raise CalfuseError("validate#dataset#data needs train#dataset#data beside it.")
-        return find_listed(lists, chosen["dataset_dir"] or Path.cwd(), chosen["class_map"])
-    source, split = chosen["dataset_dir"] or public.download(public.BRISC), chosen["split"].replace("auto", "train")
+        return find_listed(lists, chosen.dataset_dir or Path.cwd(), chosen.class_map, chosen.mask_labels)
+    source, split = chosen.dataset_dir or public.download(public.BRISC), chosen.split.replace("auto", "train")
     return find_labelled(
-        source, split, chosen["class_map"], with_held_out=["validation", "test"], encoding=chosen["encoding"]
+        source,
+        split,
+        chosen.class_map,
+        with_held_out=["validation", "test"],
+        encoding=chosen.encoding,
+        mask_labels=chosen.mask_labels,
     )
 
 
@@ -121,7 +147,7 @@ def _with_stored_splits(slices: SliceSet, folder: Path) -> SliceSet:
     return replace(slices, table=slices.table.assign(group=stored["group"], split=stored["split"]))
 
 
-def _with_new_splits(slices: SliceSet, chosen: Chosen) -> SliceSet:
+def _with_new_splits(slices: SliceSet, chosen: Training) -> SliceSet:
     table = slices.table
     classes = sorted(set(table["label"][table["split"].isin(["", "train"])]))
     if len(classes) < 2:
@@ -129,40 +155,48 @@ def _with_new_splits(slices: SliceSet, chosen: Chosen) -> SliceSet:
     if untrained := sorted({*table["label"], *slices.unreadable["label"]} - set(classes)):
         raise CalfuseError(f"The class {untrained[0]!r} has no readable training image.")
     groups = find_groups(Fingerprints.of(slices))
-    units = groups if chosen["split_by"] == "patient" else np.arange(len(table))
-    fractions = {"test": chosen["test_fraction"], "validation": chosen["validation_fraction"]}
-    table = table.assign(group=groups, split=assign_splits(table, units, fractions, chosen["split_seed"]))
+    units = groups if chosen.split_by == "patient" else np.arange(len(table))
+    fractions = {"test": chosen.test_fraction, "validation": chosen.validation_fraction}
+    table = table.assign(group=groups, split=assign_splits(table, units, fractions, chosen.split_seed))
     leaked = (table["split"] != "train") & table["group"].isin(table["group"][table["split"] == "train"])
     if leaked.any():
         logger.warning("Warning: %d held-out slices share a patient or a copy with training slices.", leaked.sum())
     return replace(slices, table=table)
 
 
-def _describe(slices: SliceSet, classes: list[str], chosen: Chosen, parent: Model | None) -> Description:
+def _describe(slices: SliceSet, classes: list[str], chosen: Training, parent: Model | None) -> Description:
     table = slices.table
     recipe = {name: plain(value) for name, value in chosen.settings.items() if name not in (*LOCAL_SETTINGS, "note")}
-    recipe |= {"pretrained": bool(chosen["pretrained"]), "processes": processes.count()}
+    recipe |= {"pretrained": bool(chosen.pretrained), "processes": processes.count()}
     recipe |= {"changed_wiring": sorted(chosen.wiring), "unreadable": len(slices.unreadable)}
     public_slices = sum(bool(public.public_patient(digest)) for digest in table["digest"])
     if parent:  # The terms of the earlier data and weights still apply.
         earlier = parent.describe()
-        known = seen_by(find_checkpoint(chosen["checkpoint"]), earlier)[1]
+        known = seen_by(find_checkpoint(chosen.checkpoint), earlier)[1]
         recipe |= {"fine_tuned": True, "pretrained": earlier.recipe.get("pretrained", False), "ancestry_known": known}
         public_slices += earlier.public_slices
     return Description(
-        architecture=chosen["architecture"],
+        architecture=chosen.architecture,
         classes=classes,
-        image_size=chosen["image_size"],
-        mirror_average=chosen["mirror_average"],
-        note=str(chosen["note"]),
+        image_size=chosen.image_size,
+        mirror_average=chosen.mirror_average,
+        note=chosen.note,
         split_digest=run.split_digest(table),
         recipe=recipe,
         public_slices=public_slices,
         counts=_counts(table, classes),
-        kinds=kinds_of(table, str(chosen["absent_class"]), parent),
+        kinds=kinds_of(table, chosen.absent_class, parent),
         network=chosen.written("network_def"),
         transforms=_transforms(chosen),
+        rule=_rule(chosen, parent),
     )
+
+
+def _rule(chosen: Training, parent: Model | None) -> Rule:
+    given = chosen.written("scan_rule") or {}
+    if stray := given.keys() - {part.name for part in fields(Rule)}:
+        raise unknown("part of scan_rule", min(stray), [part.name for part in fields(Rule)])
+    return replace(parent.describe().rule if parent else Rule(), change_margin=None, fitted_on=0, **given)
 
 
 def _counts(table: pd.DataFrame, classes: list[str]) -> dict[str, dict[str, int]]:
@@ -170,5 +204,5 @@ def _counts(table: pd.DataFrame, classes: list[str]) -> dict[str, dict[str, int]
     return {name: counts.loc[name].to_dict() for name in ("train", "validation", "test") if name in counts.index}
 
 
-def _transforms(chosen: Chosen) -> list[dict[str, Any]]:
-    return chosen.written("preprocessing::transforms") or papers_steps(chosen["image_size"])
+def _transforms(chosen: Training) -> list[dict[str, Any]]:
+    return chosen.written("preprocessing::transforms") or papers_steps(chosen.image_size)

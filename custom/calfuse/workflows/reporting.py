@@ -16,24 +16,31 @@ from calfuse.report.pictures import Gallery, short
 from calfuse.report.summary import METRICS, check_column, summarise, write_summary
 from calfuse.report.wording import findings
 from calfuse.runs.folder import check_unused, claim
-from calfuse.settings.chosen import Chosen
+from calfuse.settings.records import Reporting
+from calfuse.workflows.mask_reports import report_masks
 
 logger = logging.getLogger(__name__)
 
 
-def report(chosen: Chosen) -> None:
-    paths, folder, note = chosen["predictions"], chosen["output_dir"], str(chosen["note"])
+def report(chosen: Reporting) -> None:
+    if chosen.masks or chosen.reference:
+        if chosen.predictions:
+            raise CalfuseError("Pass --predictions or --masks, each in a command of its own.")
+        return report_masks(chosen)
+    paths, folder, note = chosen.predictions, chosen.output_dir, chosen.note
     if not paths:
-        raise CalfuseError("Nothing to report on. Pass --predictions with one or more tables.")
+        raise CalfuseError(
+            "Nothing to report on. Pass --predictions with one or more tables, or --masks and --reference."
+        )
     check_unused(folder, (METRICS, REPORT))
-    tables = [Predictions.read(path, chosen["class_map"], chosen["encoding"]) for path in paths]
-    by = chosen["by"] and str(chosen["by"])
+    tables = [Predictions.read(path, chosen.class_map, chosen.encoding) for path in paths]
+    by = chosen.by
     check_column(by, tables[0].table[tables[0].extra].to_dict("records"))
     with claim(folder, (METRICS, REPORT)):
         if len(tables) == 1:
             summary = summarise(tables[0], by)
             write_summary(summary, folder)
-            gallery = Gallery(paths[0].parent) if chosen["show_images"] else None
+            gallery = Gallery(paths[0].parent) if chosen.show_images else None
             sentences, about = findings(tables[0], summary), short(str(paths[0]))
             page = write_evaluation_report(
                 folder, tables[0], summary, about, gallery, note=note, methods=methods(summary)

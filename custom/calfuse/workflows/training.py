@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,33 +13,35 @@ from torch.utils.tensorboard import SummaryWriter
 
 from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
-from calfuse.calibration.recognising import fit_recogniser
 from calfuse.datasets.slices import SliceSet
 from calfuse.datasets.tables import write_table
 from calfuse.errors import CalfuseError, first_line
 from calfuse.handlers.context import cache_tokens
 from calfuse.inference import parts
 from calfuse.inference.model import Model
-from calfuse.inference.predictor import run_model, tabulate
+from calfuse.inference.picked import run_model, slice_rows
+from calfuse.inference.predictor import Predictor
 from calfuse.networks import AllOutputs
 from calfuse.networks.folding import for_prediction
-from calfuse.reading.kinds import family
+from calfuse.predictions import Predictions
 from calfuse.report.comparison import write_comparison
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import find_checkpoint, load_model, save_model
-from calfuse.runs.lineage import pass_on_fingerprints
+from calfuse.runs.finishing import Imitations, finished
+from calfuse.runs.lineage import pass_on_fingerprints, seen_by
 from calfuse.runs.plan import Plan
-from calfuse.settings.chosen import Chosen
+from calfuse.settings.records import Training
+from calfuse.workflows.auditing import Seen
 from calfuse.workflows.planning import plan_run
 
 __all__ = ["plan_run", "train"]
 
 logger = logging.getLogger(__name__)
 
-_MOST_OF_A_KIND = 400
 
-
-def train(chosen: Chosen, plan: Plan, trainer: Trainer, writer: SummaryWriter | None) -> None:
+def train(
+    chosen: Training, plan: Plan, trainer: Trainer, writer: SummaryWriter | None, imitations: Imitations | None = None
+) -> None:
     """The folder is claimed only now, so that a mistake in building the trainer leaves it free for another try."""
     _check_wiring(plan, trainer, chosen)
     processes.gather(None)  # Every process has looked at the folder before the first one writes to it.
@@ -49,13 +50,13 @@ def train(chosen: Chosen, plan: Plan, trainer: Trainer, writer: SummaryWriter | 
             run.write_config(chosen.as_config() | {"resume": False}, plan.folder / run.CONFIG)
             _write_split(plan.slices, plan.folder)
             if plan.parent:
-                pass_on_fingerprints(find_checkpoint(chosen["checkpoint"]), plan.parent, plan.folder)
+                pass_on_fingerprints(find_checkpoint(chosen.checkpoint), plan.parent, plan.folder)
         done = trainer.state.epoch
         logger.info("%s in %s", f"Continuing after epoch {done}" if done else "Starting a run", plan.folder)
         if done < trainer.state.max_epochs:  # Ignite would start a finished run again from its first epoch.
             trainer.run()
-        if (chosen["half_precision"] or plan.other_kinds()) and processes.is_main():
-            _finish_stored_model(plan, chosen)
+        if (chosen.half_precision or plan.other_kinds() or imitations) and processes.is_main():
+            _finish_stored_model(plan, trainer, imitations or {}, chosen)
         if plan.parent and processes.is_main():
             _report_before_and_after(plan, plan.parent, chosen)
     processes.gather(None)
@@ -64,24 +65,33 @@ def train(chosen: Chosen, plan: Plan, trainer: Trainer, writer: SummaryWriter | 
         logger.info("It runs %s, so loading it needs --trust_code true.", own[0])
 
 
-def _report_before_and_after(plan: Plan, parent: Model, chosen: Chosen) -> None:
+def _report_before_and_after(plan: Plan, parent: Model, chosen: Training) -> None:
     split = "test" if "test" in plan.description.counts else "validation"
     held_out, tables = plan.part(split), {}
     models = {"before": parent} if parent.describe().classes == plan.classes else {}
+    links = _seen_before(plan, parent, split, chosen).audit(Fingerprints.of(held_out)).drop(columns="group")
     for name, model in (models | {"after": load_model(plan.folder / run.BEST, trust_code=True)}).items():
-        model = for_prediction(model, chosen["device"])
-        tables[name] = [tabulate(model, held_out, run_model(model, held_out))]
+        predictor = Predictor(for_prediction(model, chosen.device))
+        rows = slice_rows(predictor, held_out, run_model(predictor, held_out)).assign(**links)
+        tables[name] = [Predictions.of(rows, plan.classes, held_out.extra)]
         tables[name][0].write(plan.folder / f"{name}.csv")
     about = f"Before and after fine-tuning, on the {split} split."
     if split == "validation":
         about += (
             " It chose the epoch and fitted the calibration, which flatters the result: --test_fraction avoids that."
         )
-    sentences, page = write_comparison(plan.folder, tables, about, plan.description.note, audited=False)
+    sentences, page = write_comparison(plan.folder, tables, about, plan.description.note)
     logger.info("%s\n%s\nReport: %s", about, "\n".join(sentences), page)
 
 
-def _check_wiring(plan: Plan, trainer: Any, chosen: Chosen) -> None:
+def _seen_before(plan: Plan, parent: Model, split: str, chosen: Training) -> Seen:
+    """What either model had seen before it was scored on this split."""
+    earlier, complete = seen_by(find_checkpoint(chosen.checkpoint), parent.describe())
+    own = Fingerprints.of(plan.slices.where(~plan.slices.table["split"].isin([split, "test"])))
+    return Seen(Fingerprints.join([own, earlier] if earlier else [own]), complete)
+
+
+def _check_wiring(plan: Plan, trainer: Any, chosen: Training) -> None:
     """Find out now, and not after the last epoch, whether the checkpoint will load and see what training saw."""
     if any("network" in at for at in chosen.wiring):
         trained = trainer.network
@@ -103,25 +113,12 @@ def _check_wiring(plan: Plan, trainer: Any, chosen: Chosen) -> None:
             )
 
 
-def _finish_stored_model(plan: Plan, chosen: Chosen) -> None:
-    """Calibrate the weights as they are stored, since rounding may have changed them, and fit their recogniser."""
+def _finish_stored_model(plan: Plan, trainer: Any, imitations: Imitations, chosen: Training) -> None:
     stored = load_model(plan.folder / run.BEST, trust_code=True)
-    unscaled = for_prediction(Model(stored.network, plan.description), chosen["device"])
-    cache_tokens(unscaled, chosen["cache_dir"])
-    model = plan.calibrated(stored.network, stored.describe().epoch, run_model(unscaled, plan.part("validation")))
-    if others := plan.other_kinds():
-        kinds = plan.slices.table[plan.slices.table["split"] == "train"].drop_duplicates("record")["kind"]
-        drawn = kinds.sample(frac=1, random_state=0).groupby(kinds).head(_MOST_OF_A_KIND).index
-        slices = plan.slices.where(plan.slices.table.index.isin(drawn))
-        recogniser = fit_recogniser(
-            run_model(unscaled, slices)["features"], slices.table["kind"].map(family).tolist(), others
-        )
-        earlier, model = (
-            model.earlier,
-            Model(model.network, replace(model.describe(), other_kinds=others), model.distance),
-        )
-        model.earlier, model.recogniser = earlier, recogniser
-    save_model(model, plan.folder / run.BEST, chosen["half_precision"])
+    unscaled = for_prediction(Model(stored.network, plan.description), chosen.device)
+    cache_tokens(unscaled, chosen.cache_dir)
+    model = finished(plan, stored, Predictor(unscaled), trainer.data_loader.dataset, imitations)
+    save_model(model, plan.folder / run.BEST, chosen.half_precision)
 
 
 def _write_split(slices: SliceSet, folder: Path) -> None:

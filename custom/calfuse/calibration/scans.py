@@ -1,0 +1,48 @@
+"""From whole volumes' scores and labels to the numbers of the rule for scans."""
+
+import numpy as np
+from scipy import special
+from scipy.optimize import minimize
+
+from calfuse.calibration.deferral import DEFER_ALL
+
+# A few error-free volumes would otherwise set the threshold at their own lowest confidence, however low.
+LEAST_CONFIDENCE = 0.8
+# Against the sum of the volumes' NLL, what moving `even_at` by 1, or `spread` by a factor of e, costs.
+_STIFFNESS = (0.1, 1.0)
+_ORDINARY_SHARE, _ROOM = 0.95, 1.05
+_FEWEST_REPEATS = 3
+
+
+def fit_presence(scores: np.ndarray, tumor: np.ndarray, even_at: float, spread: float) -> tuple[float, float]:
+    """Platt's scaling, held near the given values. His softened labels keep an error-free sample from certainty."""
+    targets = np.where(tumor, (tumor.sum() + 1) / (tumor.sum() + 2), 1 / ((~tumor).sum() + 2))
+    start = np.array([even_at, np.log(spread)])
+
+    def cost(values: np.ndarray) -> float:
+        logits = (scores - values[0]) / np.exp(values[1])
+        likelihood = targets * special.log_expit(logits) + (1 - targets) * special.log_expit(-logits)
+        return float(_STIFFNESS @ (values - start) ** 2 - likelihood.sum())
+
+    fitted = minimize(cost, start).x
+    return round(float(fitted[0]), 3), round(float(np.exp(fitted[1])), 3)
+
+
+def fit_scan_deferral(confidence: np.ndarray, right: np.ndarray, target_error: float) -> float:
+    """The lowest confidence at and above which the share of wrong verdicts meets the target."""
+    meeting = [one for one in confidence if 1 - right[confidence >= one].mean() <= target_error]
+    return max(float(min(meeting)), LEAST_CONFIDENCE) if meeting else DEFER_ALL
+
+
+def fit_scan_familiarity(distances: np.ndarray) -> float:
+    """A little over the distance that 95% of ordinary volumes stay under."""
+    return round(_ROOM * float(np.quantile(distances, _ORDINARY_SHARE, method="higher")), 3)
+
+
+def fit_change_margin(first_ml: np.ndarray, second_ml: np.ndarray) -> float | None:
+    """The share by which the larger of two readings exceeds the smaller, that 95% of the tumors found twice stay under."""
+    both = (first_ml > 0) & (second_ml > 0)
+    if both.sum() < _FEWEST_REPEATS:
+        return None
+    excess = np.maximum(first_ml, second_ml)[both] / np.minimum(first_ml, second_ml)[both] - 1
+    return round(float(np.quantile(excess, 0.95, method="higher")), 3)

@@ -1,0 +1,146 @@
+"""From entries to the image table with its decoded pixels."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from calfuse.datasets.cache import decode
+from calfuse.datasets.decoding import Decoded, Decoder, Request
+from calfuse.datasets.entries import Entry
+from calfuse.datasets.patients import UNKNOWN, identify
+from calfuse.datasets.slices import SliceSet
+from calfuse.datasets.tables import encoding_hint
+from calfuse.errors import CalfuseError
+from calfuse.reading.kinds import kind_from_name
+from calfuse.reading.reader import PICTURES, file_format
+from calfuse.transforms.pipeline import Pipeline
+
+logger = logging.getLogger(__name__)
+
+_COLUMNS = ["path", "slice", "label", "patient", "split", "volume", "digest", "record", "mask", "frame", "kind"]
+_COLUMNS += ["whole", "entry", "patient_from"]
+
+
+def load_slices(
+    entries: Sequence[Entry],
+    size: int | Pipeline,
+    cache_dir: Path | None = None,
+    whole_volumes: bool = False,
+    *,
+    masks: bool = False,
+    absent: str | None = None,
+    thumbnails: bool = True,
+    required: bool = True,
+) -> SliceSet:
+    """Decode every entry, stretched to `size` or through a pipeline. Unreadable files are listed and left out.
+
+    A volume needs `whole_volumes` or a slice, unless each of its slices' classes is known: it is of the class `absent`,
+    or it has a mask, outside which it is. If some slice is `required`, it is an error that none can be read.
+    """
+    by_scan: dict[object, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        by_scan[entry.files, entry.frame].append(entry)
+    requests = [_request(same, masks, absent) for same in by_scan.values()]
+    pipeline = size if isinstance(size, Pipeline) else Pipeline.stretch(size)
+    files, store = decode(requests, Decoder(pipeline, any(one.masks for one in requests), thumbnails), cache_dir)
+    starts = accumulate((len(file.numbers) for file in files), initial=0)
+    decoded = dict(zip(by_scan, zip(requests, files, starts, strict=False), strict=True))
+
+    rows, problems = [], []
+    for position, entry in enumerate(entries):
+        request, file, start = decoded[entry.files, entry.frame]
+        whole = file.depth > 1 and entry.slice is None
+        if whole and not whole_volumes:
+            check_labelled_volume(entry, absent)
+        found = _rows(entry, file, start, request, {"whole": whole, "entry": position})
+        if absent and request.masks and (whole or entry.label_from_mask):
+            found = [row if store["area"][row["record"]] else row | {"label": absent} for row in found]
+        rows += found
+        lacking = {str(entry.path): f"has no slice {entry.slice}; its slices are numbered 0 to {file.depth - 1}"}
+        problems += [(path, entry.label, why) for path, why in (file.problems or ({} if found else lacking)).items()]
+    unreadable = pd.DataFrame(problems, columns=["path", "label", "problem"])
+    if required and not rows:
+        check_some_read(unreadable)
+    extra = list(dict.fromkeys(name for entry in entries for name, _ in entry.extra))
+    table = pd.DataFrame(rows, columns=_COLUMNS + extra).astype({"slice": "Int64", "frame": "Int64", "whole": bool})
+    _log(table, unreadable, {one.entry.path: file.warning for one, file in zip(requests, files, strict=True)})
+    return SliceSet(table, unreadable, store, extra)
+
+
+def for_fitting(slices: SliceSet) -> SliceSet:
+    """Without the air of whole volumes, and with a table's `sequence` column outranking what a file says of itself."""
+    table = slices.table
+    stated = table.get("sequence", pd.Series("", table.index)).fillna("").map(kind_from_name)
+    slices = replace(slices, table=table.assign(kind=stated.where(stated != "", table["kind"])))
+    return slices.where(slices.field("shows_head") | ~table["whole"])
+
+
+def check_labelled_volume(entry: Entry, absent: str | None) -> None:
+    if not absent or (entry.label != absent and not entry.masks):
+        raise CalfuseError(
+            f"{entry.path} is a volume with one label, but most slices of a volume do not show its tumor. Give it a "
+            "mask, or give a table with the columns path, label and slice, one row for each slice that the label is "
+            "true of."
+        )
+
+
+def check_some_read(unreadable: pd.DataFrame) -> None:
+    """For a set of which nothing could be read."""
+    if len(unreadable):
+        path, problem = unreadable[["path", "problem"]].iloc[0]
+        raise CalfuseError(f"No image could be read ({len(unreadable)} tried): {path} {problem}.{_hint(path, problem)}")
+
+
+def log_unreadable(path: str, problem: str) -> None:
+    logger.warning("Left out: %s %s.%s", path, problem, _hint(path, problem))
+
+
+def _log(table: pd.DataFrame, unreadable: pd.DataFrame, warnings: dict[Path, str]) -> None:
+    for lost in unreadable.itertuples():
+        log_unreadable(lost.path, lost.problem)
+    if len(table):
+        logger.info("Read %d slices. Unreadable files: %d.", len(table), len(unreadable))
+    for path, warning in warnings.items():
+        if warning:
+            logger.warning("Warning: %s %s.", path, warning)
+    if set(sources := table["patient_from"]) - {UNKNOWN}:
+        counted = ", ".join(f"{count:,} from {source}" for source, count in sources.value_counts().items())
+        logger.info("The slices' patients: %s.", counted)
+
+
+def _hint(path: str, problem: str) -> str:
+    return encoding_hint(path) if problem == "does not exist" else ""
+
+
+def _request(entries: list[Entry], masks: bool, absent: str | None) -> Request:
+    """What the entries that name one scan need of it."""
+    first, numbers = entries[0], {entry.slice for entry in entries}
+    named = {entry.masks for entry in entries if entry.masks}
+    if len(named) > 1:
+        raise CalfuseError(f"{first.path} is given {len(named)} different masks. Join them into one file.")
+    may_be_volume = named and None in numbers and file_format(first.path) not in PICTURES
+    needed = named and (masks or (absent and (may_be_volume or first.label_from_mask)))
+    kept = None if None in numbers else sorted(number for number in numbers if number is not None)
+    return Request(first, kept, named.pop() if needed else ())
+
+
+def _rows(entry: Entry, file: Decoded, start: int, request: Request, more: dict[str, Any]) -> list[dict[str, Any]]:
+    shared = dict(entry.extra) | more | {name: getattr(entry, name) for name in ("label", "split", "frame")}
+    shared |= {"volume": entry.volume if file.depth > 1 else "", "kind": kind_from_name(entry.sequence) or file.kind}
+    rows = []
+    for record, (number, digest) in enumerate(zip(file.numbers, file.digests, strict=True), start):
+        if entry.slice in (None, number):
+            patient, source = identify(
+                entry.patient, file.patient, digest, entry.patient_folder or entry.case, file.study
+            )
+            mask = request.masks[number if len(request.masks) > 1 else 0] if request.masks else None
+            row = {"path": str(entry.files[number] if entry.series else entry.path), "mask": str(mask or "")}
+            row |= {"patient": patient, "patient_from": source, "digest": digest}
+            rows.append(shared | row | {"slice": number if file.depth > 1 else None, "record": record})
+    return rows

@@ -1,0 +1,92 @@
+"""One study's answer as files for the user's own tools, and the tables of all of them."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from calfuse.datasets.outputs import STUDY_FOLDERS
+from calfuse.datasets.tables import write_table
+from calfuse.errors import first_line
+from calfuse.export.masks import nifti_mask, save_nifti
+from calfuse.inference.answering import Answer, Case
+from calfuse.inference.tables import Row, Rows
+from calfuse.report.pictures import key_slice
+from calfuse.runs import folder as run
+
+logger = logging.getLogger(__name__)
+
+# What highdicom raises when a source lacks an attribute, or has one that breaks the standard.
+_INCOMPLETE_HEADER = (AttributeError, KeyError, RuntimeError, TypeError, ValueError)
+
+
+def write_answer(answer: Answer, classes: Sequence[str], folder: Path) -> Rows:
+    """Fill `masks/` and `dicom/`, in place of any earlier files of this study. The rows returned name the masks."""
+    for stale in (path for name in STUDY_FOLDERS for path in (folder / name).glob(f"{answer.study.key}*")):
+        stale.unlink()
+    rows = Rows.of(answer)
+    for case, row in zip(answer.cases, rows.scans, strict=False):
+        if case.finding.mask is not None:
+            row["mask"] = f"masks/{case.name}.nii.gz"
+            save_nifti(nifti_mask(case.finding.mask, case.scan), folder / row["mask"])
+    if dicom := [(case, row) for case, row in zip(answer.cases, rows.scans, strict=False) if case.volume.series.dicom]:
+        _write_dicom(dicom, classes, folder / "dicom", answer.study.key)
+    return rows
+
+
+def write_key_image(case: Case, folder: Path) -> None:
+    """The key slice of a DICOM scan, with its outline drawn in."""
+    from calfuse.export import dicom_headers, dicom_images
+
+    number = case.finding.key_slice
+    path = next(one.path for one in case.scan.sources if one and one.path and one.number == number)
+    picture = np.asarray(key_slice(case.scan, case.finding.mask, number))
+    image = dicom_images.key_image(dicom_headers.read_source(path), picture, case.scan.grid.plane)
+    dicom_headers.save(image, folder / "dicom" / f"{case.name}-key.dcm")
+
+
+def write_tables(rows: Rows, classes: Sequence[str], folder: Path) -> None:
+    """All but predictions.csv. One that has no rows is not written, and an earlier one goes."""
+    tables = {
+        run.SCANS: rows.scans_table(classes) if rows.scans else None,
+        run.LESIONS: rows.lesions_table() if any(row.get("mask") for row in rows.scans) else None,
+        run.PASSED_OVER: pd.DataFrame(rows.passed_over) if rows.passed_over else None,
+        run.UNREADABLE: pd.DataFrame(rows.unreadable) if rows.unreadable else None,
+    }
+    for name, table in tables.items():
+        if table is None:
+            (folder / name).unlink(missing_ok=True)
+        else:
+            write_table(table, folder / name)
+
+
+def _write_dicom(cases: list[tuple[Case, Row]], classes: Sequence[str], folder: Path, study: str) -> None:
+    """A SEG for each series that has a lesion, and one report for the study."""
+    # highdicom needs pydicom 3, which MONAI Label's environment lacks.
+    from calfuse.export import dicom_headers, dicom_images, dicom_reports
+
+    judged = []
+    for case, row in cases:
+        headers, made = dicom_headers.source_headers(case.scan), None
+        try:
+            made = dicom_images.segmentation(case.scan, case.finding, headers) if case.finding.lesions else None
+        except _INCOMPLETE_HEADER as error:
+            _note(row, "SEG", error if case.scan.grid.placed else ValueError("its files state no positions"))
+        if made:
+            dicom_headers.save(made, folder / f"{case.name}-seg.dcm")
+        judged.append(dicom_reports.Judged(case.scan, case.finding, headers, made))
+    try:
+        report = dicom_reports.study_report(judged, classes)
+    except _INCOMPLETE_HEADER as error:
+        _note(cases[0][1], "SR", error)
+    else:
+        dicom_headers.save(report, folder / f"{study}-sr.dcm")
+
+
+def _note(row: Row, kind: str, error: Exception) -> None:
+    lacking = getattr(error, "name", None) if isinstance(error, AttributeError) else None
+    problem = f"no DICOM {kind} could be made: " + (f"its header has no {lacking}" if lacking else first_line(error))
+    logger.warning("Warning: for %s, %s", row["path"], problem)
+    row["reason"] = "; ".join(filter(None, [row["reason"], problem]))

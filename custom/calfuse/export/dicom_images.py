@@ -1,0 +1,67 @@
+"""A DICOM Segmentation with a segment for each lesion, and a key image for viewers that show none."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import highdicom
+import numpy as np
+from highdicom import seg
+from pydicom import Dataset
+from pydicom.sr.codedict import codes
+
+from calfuse import __version__
+from calfuse.export.dicom_headers import is_multi_frame, meaning, new_series
+from calfuse.inference.finding import Finding, Lesion
+from calfuse.reading.orientation import SIDES
+from calfuse.reading.scan import Scan
+
+
+def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset]) -> seg.Segmentation:
+    assert finding.mask is not None
+    sources, places = list(headers.values()), {k: source for k, source in enumerate(scan.sources) if source}
+    planes = finding.mask.T[list(places)]
+    if is_multi_frame(sources[0]):
+        stored = np.zeros((int(sources[0].NumberOfFrames), *planes.shape[1:]), planes.dtype)
+        stored[[source.frame for source in places.values()]] = planes
+        planes = stored
+    # Readers space the slices by these, and a source's own values often disagree with its positions.
+    thickness = round(scan.grid.thickness, 6)
+    measures = highdicom.PixelMeasuresSequence(scan.grid.steps[1::-1].round(8).tolist(), thickness, thickness)
+    with warnings.catch_warnings(action="ignore"):  # It warns of a patient's name that has one part.
+        return seg.Segmentation(
+            sources,
+            planes,
+            seg.SegmentationTypeValues.BINARY,
+            [_segment(lesion) for lesion in finding.lesions],
+            pixel_measures=measures,
+            manufacturer_model_name="calfuse",
+            device_serial_number="none",
+            **new_series(9002, "calfuse outline"),
+        )
+
+
+def key_image(source: Dataset, rgb: np.ndarray, plane: str) -> Dataset:
+    with warnings.catch_warnings(action="ignore"):
+        return highdicom.sc.SCImage.from_ref_dataset(
+            source,
+            rgb,
+            "RGB",
+            8,
+            "PATIENT",
+            patient_orientation=SIDES[plane][1:],
+            **new_series(9004, "calfuse key image"),
+        )
+
+
+def _segment(lesion: Lesion) -> seg.SegmentDescription:
+    return seg.SegmentDescription(
+        lesion.number,
+        meaning(f"Lesion {lesion.number}: {lesion.prediction}"),
+        codes.SCT.MorphologicallyAbnormalStructure,
+        codes.SCT.Neoplasm,
+        seg.SegmentAlgorithmTypeValues.AUTOMATIC,
+        highdicom.AlgorithmIdentificationSequence("calfuse", codes.DCM.ArtificialIntelligence, __version__),
+        tracking_uid=highdicom.UID(),
+        tracking_id=f"Lesion {lesion.number}",
+    )

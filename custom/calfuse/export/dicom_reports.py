@@ -1,0 +1,175 @@
+"""DICOM Structured Reports (TID 1500) that reference their source images and segments."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import highdicom
+import numpy as np
+from highdicom import seg, sr
+from pydicom import Dataset
+from pydicom.sr.codedict import codes
+from pydicom.uid import generate_uid
+
+from calfuse.export.dicom_headers import is_multi_frame, meaning, new_series
+from calfuse.inference.finding import Finding, Lesion
+from calfuse.reading.scan import Scan
+
+_MILLILITRE, _MILLIMETRE = sr.CodedConcept("ml", "UCUM", "milliliter"), codes.UCUM.Millimeter
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A scan with its finding, the headers of its files, and its Segmentation if it has one."""
+
+    scan: Scan
+    finding: Finding
+    headers: Mapping[Path, Dataset]
+    segmentation: seg.Segmentation | None
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A column and a row in one frame of an image. OHIF's reader needs one under every number."""
+
+    header: Dataset
+    frame: int
+    point: Sequence[float] = ()
+
+    @property
+    def _image(self) -> tuple[str, str, list[int] | None]:
+        frames = [self.frame + 1] if is_multi_frame(self.header) else None
+        return self.header.SOPClassUID, self.header.SOPInstanceUID, frames
+
+    def source(self) -> sr.SourceImageForMeasurementGroup:
+        return sr.SourceImageForMeasurementGroup(*self._image)
+
+    def anchored(self, group: Any) -> Any:
+        """`group` with this place under each number. highdicom takes none when it builds a volumetric group."""
+        point = np.array([self.point or (self.header.Columns / 2, self.header.Rows / 2)], float)
+        for item in group[0].ContentSequence:
+            if item.ValueType == "NUM":
+                where = sr.CoordinatesForMeasurement("POINT", point, sr.SourceImageForRegion(*self._image))
+                item.ContentSequence = sr.ContentSequence([where])
+        return group
+
+
+def study_report(scans: Sequence[Judged], classes: Sequence[str]) -> Dataset:
+    """A volumetric group for each lesion, then a group with each judged series' verdict."""
+    groups = [
+        _lesion_group(one, lesion, classes) for one in scans if one.segmentation for lesion in one.finding.lesions
+    ]
+    for one in scans:
+        finding = one.finding
+        answer = {name: getattr(finding, name) for name in ("prediction", "defer", "unfamiliar")}
+        answer |= {f"p_{name}": share for name, share in finding.probabilities.items()}
+        place = _place(one, finding.key_slice)
+        total = (
+            [sr.Measurement(codes.SCT.Volume, round(finding.volume_ml, 2), _MILLILITRE)] if finding.volume_ml else []
+        )
+        groups.append(_answer_group(place, answer, classes, meaning(one.scan.about.series), total))
+    images = [header for one in scans for header in one.headers.values()]
+    return _report(images, [one.segmentation for one in scans if one.segmentation], groups, 9003, "calfuse verdict")
+
+
+def slice_report(sources: Sequence[Dataset], answers: Sequence[dict[str, Any]], classes: Sequence[str]) -> Dataset:
+    """One group for each slice. An answer's `frame` counts from 1."""
+    by_uid = {source.SOPInstanceUID: source for source in sources}
+    places = [_Place(by_uid[one["sop_instance_uid"]], one.get("frame", 1) - 1) for one in answers]
+    groups = [_answer_group(at, one, classes, f"slice {one['slice']}") for at, one in zip(places, answers, strict=True)]
+    return _report(list(by_uid.values()), [], groups, 9001, "calfuse slice classification")
+
+
+def _place(judged: Judged, number: int, lesion: int = 0) -> _Place:
+    position, source = next((k, one) for k, one in enumerate(judged.scan.sources) if one and one.number == number)
+    assert source.path is not None
+    inside = (
+        np.argwhere(judged.finding.mask[..., position] == lesion) if lesion and judged.finding.mask is not None else []
+    )
+    return _Place(judged.headers[source.path], source.frame, (np.mean(inside, 0) + 0.5).tolist() if len(inside) else ())
+
+
+def _lesion_group(judged: Judged, lesion: Lesion, classes: Sequence[str]) -> Any:
+    assert judged.segmentation is not None
+    place = _place(judged, lesion.key_slice, lesion.number)
+    segment = judged.segmentation.get_segment_description(lesion.number)
+    sizes = [
+        (codes.SCT.Volume, lesion.volume_ml, _MILLILITRE),
+        (codes.SCT.LongAxis, lesion.longest_diameter_mm, _MILLIMETRE),
+        (codes.SCT.ShortAxis, lesion.perpendicular_diameter_mm, _MILLIMETRE),
+    ]
+    group = sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
+        tracking_identifier=sr.TrackingIdentifier(segment.tracking_uid, segment.tracking_id),
+        referenced_segment=sr.ReferencedSegment(
+            judged.segmentation.SOPClassUID,
+            judged.segmentation.SOPInstanceUID,
+            lesion.number,
+            source_series=sr.SourceSeriesForSegmentation(place.header.SeriesInstanceUID),
+        ),
+        finding_type=codes.SCT.Neoplasm,
+        measurements=[
+            *(sr.Measurement(name, round(value, 2), unit) for name, value, unit in sizes if value),
+            _share("CONFIDENCE", "the predicted class", lesion.confidence),
+        ],
+        qualitative_evaluations=[_prediction(lesion.prediction, classes)],
+    )
+    return place.anchored(group)
+
+
+def _answer_group(
+    place: _Place, answer: Mapping[str, Any], classes: Sequence[str], name: str, more: Sequence[sr.Measurement] = ()
+) -> Any:
+    flags = [
+        sr.QualitativeEvaluation(_code(flag.upper(), flag), codes.SCT.Yes if answer[flag] else codes.SCT.No)
+        for flag in ("defer", "unfamiliar")
+        if flag in answer
+    ]
+    shares = [_share(f"P{k}", one, answer[f"p_{one}"]) for k, one in enumerate(classes)]
+    group = sr.MeasurementsAndQualitativeEvaluations(
+        tracking_identifier=sr.TrackingIdentifier(highdicom.UID(), name),
+        source_images=[place.source()],
+        measurements=[*shares, *more],
+        qualitative_evaluations=[_prediction(answer["prediction"], classes), *flags],
+    )
+    return place.anchored(group)
+
+
+def _share(code: str, of: str, probability: float) -> sr.Measurement:
+    return sr.Measurement(_code(code, f"Probability of {of}"), probability, codes.UCUM.NoUnits)
+
+
+def _prediction(name: str, classes: Sequence[str]) -> sr.QualitativeEvaluation:
+    return sr.QualitativeEvaluation(_code("PREDICTION", "Predicted class"), _code(f"CLASS{classes.index(name)}", name))
+
+
+def _code(value: str, text: str) -> sr.CodedConcept:
+    """No standard scheme covers a user's own classes, so the codes are private."""
+    return sr.CodedConcept(value, "99CALFUSE", meaning(text))
+
+
+def _report(images: list[Dataset], segmentations: list[Any], groups: list[Any], number: int, title: str) -> Dataset:
+    device = sr.DeviceObserverIdentifyingAttributes(generate_uid(entropy_srcs=["calfuse"]), name="calfuse")
+    content = sr.MeasurementReport(
+        observation_context=sr.ObservationContext(observer_device_context=sr.ObserverContext(codes.DCM.Device, device)),
+        procedure_reported=codes.LN.MRIUnspecifiedBodyRegion,
+        imaging_measurements=groups,
+    )
+    content[0].ContentSequence.insert(len(content[0].ContentSequence) - 1, _image_library(images))
+    with warnings.catch_warnings(action="ignore"):
+        return sr.ComprehensiveSR([*images, *segmentations], content, **new_series(number, title))
+
+
+def _image_library(images: Sequence[Dataset]) -> sr.ContainerContentItem:
+    """The bare list. highdicom's own also describes each image, which fails on a header that lacks a value."""
+    contains = sr.RelationshipTypeValues.CONTAINS
+    library = sr.ContainerContentItem(codes.DCM.ImageLibrary, relationship_type=contains)
+    group = sr.ContainerContentItem(codes.DCM.ImageLibraryGroup, relationship_type=contains)
+    entries = [
+        sr.ImageContentItem(codes.SCT.Source, one.SOPClassUID, one.SOPInstanceUID, relationship_type=contains)
+        for one in images
+    ]
+    group.ContentSequence = sr.ContentSequence(entries)
+    library.ContentSequence = sr.ContentSequence([group])
+    return library

@@ -1,0 +1,123 @@
+"""Aligning a scan with the ICBM152 template, or with another visit's, through SimpleITK."""
+
+import functools
+
+import numpy as np
+import SimpleITK
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from calfuse.errors import CalfuseError
+from calfuse.locations import in_package
+from calfuse.measuring.coarse import STEP_MM, Coarse
+from calfuse.measuring.midline import Midline, find_midline
+from calfuse.reading.reader import read_scan
+
+_TEMPLATE = "datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
+_TEMPLATES_MIDDLE = np.array([0.0, -20.0, 10.0])
+# How far a head may nod, in degrees, as the search's starting points.
+_NODS = (-30, -15, 0, 15, 30)
+# An alignment has failed if it leaves a lower correlation, or scales the head beyond these.
+_LEAST_LIKENESS, _SCALES = 0.3, (0.6, 1.25)
+
+
+class NotAligned(CalfuseError):
+    """The message says why."""
+
+
+def to_template(head: Coarse, midline: Midline) -> np.ndarray:
+    """The affine from the scan's millimetres to MNI's. It cannot mirror."""
+    template = _template()
+    # The template has no skull, so only its brain and the dark gap around it are compared.
+    brain = ndimage.binary_dilation(np.nan_to_num(template.values) > 0.1)
+    middle = head.middle - midline.distance(head.middle) * midline.normal
+    upright = Rotation.align_vectors([midline.normal], [[1, 0, 0]])[0]
+    starts = [
+        _similarity(
+            _TEMPLATES_MIDDLE, middle + [0, 0, rise], upright * Rotation.from_euler("x", nod, degrees=True), 0.92
+        )
+        for nod in _NODS
+        for rise in (-10, 0, 10)
+    ]
+    transform = max(starts, key=lambda start: _likeness(template, head, _matrix(start), brain))
+    _optimise(template, head, transform, brain)
+    if not _SCALES[0] <= transform.GetScale() <= _SCALES[1]:
+        raise NotAligned("its size does not fit a brain")
+    stretched = SimpleITK.AffineTransform(transform.GetMatrix(), transform.GetTranslation(), transform.GetCenter())
+    _optimise(template, head, stretched, brain, levels=1)
+    stretches = np.linalg.svd(_matrix(stretched)[:3, :3], compute_uv=False)
+    return np.linalg.inv(_checked(template, head, stretched if stretches[0] < 1.3 * stretches[2] else transform, brain))
+
+
+def to_other_visit(head: Coarse, other: Coarse) -> np.ndarray:
+    """The rigid motion from the first scan's millimetres to the second's."""
+    inside = ndimage.binary_dilation(np.nan_to_num(head.values) > 0.2, iterations=2) & np.isfinite(head.values)
+    upright = Rotation.align_vectors([find_midline(other).normal], [find_midline(head).normal])[0]
+    turns = [upright * Rotation.from_euler("x", nod, degrees=True) for nod in _NODS]
+    starts = [_similarity(head.middle, other.middle, turn) for turn in turns]
+    best = max(
+        [*starts, _similarity(head.middle, head.middle)], key=lambda one: _likeness(head, other, _matrix(one), inside)
+    )
+    rigid = SimpleITK.VersorRigid3DTransform(best.GetVersor(), best.GetTranslation(), best.GetCenter())
+    _optimise(head, other, rigid, inside)
+    return _checked(head, other, rigid, inside)
+
+
+@functools.cache
+def _template() -> Coarse:
+    scan = read_scan(in_package("nilearn", _TEMPLATE))
+    return Coarse.of(scan.voxels, scan.grid)
+
+
+def _similarity(
+    centre: np.ndarray, target: np.ndarray, turn: Rotation | None = None, scale: float = 1.0
+) -> SimpleITK.Similarity3DTransform:
+    versor = (turn or Rotation.identity()).as_quat(canonical=True).tolist()
+    return SimpleITK.Similarity3DTransform(scale, versor, (target - centre).tolist(), centre.tolist())
+
+
+def _optimise(
+    fixed: Coarse, moving: Coarse, transform: SimpleITK.Transform, where: np.ndarray, levels: int = 2
+) -> None:
+    """In place. It runs on one thread, so that the same scan always gives the same result."""
+    method = SimpleITK.ImageRegistrationMethod()
+    method.SetMetricAsMattesMutualInformation(24)
+    method.SetMetricFixedMask(fixed.image(where.astype(np.uint8)))
+    method.SetMetricMovingMask(moving.image(np.isfinite(moving.values).astype(np.uint8)))
+    method.SetMetricSamplingStrategy(method.REGULAR)
+    method.SetMetricSamplingPercentagePerLevel([0.4, 0.08][-levels:], seed=1)
+    method.SetInterpolator(SimpleITK.sitkLinear)
+    method.SetOptimizerAsRegularStepGradientDescent(2.0, 0.1, 30, gradientMagnitudeTolerance=1e-8)
+    method.SetOptimizerScalesFromPhysicalShift()
+    method.SetShrinkFactorsPerLevel([2, 1][-levels:])
+    method.SetSmoothingSigmasPerLevel([STEP_MM, 0][-levels:])
+    method.SetInitialTransform(transform, inPlace=True)
+    method.SetNumberOfWorkUnits(1)
+    try:
+        method.Execute(fixed.image(), moving.image())
+    except RuntimeError as error:
+        raise NotAligned("it shows too little of the brain") from error
+
+
+def _checked(fixed: Coarse, moving: Coarse, transform: SimpleITK.Transform, where: np.ndarray) -> np.ndarray:
+    if _likeness(fixed, moving, _matrix(transform), where) < _LEAST_LIKENESS:
+        raise NotAligned("the two look too unlike once aligned")
+    return _matrix(transform)
+
+
+def _matrix(transform: SimpleITK.Transform) -> np.ndarray:
+    matrix, shift = np.eye(4), np.array(transform.TransformPoint((0.0, 0.0, 0.0)))
+    matrix[:3, :3] = np.array([transform.TransformPoint(axis.tolist()) for axis in np.eye(3)]).T - shift[:, None]
+    matrix[:3, 3] = shift
+    return matrix
+
+
+def _likeness(fixed: Coarse, moving: Coarse, matrix: np.ndarray, where: np.ndarray) -> float:
+    """The correlation over the places that both show, or -1 if those are under half."""
+    index = np.argwhere(where)[::7]
+    ours = fixed.values[tuple(index.T)]
+    theirs = moving.at((fixed.origin + STEP_MM * index) @ matrix[:3, :3].T + matrix[:3, 3])
+    both = np.isfinite(ours) & np.isfinite(theirs)
+    if both.mean() < 0.5 or not theirs[both].std() or not ours[both].std():
+        return -1.0
+    return float(np.corrcoef(ours[both], theirs[both])[0, 1])

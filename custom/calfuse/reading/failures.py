@@ -1,0 +1,19 @@
+"""A decoder's failure, worded for the user."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from calfuse.errors import CalfuseError, first_line
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """The error's message is the cause alone, worded to follow the file's name."""
+    try:
+        yield
+    except CalfuseError:
+        raise
+    except FileNotFoundError as error:
+        raise CalfuseError("does not exist") from error
+    except Exception as error:  # Each decoder fails in its own way on a damaged file.
+        raise CalfuseError(f"cannot be read: {first_line(error)}") from error

@@ -1,0 +1,102 @@
+"""DICOM frames onto one even grid, and from there to a scan."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from calfuse.errors import CalfuseError
+from calfuse.reading.dicom import Header, read_frames
+from calfuse.reading.failures import explained
+from calfuse.reading.grid import FROM_LPS, Grid
+from calfuse.reading.orientation import slice_normal
+from calfuse.reading.scan import About, Scan, Series, Source, check_grid, chosen_frame
+
+GAP = "has a gap"
+_AXIAL = np.array([0.0, 1.0, 0.0]), np.array([1.0, 0.0, 0.0])
+
+
+@dataclass(frozen=True)
+class _Frame:
+    source: Source
+    position: np.ndarray | None
+    height: float | None
+
+
+def stack_files(headers: Sequence[Header]) -> Series:
+    """Single-frame files in order of position, which also numbers them."""
+    frames = [_Frame(Source(k, one.path), one.positions[0], one.height()) for k, one in enumerate(headers)]
+    return _series(headers[0], frames)
+
+
+def stack_frames(header: Header, volume: int | None) -> Series:
+    """One file's frames, numbered as stored. Where positions repeat, the first frame at each makes volume 0."""
+    visits: Counter[float | None] = Counter()
+    volumes = defaultdict(list)
+    for k, position in enumerate(header.positions):
+        height = header.height(k)
+        volumes[visits[height]].append(_Frame(Source(k, header.path, k), position, height))
+        visits[height] += height is not None
+    stacks = [sorted(frames, key=lambda frame: frame.height or 0.0) for frames in volumes.values()]
+    # A 4D file is refused only once it is read, since most are passed over.
+    return replace(_series(header, stacks[0]), read=partial(_read_volume, header, stacks, volume))
+
+
+def even_places(heights: np.ndarray) -> np.ndarray:
+    """Each slice's index on an even grid that is as fine as the closest two. A missing slice leaves its index out."""
+    steps = np.diff(heights)
+    places = np.concatenate([[0], np.rint(steps / steps.min()).cumsum()])
+    misplaced = np.abs(np.interp(places, places[[0, -1]], heights[[0, -1]]) - heights).max()
+    return (places if misplaced < steps.min() / 2 else np.rint((heights - heights[0]) / steps.min())).astype(int)
+
+
+def _series(header: Header, frames: list[_Frame]) -> Series:
+    down, right = header.axes or _AXIAL
+    first, last, about = frames[0].position, frames[-1].position, header.about
+    places, step = np.arange(len(frames)), slice_normal(down, right) * header.thickness
+    measured = all(frame.height is not None for frame in frames)
+    if measured and first is not None and last is not None and len(frames) > 1:
+        heights = np.array([frame.height for frame in frames])
+        places = even_places(heights)
+        step = (last - first) / places[-1]
+        if places[-1] >= len(frames):
+            widest, usual = np.diff(heights).max(), np.diff(heights).min()
+            about = replace(
+                about, warning=f"{GAP} of {widest:.3g} mm between slices that are else {usual:.3g} mm apart"
+            )
+    axes = [right * header.spacing[1], down * header.spacing[0], step, np.zeros(3) if first is None else first]
+    affine = FROM_LPS @ np.vstack([np.column_stack(axes), [0, 0, 0, 1]])
+    grid = Grid((*header.size[::-1], int(places[-1]) + 1), affine, acquired=2, placed=measured)
+    sources = dict(zip(places.tolist(), (frame.source for frame in frames), strict=True))
+    files = tuple(dict.fromkeys(source.path for source in sources.values() if source.path))
+    return Series(files, grid, about, partial(_read, sources, grid, about, header.pixel_bytes), dicom=True)
+
+
+def _read_volume(header: Header, stacks: list[list[_Frame]], volume: int | None) -> Scan:
+    return _series(header, stacks[chosen_frame(volume, len(stacks))]).read()
+
+
+def _read(sources: dict[int, Source], grid: Grid, about: About, pixel_bytes: float) -> Scan:
+    """A file that cannot be decoded leaves a gap, unless all do."""
+    check_grid(grid, pixel_bytes)
+    by_file: dict[Path, list[int]] = defaultdict(list)
+    for place, source in sources.items():
+        by_file[source.path or Path()].append(place)
+    planes, unreadable = {}, {}
+    for path, places in by_file.items():
+        try:
+            with explained():
+                frames, screenshot = read_frames(path, [sources[place].frame for place in places])
+        except CalfuseError as error:
+            unreadable[path] = str(error)
+            continue
+        planes.update(zip(places, frames, strict=True))
+        about = replace(about, kind="screenshot") if screenshot and not about.kind else about
+    if not planes:
+        raise CalfuseError(next(iter(unreadable.values())))
+    read = np.array(sorted(planes))
+    voxels = np.stack([planes[read[np.abs(read - place).argmin()]] for place in range(grid.depth)]).T
+    return Scan(voxels, grid, about, tuple(sources[k] if k in planes else None for k in range(grid.depth)), unreadable)

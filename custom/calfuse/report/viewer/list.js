@@ -1,0 +1,96 @@
+// The list of cases, and which one is open. The address names it, so that Back, a reload and a copied link all work.
+const percent = share => share > 0.9995 ? ">99.9%" : (100 * share).toFixed(1) + "%";
+const columns = {patient: "Case", prediction: "Verdict", confidence: "Confidence", volume_ml: "ml", flags: "Flags"};
+if (report.cases.some(one => one.label)) Object.assign(columns, {label: "Label", dice: "Dice"});
+const filters = {
+  all: () => true,
+  tumors: one => one.confidence && one.prediction != report.absent,
+  flagged: one => one.flags || !one.confidence,
+  open: one => !reviewOf(one).label,
+};
+const formats = {confidence: percent, volume_ml: ml => ml.toFixed(1), dice: dice => dice.toFixed(2)};
+const firstCase = report.cases.find(one => one.confidence) ?? report.cases[0];
+let current;
+
+function element(tag, text, properties = {}) {
+  return Object.assign(document.createElement(tag), {textContent: text}, properties);
+}
+
+function rowOf(one) {
+  const row = document.createElement("tr");
+  const link = element("a", one.patient, {href: `#case=${one.id}`});
+  row.insertCell().append(link, element("small", [one.date, one.series].filter(Boolean).join(" · ")));
+  for (const name of Object.keys(columns).slice(1)) {
+    row.insertCell().textContent = one[name] == null ? "" : (formats[name] ?? String)(one[name]);
+  }
+  row.onclick = event => {
+    if (event.target != link) return link.click();
+    find("#reading").scrollIntoView({block: "nearest"});
+  };
+  return row;
+}
+
+function list() {
+  const wanted = find("#search").value.trim().toLowerCase();
+  const matches = one => [one.patient, one.series, one.date, one.prediction].join(" ").toLowerCase().includes(wanted);
+  const shown = report.cases.filter(filters[find("#filter").value]).filter(matches);
+  find("#list tbody").replaceChildren(...shown.map(one => one.row));
+  find("#listed").textContent = `${shown.length} of ${report.cases.length}`;
+}
+
+function sortBy(name, heading) {
+  const sign = heading.ariaSort == "ascending" ? -1 : 1;
+  for (const other of heading.parentNode.children) other.ariaSort = null;
+  heading.ariaSort = sign > 0 ? "ascending" : "descending";
+  const byText = (a, b) => (a ?? "").localeCompare(b ?? "", "en", {numeric: true});
+  const compare = name in formats ? (a, b) => (a ?? -1) - (b ?? -1) : byText;
+  report.cases.sort((a, b) => sign * compare(a[name], b[name]));
+  list();
+}
+
+function describe(lesion) {
+  const diameters = [lesion.longest_diameter_mm, lesion.perpendicular_diameter_mm].map(Math.round).join(" × ");
+  const place = [lesion.side, lesion.region].filter(Boolean).join(" ");
+  const parts = [`${lesion.prediction} ${percent(lesion.confidence)}`, `${(lesion.volume_ml ?? 0).toFixed(1)} ml`, `${diameters} mm`, place];
+  return `${lesion.lesion}: ${parts.filter(Boolean).join(", ")}`;
+}
+
+function openCase(one) {
+  current?.row.classList.remove("open");
+  current = one;
+  one?.row.classList.add("open");
+  find("#viewer h3").textContent = one ? [one.patient, one.date].filter(Boolean).join(", ") : "No such case";
+  const answer = one?.confidence ? `${one.prediction} ${percent(one.confidence)}` : one?.prediction;
+  const said = one ? [answer, one.flags, one.reason, one.visit?.text] : ["The address names a case that this report lacks."];
+  find("#verdict").textContent = said.filter(Boolean).join(" · ");
+  find("#lesions").replaceChildren(...(one?.lesions ?? []).map(lesion => report.shown
+    ? element("button", describe(lesion), {type: "button", onclick: () => goToLesion(lesion.lesion)})
+    : element("span", describe(lesion))));
+  if (report.shown) {
+    showScan(one);
+    showReview(one);
+  }
+}
+
+function followAddress() {
+  const id = location.hash.match(/^#case=(.*)/)?.[1];
+  if (id) openCase(report.cases.find(one => one.id == id));
+  else if (!location.hash || !current) openCase(firstCase);
+}
+
+function fitScreen() {
+  const below = innerHeight - find("#reading").getBoundingClientRect().top - scrollY - 8;
+  find("#reading").style.setProperty("--height", `${below > 420 ? below : innerHeight - 16}px`);
+}
+
+for (const [name, title] of Object.entries(columns)) {
+  const heading = find("#list thead tr").appendChild(element("th", ""));
+  heading.append(element("button", title, {type: "button", onclick: () => sortBy(name, heading)}));
+}
+for (const one of report.cases) one.row = rowOf(one);
+find("#search").oninput = find("#filter").onchange = list;
+addEventListener("hashchange", followAddress);
+addEventListener("resize", fitScreen);
+fitScreen();
+list();
+followAddress();
