@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := .venv/installed
 
-.PHONY: install demo paper test test-integration lint
+.PHONY: install demo paper gpu test test-integration lint
 
 install: $(INSTALLED)
 
@@ -16,6 +16,12 @@ demo: install
 
 paper: install
 	$(BIN)/python scripts/paper.py $(ARGS)
+
+gpu: install
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
+	mkdir -p results/gpu
+	$(BIN)/python -m pytest -m "integration or not integration" -k "cuda or gpu or flash" --junit-xml results/gpu/tests.xml
+	$(BIN)/python scripts/benchmark.py --json results/gpu/benchmark.json
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile

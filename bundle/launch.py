@@ -5,6 +5,7 @@ Label needs pydicom 2 and Deploy needs pydicom 3, so each has its own. Both borr
 
 import argparse
 import importlib.metadata
+import json
 import os
 import shutil
 import subprocess
@@ -33,15 +34,16 @@ BARE = {
 def environment(app: str) -> Path:
     """The app's environment, beside this one. It is built again whenever its requirements change."""
     folder = Path(f"{sys.prefix}-{app}")
-    requirements, stamp = HERE / app / "requirements.txt", folder / "installed.txt"
-    wanted = "\n".join([requirements.read_text(), *BARE[app], str(PACKAGES)])
+    lines, stamp = (HERE / app / "requirements.txt").read_text().splitlines(), folder / "installed.txt"
+    needed = [line for line in lines if not line.startswith(("#", "calfuse"))]
+    wanted = "\n".join([*needed, *BARE[app], str(PACKAGES)])
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Setting up {folder}", flush=True)
         venv.create(folder, clear=True, symlinks=os.name != "nt", with_pip=True)
         install = [str(_python_of(folder)), "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
         subprocess.run([*install, "--no-deps", *BARE[app]], check=True)
         (_packages_of(folder) / "zz_calfuse.pth").write_text(f"import site; site.addsitedir({str(PACKAGES)!r})\n")
-        subprocess.run([*install, "-r", str(requirements)], check=True)
+        subprocess.run([*install, *needed], check=True)
         stamp.write_text(wanted)
     return folder
 
@@ -71,17 +73,26 @@ def label(arguments: argparse.Namespace) -> int:
         # Label's defaults would listen on every interface and contact the model zoo.
         options = {"models": BUNDLE_NAME, "zoo_source": "ngc", "sam2": "false", "skip_trainers": "true"}
         options |= {"trust_code": str(arguments.trust_code).lower(), "runs": str(arguments.runs.absolute())}
-        command = ["-m", "monailabel.main", "start_server", "--app", app, "--studies", studies]
+        command = [HERE / "label" / "serve.py", ",".join(_origins(arguments)), "start_server"]
+        command += ["--app", app, "--studies", studies]
         command += ["--host", "127.0.0.1", "--port", str(arguments.port)]
         command += [word for option in options.items() for word in ("--conf", *option)]
-        return subprocess.call([_python_of(folder), *map(str, command)])
+        # With DICOMweb, Label downloads dcmqi unless it is on the path.
+        variables = os.environ | {"PATH": os.pathsep.join([str(_python_of(folder).parent), os.environ["PATH"]])}
+        return subprocess.call([_python_of(folder), *map(str, command)], env=variables)
+
+
+def _origins(arguments: argparse.Namespace) -> list[str]:
+    """The web pages that may call the server: its own, and those that the flag or Label's variable names."""
+    own = [f"http://{host}:{arguments.port}" for host in ("127.0.0.1", "localhost")]
+    named = [*arguments.allow_origin, *json.loads(os.environ.get("MONAI_LABEL_CORS_ORIGINS", "[]"))]
+    return own + [origin.rstrip("/") for origin in named]
 
 
 def deploy(arguments: argparse.Namespace) -> int:
     checkpoint = find_checkpoint(arguments.checkpoint)
-    load_model(
-        checkpoint, trust_code=arguments.trust_code
-    )  # A bad checkpoint gets its one line here, not a traceback from inside Holoscan.
+    # A bad checkpoint gets its one line here, not a traceback from inside Holoscan.
+    load_model(checkpoint, trust_code=arguments.trust_code)
     if not arguments.input.is_dir():
         raise CalfuseError(f"{arguments.input} is not a folder. Name the folder of a DICOM study.")
     python = _python_of(environment("deploy"))
@@ -101,7 +112,8 @@ def main() -> int | str:
     apps = parser.add_subparsers(required=True)
     server = apps.add_parser("label", help="Start a MONAI Label server on 127.0.0.1.")
     server.add_argument("--checkpoint", type=Path, help="A model.pt, a run folder or a packaged bundle.")
-    server.add_argument("--studies", type=Path, help="A folder of images for Label to list.")
+    server.add_argument("--studies", help="A folder of images for Label to list, or a DICOMweb server's address.")
+    server.add_argument("--allow_origin", nargs="+", default=[], help="Other web pages that may call the server.")
     server.add_argument("--runs", type=Path, default=Path("runs"), help="Where fine-tuned models go.")
     server.add_argument("--port", type=int, default=8000)
     server.add_argument("--stock", action="store_true", help="Use Label's own monaibundle app, which only classifies.")

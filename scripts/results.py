@@ -38,7 +38,7 @@ def main() -> None:
     arguments = parser.parse_args()
     results, figures = arguments.results, arguments.figures
     sections = {
-        "The shipped model": shipped_results.tables(results / "locating"),
+        "The shipped model": shipped_results.tables(results / "shipped"),
         "The paper's comparison": paper_tables.tables(results / "paper", ["fusion", "resnet50", "swin_t"]),
         "The ResNet50 weights": weights_tables(results / "weights"),
         "The calibrated recipe": recipe_tables(results),

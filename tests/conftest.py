@@ -5,14 +5,20 @@ from pathlib import Path
 import absl.logging  # noqa: F401  OpenVINO would import it later, in the middle of a test.
 import pytest
 import yaml
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from calfuse.datasets.phantoms import write_phantoms
 from commands import ROOT, TINY, calfuse
 from scans import write_heads
 
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+    "quick",
+    phases=[Phase.explicit, Phase.generate],
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
 

@@ -124,3 +124,11 @@ def write_studies(folder):
         write_nifti(anat / f"sub-02_{name}.nii.gz", stack)
     (folder / "cut.nii.gz").write_bytes((anat / "sub-02_T1w.nii.gz").read_bytes()[:2000])
     return folder
+
+
+def write_visits(folder, visits):
+    """One BIDS subject. `visits` gives each session the slices that hold its lesion."""
+    for session, lesion in visits.items():
+        (anat := folder / "sub-01" / f"ses-{session}" / "anat").mkdir(parents=True)
+        write_nifti(anat / f"sub-01_ses-{session}_ce-gad_T1w.nii.gz", lesion_stack(lesion)[0])
+    return folder

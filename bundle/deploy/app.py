@@ -102,7 +102,11 @@ class CalfuseApp(Application):
     def compose(self) -> None:
         # The SDK's own context would try to load the checkpoint as TorchScript.
         given, usual = parse_args(self.argv), RuntimeEnv()
-        model = load_model(given.model or usual.model, trust_code=os.environ.get("CALFUSE_TRUST_CODE") == "1")
+        path = Path(given.model or usual.model)
+        packaged = path / "model" / "model.pt"  # Where `monai-deploy package` puts it.
+        model = load_model(
+            packaged if packaged.is_file() else path, trust_code=os.environ.get("CALFUSE_TRUST_CODE") == "1"
+        )
         study, output = Path(given.input or usual.input), Path(given.output or usual.output)
         self.add_operator(JudgeStudy(self, for_prediction(model, "cpu"), study, output, self.mistakes))
 

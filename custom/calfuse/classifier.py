@@ -85,7 +85,7 @@ class Classifier:
 
 def _items(paths: Any) -> list[Entry | Study]:
     given = [paths] if isinstance(paths, str | os.PathLike) or hasattr(paths, "affine") else paths
-    sources = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", 1) == 1 else [given]
+    sources: list[Any] = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", 1) == 1 else [given]
     if not sources:
         raise CalfuseError("predict was given no paths.")
     if others := [source for source in sources if not isinstance(source, str | os.PathLike)]:

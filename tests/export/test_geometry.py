@@ -1,5 +1,6 @@
 """A mask lies on its scan in nibabel, SimpleITK and dcmqi alike, and has the same size however the scan is stored."""
 
+import copy
 import itertools
 import json
 import subprocess
@@ -26,7 +27,7 @@ from calfuse.inference.answering import answer_study
 from calfuse.inference.predictor import Predictor
 from calfuse.reading.reader import read_scan
 from calfuse.runs import load_model
-from scans import AXIAL, dicom, lesion_stack, save, write_nifti
+from scans import AXIAL, dicom, enhanced, lesion_stack, save, write_nifti
 
 VALUES, MASKS = lesion_stack()
 TURNS = st.tuples(*[st.floats(-20, 20)] * 3).map(
@@ -72,7 +73,7 @@ def write_placed(folder, positions, turn=None, spacing=(1, 1), stack=VALUES, **a
         "PixelSpacing": np.round(spacing, 6).tolist(),
     }
     for k, position in positions.items():
-        dataset = dicom(stack[k], ImagePositionPatient=np.round(position, 5).tolist(), **common, **attributes)
+        dataset = dicom(stack[k], ImagePositionPatient=np.round(position, 5).tolist(), **common | attributes)
         if dataset.SliceThickness is None:
             del dataset.SliceThickness
         save(dataset, folder / str(k))
@@ -101,9 +102,10 @@ def test_a_nifti_mask_lies_on_its_scan(tmp_path, predictor, turn, spacing, unit,
     assert np.linalg.norm(in_nibabel(mask) - in_nibabel(tmp_path / "truth.nii")) * UNITS[unit] < 4
 
 
-@settings(max_examples=5, phases=[Phase.generate])
-@given(TURNS, SPACINGS, st.sampled_from([{}, {"SpacingBetweenSlices": 1}, {"SliceThickness": None}]))
-def test_a_dicom_mask_lies_on_its_scan(tmp_path_factory, predictor, turn, spacing, attributes):
+@pytest.mark.parametrize("attributes", [{}, {"SpacingBetweenSlices": 1}, {"SliceThickness": None}])
+@settings(max_examples=2)
+@given(TURNS, SPACINGS)
+def test_a_dicom_mask_lies_on_its_scan(tmp_path_factory, predictor, attributes, turn, spacing):
     folder, origin = tmp_path_factory.mktemp("placed"), np.array([-30, 12, 40])
     write_placed(
         folder / "in", {k: origin + k * spacing[2] * turn[:, 2] for k in range(11)}, turn, spacing[:2], **attributes
@@ -180,3 +182,49 @@ def test_a_size_that_no_unit_explains_is_refused(tmp_path):
     nibabel.save(nibabel.Nifti1Image(VALUES.T, np.diag([0.001, 0.001, 0.005, 1])), tmp_path / "a.nii")
     with pytest.raises(CalfuseError, match="0.064 mm across"):
         read_scan(tmp_path / "a.nii")
+
+
+def test_enhanced_mr_with_one_sagittal_frame_gives_the_axial_stack_and_its_seg(tmp_path, predictor):
+    dataset = enhanced([VALUES[0], *VALUES], heights=[0, *range(0, 55, 5)])
+    axial = dataset.SharedFunctionalGroupsSequence[0].pop("PlaneOrientationSequence").value
+    for frame in dataset.PerFrameFunctionalGroupsSequence:
+        frame.PlaneOrientationSequence = copy.deepcopy(axial)
+    dataset.PerFrameFunctionalGroupsSequence[0].PlaneOrientationSequence[0].ImageOrientationPatient = [
+        0,
+        1,
+        0,
+        0,
+        0,
+        -1,
+    ]
+    row, mask = predicted(save(dataset, tmp_path / "in" / "frames.dcm"), predictor, tmp_path)
+    assert nibabel.load(mask).shape[2] == 11 and "SEG" not in row["reason"], row["reason"]
+    dcmqi("segimage2itkimage", "--inputDICOM", *tmp_path.glob("dicom/*seg.dcm"), "--outputDirectory", tmp_path)
+    (centre, millilitres), (seg_centre, seg_millilitres) = in_itk(mask), in_itk(*tmp_path.glob("*.nrrd"))
+    np.testing.assert_allclose([*seg_centre, seg_millilitres], [*centre, millilitres], atol=0.05)
+
+
+def test_a_rescale_slope_is_applied_to_each_slice(tmp_path):
+    for k in range(11):
+        write_placed(
+            tmp_path,
+            {k: (0, 0, 5 * k)},
+            stack=VALUES.astype("u2") * (1 + k % 2),
+            RescaleSlope=1 / (1 + k % 2),
+            RescaleIntercept=0,
+            SeriesInstanceUID="1.2.9",
+        )
+    np.testing.assert_array_equal(read_scan(tmp_path).stack, VALUES)
+
+
+@pytest.mark.parametrize("kind", ["dicom", "nrrd"])
+def test_a_scan_with_no_pixel_spacing_gets_no_millilitres_and_the_reason(tmp_path, predictor, kind):
+    if kind == "dicom":
+        write_placed(tmp_path / "in", {k: (0, 0, 5 * k) for k in range(11)}, PixelSpacing=None)
+    else:
+        (tmp_path / "in").mkdir()
+        header = "NRRD0004\ntype: uint8\ndimension: 3\nsizes: 56 64 11\nencoding: raw\n\n"
+        (tmp_path / "in" / "a.nrrd").write_bytes(header.encode() + VALUES.tobytes())
+    (study,) = sort_entries(find_unlabelled(tmp_path / "in"))
+    (row,) = write_answer(answer_study(study, predictor), predictor.description.classes, tmp_path).scans
+    assert row.get("volume_ml") is None and "spacing" in row["reason"]

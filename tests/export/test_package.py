@@ -17,7 +17,7 @@ from calfuse import Classifier
 from calfuse.export import formats
 from calfuse.runs import load_model
 from calfuse.transforms import LoadSliced
-from commands import ROOT, python, refusal
+from commands import ROOT, calfuse, python, refusal
 
 
 def test_the_zip_has_the_zoos_files_and_nothing_private(packaged, trained, phantoms):
@@ -114,3 +114,12 @@ def test_monais_own_tools_work_with_calfuse_not_installed(tmp_path, packaged, tr
     assert scripted[0].tolist() == pytest.approx(expected.iloc[0].tolist(), abs=1e-4)
     noise = torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(torch.load(tmp_path / "loaded.pt"), load_model(trained)(noise), atol=1e-4, rtol=0)
+
+
+@pytest.mark.integration
+def test_a_model_that_outlines_also_exports_its_map(tmp_path, locator):
+    calfuse("package", checkpoint=locator, output_dir=tmp_path)
+    models, images = tmp_path / "calfuse_classification" / "models", torch.randn(5, 3, 64, 64)
+    expected = load_model(locator).outputs(images)["map"].sigmoid().detach()
+    for exported in (torch.jit.load(models / "map.ts"), formats.onnx_function(models / "map.onnx")):
+        torch.testing.assert_close(exported(images), expected, atol=1e-4, rtol=0)

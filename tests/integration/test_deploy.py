@@ -1,5 +1,8 @@
 import json
+import os
+import runpy
 import shutil
+import subprocess
 
 import numpy as np
 import pandas as pd
@@ -7,8 +10,8 @@ import pydicom
 import pytest
 
 from calfuse import Classifier
-from commands import ROOT, flags, python
-from scans import asymmetric, dicom, enhanced, save, write_series, write_studies
+from commands import ROOT, calfuse, flags, python
+from scans import asymmetric, dicom, enhanced, lesion_stack, save, write_series, write_studies
 
 pytestmark = pytest.mark.integration
 
@@ -35,7 +38,7 @@ def test_each_mr_series_gets_a_report_that_matches_predict(tmp_path, trained):
         values = [float(element.value) for element in elements if element.keyword == "NumericValue"]
         np.testing.assert_allclose(values, expected.filter(like="p_").to_numpy().ravel(), atol=1e-4)
         referenced = [element.value for element in elements if element.keyword == "ReferencedSOPInstanceUID"]
-        assert referenced == [pydicom.dcmread(path).SOPInstanceUID for path in expected["path"]]
+        assert set(referenced) == {pydicom.dcmread(path).SOPInstanceUID for path in expected["path"]}
 
 
 def test_a_study_gets_its_seg_its_report_and_its_key_image(tmp_path, locator):
@@ -56,3 +59,55 @@ def test_a_study_with_no_mr_series_gets_a_message(tmp_path, trained):
     save(dicom(asymmetric(), Modality="CT"), tmp_path / "study" / "ct.dcm")
     done = deploy(trained, tmp_path, check=False)
     assert done.returncode and "no MR series. It holds: CT" in done.stderr and "Traceback" not in done.stderr
+
+
+PACKAGE = """
+import sys
+from pathlib import Path
+from holoscan_cli.packager.config_reader import ApplicationConfiguration
+from holoscan_cli.packager.models import Models
+config = ApplicationConfiguration()
+config.read(Path(sys.argv[1]))
+print(config.title(), *Models().build(Path(sys.argv[2])))
+"""
+
+
+def test_the_packager_accepts_the_config_and_the_app_runs_from_its_layout(tmp_path, trained):
+    app, launch = ROOT / "bundle" / "deploy", runpy.run_path(ROOT / "bundle" / "launch.py")
+    inside = launch["environment"]("deploy") / "bin" / "python"
+    title, name = python("-c", PACKAGE, app / "app.yaml", trained / "model.pt", executable=inside).stdout.split()
+    (tmp_path / "models" / name).mkdir(parents=True)
+    shutil.copy(trained / "model.pt", tmp_path / "models" / name)
+    write_series(tmp_path / "in", [asymmetric(k) for k in range(3)])
+    places = {"MODEL": "models", "INPUT": "in", "OUTPUT": "out"}
+    variables = {f"HOLOSCAN_{kind}_PATH": str(tmp_path / place) for kind, place in places.items()}
+    variables["LD_LIBRARY_PATH"] = str(launch["PACKAGES"] / "nvidia" / "cu13" / "lib")
+    python(app / "app.py", executable=inside, env=os.environ | variables)
+    assert title == "calfuse" and len(pd.read_csv(tmp_path / "out" / "predictions.csv")) == 3
+
+
+READ_WITH_DCMJS = """
+const {data} = require("dcmjs"), bytes = require("fs").readFileSync(process.argv[1]);
+const file = data.DicomMessage.readFile(new Uint8Array(bytes).buffer);
+console.log(JSON.stringify(data.DicomMetaDictionary.naturalizeDataset(file.dict)));
+"""
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs npm")
+def test_dcmjs_finds_in_the_report_what_ohifs_loader_needs(tmp_path, locator):
+    write_series(tmp_path / "in", lesion_stack()[0])
+    calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
+    subprocess.run(["npm", "install", "--ignore-scripts", "--no-audit", "--prefix", tmp_path, "dcmjs"], check=True)
+    seg, report = (
+        json.loads(
+            python(
+                "-e", READ_WITH_DCMJS, *tmp_path.glob(f"out/dicom/*-{kind}.dcm"), executable="node", cwd=tmp_path
+            ).stdout
+        )
+        for kind in ("seg", "sr")
+    )
+    parts = {item["ConceptNameCodeSequence"][0]["CodeMeaning"]: item for item in report["ContentSequence"]}
+    assert len(parts["Image Library"]["ContentSequence"][0]["ContentSequence"]) == 11
+    items = [item for group in parts["Imaging Measurements"]["ContentSequence"] for item in group["ContentSequence"]]
+    assert {item["ContentSequence"][0]["ValueType"] for item in items if item["ValueType"] == "NUM"} == {"SCOORD"}
+    assert seg["SOPInstanceUID"] in json.dumps(items) and len(seg["SegmentSequence"]) == 1

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,15 +19,40 @@ from scipy.ndimage import rotate
 from calfuse import Classifier
 from calfuse.runs.checkpoint import read_description
 from commands import ROOT, calfuse, flags, python
-from scans import asymmetric, dicom, enhanced, lesion_stack, save, write_nifti
+from scans import asymmetric, dicom, enhanced, lesion_stack, save, write_nifti, write_series
 
 pytestmark = pytest.mark.integration
 
 
+ORTHANC = shutil.which("Orthanc", path=f"{os.environ['PATH']}:/usr/sbin")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@contextlib.contextmanager
+def orthanc(folder):
+    """A DICOMweb server that answers only this machine."""
+    folder.mkdir()
+    settings = {"HttpPort": free_port(), "DicomServerEnabled": False, "RemoteAccessAllowed": False}
+    settings |= {"StorageDirectory": str(folder), "Plugins": ["/usr/share/orthanc/plugins/libOrthancDicomWeb.so"]}
+    (config := folder / "orthanc.json").write_text(json.dumps(settings | {"DicomWeb": {"Enable": True}}))
+    with (log := folder / "log").open("w") as file, subprocess.Popen([ORTHANC, config], stderr=file) as server:
+        try:
+            deadline = time.monotonic() + 120
+            while "Orthanc has started" not in log.read_text():
+                assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{settings['HttpPort']}"
+        finally:
+            server.terminate()
+
+
 @contextlib.contextmanager
 def label_server(log, *options):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command = [sys.executable, ROOT / "bundle" / "launch.py", "label", "--port", str(port), *options]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True) as server:
         try:
@@ -70,10 +96,13 @@ def test_the_stock_app_serves_the_packaged_bundle(tmp_path, packaged, trained, f
 def test_our_app_adds_the_flags_and_takes_volumes(tmp_path, trained, files):
     Image.new("L", (30, 20), 255).save(tmp_path / "white.png")
     expected = Classifier.load(trained).predict([*files, tmp_path / "white.png"])
-    with label_server(tmp_path / "log", *flags(checkpoint=trained)) as infer:
+    with label_server(tmp_path / "log", *flags(checkpoint=trained, allow_origin="http://localhost:3000/")) as infer:
         answers = [infer(files[0]).json(), infer(files[1]).json(), *infer(files[2]).json()["slices"]]
         answers.append(infer(tmp_path / "white.png").json())
         refused = infer(files[2], slice=9)
+        pages = [infer.url, "http://localhost:3000", "http://localhost:4000"]
+        replies = [requests.get(f"{infer.url}/info/", headers={"Origin": page}, timeout=60) for page in pages]
+    assert [reply.headers.get("access-control-allow-origin") for reply in replies] == [*pages[:2], None]
     for answer, (_, row) in zip(answers, expected.iterrows(), strict=True):
         assert_matches(answer, row)
         assert (answer["defer"], answer["unfamiliar"]) == (row["defer"], row["unfamiliar"])
@@ -86,8 +115,10 @@ def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path,
         # Turned, or the audit would take these drawn heads for copies of one patient's.
         values, masks = (rotate(one, 7 * k, (1, 2), reshape=False, order=0) for one in lesion_stack(lesion, k))
         write_nifti(tmp_path / "studies" / f"{k}.nii.gz", values)
-        if k < 4:
+        if 0 < k < 4:
             write_nifti(final / f"{k}.nii.gz", masks)
+        elif k == 0:
+            submitted = write_nifti(tmp_path / "submitted.nii.gz", 7 * masks)
     scan = tmp_path / "studies" / "0.nii.gz"
     calfuse("predict", checkpoint=locator, dataset_dir=scan, output_dir=tmp_path / "out")
     expected = pd.read_csv(tmp_path / "out" / "scans.csv").iloc[0]
@@ -99,7 +130,8 @@ def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path,
         assert [name for name, model in info["models"].items() if model["type"] == "segmentation"] == [
             "calfuse_segmentation"
         ]
-        assert info["labels"] == ["glioma"] and info["models"]["calfuse_segmentation"]["labels"] == {"glioma": 1}
+        assert info["labels"] == ["glioma", "doubtful_glioma"]
+        assert info["models"]["calfuse_segmentation"]["labels"] == {"glioma": 1, "doubtful_glioma": 2}
 
         (tmp_path / "a.nrrd").write_bytes(
             infer(scan, "calfuse_segmentation", "image", result_extension=".nrrd").content
@@ -107,10 +139,17 @@ def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path,
         ours, theirs = (
             SimpleITK.ReadImage(path) for path in (tmp_path / "a.nrrd", tmp_path / "out" / expected["mask"])
         )
-        np.testing.assert_array_equal(*map(SimpleITK.GetArrayFromImage, (ours, theirs)))
+        value = 2 if expected["defer"] or expected["unfamiliar"] else 1
+        np.testing.assert_array_equal(
+            SimpleITK.GetArrayFromImage(ours), value * (SimpleITK.GetArrayFromImage(theirs) > 0)
+        )
         assert ours.GetDirection() == theirs.GetDirection() and SimpleITK.GetArrayFromImage(ours).any()
         assert infer(scan, "calfuse_segmentation").json()["p_glioma"] == pytest.approx(expected["p_glioma"], abs=1e-4)
 
+        # Slicer numbers the segments that remain, and names them in `label_info`.
+        params = {"params": json.dumps({"label_info": [{"name": "glioma", "idx": 7}]})}
+        upload = {"label": (submitted.name, submitted.read_bytes())}
+        requests.put(f"{infer.url}/datastore/label?image=0", params, files=upload, timeout=60).raise_for_status()
         served = [
             requests.post(f"{infer.url}/activelearning/uncertain", json={}, timeout=300).json()["id"] for _ in range(2)
         ]
@@ -160,3 +199,18 @@ def test_one_scan_gets_the_same_probabilities_in_all_six_places(tmp_path, locato
         np.testing.assert_allclose(found, expected, atol=1e-4)
     nll = -np.log(np.where(labels == "glioma", expected, 1 - expected)).mean()
     assert read_description(run / "model.pt").validation["nll"] == pytest.approx(nll, abs=1e-4)
+
+
+@pytest.mark.skipif(not ORTHANC, reason="needs Orthanc")
+def test_our_app_outlines_an_mr_series_from_a_dicomweb_server(tmp_path, locator, monkeypatch):
+    monkeypatch.setenv("MONAI_LABEL_DICOMWEB_CACHE_PATH", str(tmp_path / "cache"))
+    files = write_series(tmp_path / "series", lesion_stack()[0].astype("uint16"), SeriesInstanceUID="1.2.3.9")
+    with orthanc(tmp_path / "orthanc") as archive:
+        for path in files:
+            requests.post(f"{archive}/instances", path.read_bytes(), timeout=60).raise_for_status()
+        with label_server(tmp_path / "log", *flags(checkpoint=locator, studies=f"{archive}/dicom-web")) as infer:
+            offered = requests.post(f"{infer.url}/activelearning/random", json={}, timeout=300).json()
+            verdict = requests.post(f"{infer.url}/infer/calfuse_segmentation?image=1.2.3.9&output=json", timeout=300)
+    assert offered["id"] == "1.2.3.9"
+    expected = Classifier.load(locator).judge(tmp_path / "series")
+    assert verdict.json()["volume_ml"] == pytest.approx(expected.volume_ml, abs=0.02) != 0

@@ -10,6 +10,7 @@ import torch
 
 from calfuse.runs.checkpoint import read_description
 from commands import TINY, bundle_run, calfuse, python
+from scans import write_studies
 
 pytestmark = pytest.mark.integration
 
@@ -50,3 +51,11 @@ def test_training_has_one_writer_and_resumes_exactly(tmp_path, phantoms):
     calfuse("evaluate", checkpoint=tmp_path / "whole", split="validation", output_dir=tmp_path / "check", device="cpu")
     alone = json.loads((tmp_path / "check" / "metrics.json").read_text())["nll"]
     assert read_description(tmp_path / "whole" / "model.pt").validation["nll"] == pytest.approx(alone, abs=1e-5)
+
+
+def test_prediction_shares_out_studies_and_equals_a_single_process(tmp_path, locator):
+    settings = {"checkpoint": locator, "dataset_dir": write_studies(tmp_path / "in"), "device": "cpu"}
+    calfuse("predict", **settings, output_dir=tmp_path / "one")
+    torchrun(bundle_run("inference", "inference.yaml", **settings, output_dir=tmp_path / "two"))
+    for table in ("scans.csv", "lesions.csv", "predictions.csv"):
+        pd.testing.assert_frame_equal(*(pd.read_csv(tmp_path / at / table) for at in ("one", "two")), atol=1e-3, rtol=0)

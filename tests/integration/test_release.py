@@ -1,13 +1,12 @@
-"""What release 0.1.0 wrote, made afresh by that release's own code from this repository's history."""
+"""What each release wrote, made afresh by that release's own code from this repository's history."""
 
-import importlib
+import functools
 import io
 import os
-import pydoc
-import re
 import shutil
 import subprocess
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,19 +15,20 @@ import torch
 
 from calfuse import Classifier
 from commands import ROOT, TINY, calfuse, flags, python
+from pinned import write_pinned_inputs
 
 pytestmark = pytest.mark.integration
 
-RELEASE = "5a6b4d3"
+RELEASES = {"0.1.0": "5a6b4d3", "0.2.0": "e9ae179"}
 RECIPE = TINY | {"architecture": "fusion_cnn_only", "epochs": 2}
-# The release's calibrated.yaml addresses handlers as train#handlers#5 and train#handlers#6#state.
+# The first release's calibrated.yaml addresses handlers as train#handlers#5 and train#handlers#6#state.
 MAKE = """
 import shutil, sys
 import calfuse
 from calfuse.cli import main
 from calfuse.handlers import Checkpointer
-assert calfuse.__version__ == "0.1.0"
-data, *recipe = sys.argv[1:]
+version, data, *recipe = sys.argv[1:]
+assert calfuse.__version__ == version
 save = Checkpointer._save
 def save_and_copy(self, engine):
     save(self, engine)
@@ -42,15 +42,25 @@ calfuse.Classifier.load().predict(data).to_csv("shipped.csv")
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory, phantoms):
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    python("-c", MAKE, phantoms, *flags(**RECIPE), cwd=folder, env=os.environ | {"PYTHONPATH": str(folder / "custom")})
-    return folder
+def made(tmp_path_factory, phantoms):
+    @functools.cache
+    def by(version):
+        folder = tmp_path_factory.mktemp("release")
+        archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASES[version]], capture_output=True)
+        if archive.returncode:
+            pytest.skip("needs the repository's history")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder, filter="data")
+        variables = os.environ | {"PYTHONPATH": str(folder / "custom")}
+        python("-c", MAKE, version, phantoms, *flags(**RECIPE), cwd=folder, env=variables)
+        return folder
+
+    return by
+
+
+@pytest.fixture(params=RELEASES)
+def release(request, made):
+    return made(request.param)
 
 
 @pytest.mark.parametrize("checkpoint, table", [("whole", "whole.csv"), ("bundle/models", "shipped.csv")])
@@ -61,9 +71,7 @@ def test_its_checkpoints_predict_the_same(release, phantoms, checkpoint, table):
     assert now.select_dtypes(bool).equals(before.select_dtypes(bool))
 
 
-@pytest.mark.parametrize(
-    "overlay", ["interrupted/config.yaml", "configs/calibrated.yaml", ROOT / "configs/calibrated.yaml"]
-)
+@pytest.mark.parametrize("overlay", ["interrupted/config.yaml", ROOT / "configs/calibrated.yaml"])
 def test_its_interrupted_run_ends_with_the_same_weights(tmp_path, release, phantoms, overlay):
     shutil.copytree(release / "interrupted", tmp_path / "run")
     settings = RECIPE | {"dataset_dir": phantoms, "output_dir": tmp_path / "run", "overlay": release / overlay}
@@ -73,9 +81,9 @@ def test_its_interrupted_run_ends_with_the_same_weights(tmp_path, release, phant
     calfuse("evaluate", checkpoint=tmp_path / "run", split="validation", output_dir=tmp_path / "check")
 
 
-def test_a_copy_of_its_configs_still_runs(tmp_path, release, phantoms):
+def test_a_copy_of_the_last_releases_configs_still_runs(tmp_path, made, phantoms):
     def run(file, **settings):
-        python("-m", "monai.bundle", "run", "--config_file", release / "configs" / file, *flags(**settings))
+        python("-m", "monai.bundle", "run", "--config_file", made("0.2.0") / "configs" / file, *flags(**settings))
 
     run("train.yaml", **TINY, dataset_dir=phantoms, output_dir=tmp_path)
     for file in ("evaluate.yaml", "inference.yaml"):
@@ -83,12 +91,11 @@ def test_a_copy_of_its_configs_still_runs(tmp_path, release, phantoms):
         assert len(pd.read_csv(tmp_path / file / "predictions.csv")) == 48
 
 
-def test_every_module_and_target_that_it_named_still_resolves(release):
-    targets = {
-        name
-        for file in release.glob("configs/*.yaml")
-        for name in re.findall(r"_target_: (calfuse[\w.]+)", file.read_text())
-    }
-    assert len(targets) > 30 and [name for name in targets if pydoc.locate(name) is None] == []
-    for file in (release / "custom").glob("calfuse/data/[!_]*.py"):
-        importlib.import_module(f"calfuse.data.{file.stem}")
+def test_the_last_releases_shipped_model_gives_its_pinned_probabilities(tmp_path, made):
+    classifier, sources = Classifier.load(made("0.2.0") / "bundle" / "models"), [write_pinned_inputs(tmp_path)]
+    if data := os.environ.get("CALFUSE_DATA"):
+        sources += [Path(data, "clinical", name) for name in ("t1c-lesion.nii.gz", "t1-dicom")]
+    now = classifier.predict(sources)
+    pinned = pd.read_csv(ROOT / "tests" / "runs" / "format_2_probabilities.csv")[: len(now)]
+    assert [Path(path).name for path in now["path"]] == pinned["path"].tolist()
+    np.testing.assert_allclose(now.filter(regex="^p_"), pinned.filter(regex="^p_"), atol=1e-4)

@@ -1,16 +1,20 @@
-"""The report's list and viewer, in a real browser, from a file."""
+"""The report's list, viewer and review, in a real browser, from a file."""
 
 import os
 import shutil
 
+import pandas as pd
 import pytest
+from axe_core_python.selenium import Axe
+from PIL import Image
 from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
+from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
 from commands import calfuse
-from scans import lesion_stack, write_series, write_studies
+from scans import head, lesion_stack, write_nifti, write_series, write_studies, write_visits
 
 pytestmark = [
     pytest.mark.integration,
@@ -18,50 +22,194 @@ pytestmark = [
 ]
 
 ODD = "</script><b>8"
+LONG = "1.2.826.0.1.3680043.8.498-0123456789-abcdefghij"
+QUIET = "headless disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
 
 
-@pytest.fixture
-def browser():
+class Page:
+    def __init__(self, driver):
+        self.driver = driver
+
+    def open(self, folder, size=(1280, 800)):
+        metrics = {"width": size[0], "height": size[1], "deviceScaleFactor": 1, "mobile": False}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        self.driver.get("about:blank")
+        self.driver.get((folder / "report.html").as_uri())
+        return self
+
+    def __call__(self, selector):
+        return self.driver.find_element("css selector", selector)
+
+    def texts(self, selector):
+        return [one.text for one in self.driver.find_elements("css selector", selector)]
+
+    def wait(self, condition):
+        WebDriverWait(self.driver, 60).until(lambda _: condition())
+
+    def loaded(self):
+        self.wait(lambda: self("#stage").get_attribute("data-case"))
+        return self
+
+    def choose(self, patient):
+        self.driver.find_element("link text", patient).click()
+        self.wait(lambda: self("#viewer h3").text.startswith(patient))
+
+    def slice(self):
+        return int(self("#place").text.split()[1])
+
+    def in_view(self, selector):
+        script = (
+            "const box = arguments[0].getBoundingClientRect(); return box.top >= 0 && box.bottom <= innerHeight + 1"
+        )
+        return self.driver.execute_script(script, self(selector))
+
+
+def chrome(*flags):
     options = webdriver.ChromeOptions()
-    quiet = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
-    as_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for name in ["headless", "window-size=1300,1100", *quiet.split(), *["no-sandbox"] * as_root]:
+    as_root = ["no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    for name in [*QUIET.split(), *flags, *as_root]:
         options.add_argument(f"--{name}")
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
+    return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
 
 
-def test_a_case_opens_on_its_key_slice_and_scrolls(tmp_path, locator, browser):
-    write_series(write_studies(tmp_path / "in") / "odd", lesion_stack((), 2)[0], PatientID=ODD)
+@pytest.fixture(scope="module")
+def page():
+    with chrome("use-angle=swiftshader", "enable-unsafe-swiftshader") as driver:
+        yield Page(driver)
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory, locator):
+    folder = tmp_path_factory.mktemp("viewer")
+    write_series(write_studies(folder / "in") / "odd", lesion_stack((), 2)[0], PatientID=ODD)
+    write_series(folder / "in" / "long", lesion_stack((), 3)[0], PatientID=LONG)
+    calfuse("predict", checkpoint=locator, dataset_dir=folder / "in", output_dir=folder / "out")
+    return folder / "out"
+
+
+def test_a_case_opens_on_its_lesion_with_no_error(page, out):
+    page.open(out).loaded()
+    assert page.texts("#list td:nth-child(2)") == ["not read", "glioma", *3 * ["no_tumor"]]
+    assert page("#viewer h3").text == "007" and ODD in page.texts("#list a") and page.slice() in range(4, 8)
+    assert "right" in page("#lesions button").text
+    overlay = "const view = panes.own.view; return view.volumes[1].getValue(...view.frac2vox(view.scene.crosshairPos))"
+    assert page.driver.execute_script(overlay) == 1
+    assert [entry for entry in page.driver.get_log("browser") if entry["level"] == "SEVERE"] == []
+
+
+def test_keys_and_a_trackpad_move_one_slice_at_a_time(page, out):
+    key = page.open(out).loaded().slice()
+    page("#stage").send_keys(Keys.ARROW_UP)
+    assert page.slice() == key + 1
+    page("#stage").send_keys("k", "O")
+    assert page.slice() == key and not page("#outline").is_selected()
+    axial = """const view = panes.own.view, [x, y, w, h] = view.screenSlices.find(one => one.axCorSag == 0).leftTopWidthHeight;
+        return [x + (w - view.canvas.width) / 2, y + (h - view.canvas.height) / 2].map(Math.round)"""
+    origin, swipe = (
+        ScrollOrigin.from_element(page("#own canvas"), *page.driver.execute_script(axial)),
+        ActionChains(page.driver),
+    )
+    for _ in range(20):
+        swipe.scroll_from_origin(origin, 0, 4)
+    swipe.perform()
+    page.wait(lambda: page.slice() != key)
+    assert abs(page.slice() - key) == 1
+
+
+def test_tab_goes_from_row_to_row(page, out):
+    page.open(out)("#list a").send_keys(Keys.TAB)
+    assert page.driver.switch_to.active_element.text == page.texts("#list a")[1]
+
+
+def test_the_address_names_the_case(page, out):
+    page.open(out).choose("sub-02")
+    page.choose(ODD)
+    page.driver.refresh()
+    assert page("#viewer h3").text == ODD
+    page.driver.back()
+    page.wait(lambda: page("#viewer h3").text == "sub-02")
+
+
+@pytest.mark.parametrize("size", [(768, 1024), (1280, 800)])
+def test_the_picture_and_its_controls_are_in_view(page, out, size):
+    page.open(out, size).choose("sub-02")
+    assert all(page.loaded().in_view(part) for part in ("#stage", "#tools", "#review"))
+    link = page.driver.find_element("link text", LONG)
+    assert link.size["height"] < 30 and link.find_element("xpath", "ancestor::tr").text.count(LONG) == 1
+
+
+def test_filter_search_and_sort(page, out):
+    Select(page.open(out)("#filter")).select_by_value("tumors")
+    assert page.texts("#list a") == ["007"]
+    Select(page("#filter")).select_by_value("all")
+    page("#list th:nth-child(2) button").click()
+    assert page.texts("#list td:nth-child(2)") == ["glioma", *3 * ["no_tumor"], "not read"]
+    page("#search").send_keys("SUB-")
+    assert page.texts("#list a") == ["sub-02"]
+
+
+def test_axe_finds_nothing(page, out):
+    violations = Axe().run(page.open(out).loaded().driver)["violations"]
+    assert {one["id"]: one["nodes"][0]["html"] for one in violations} == {}
+
+
+def test_reviews_survive_a_reload_and_export_as_a_labelled_table(tmp_path, page, out, locator):
+    page.open(out).driver.execute_cdp_cmd(
+        "Page.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path)}
+    )
+    for patient in ("007", LONG, "sub-02"):
+        page.choose(patient)
+        page("#accept").click()
+    page.choose(ODD)
+    Select(page("#reviewed")).select_by_value("glioma")
+    assert "name a mask" in page("#kept").text
+    Select(page("#reviewed")).select_by_value("no_tumor")
+    page("#note").send_keys('=1+1, "odd"')
+    page.driver.refresh()
+    assert page("#note").get_property("value") == '=1+1, "odd"'
+    page("#export").click()
+    page.wait((table := tmp_path / "reviews.csv").exists)
+    assert '\'=1+1, "odd"' in pd.read_csv(table)["note"].tolist()
+
+    calfuse("evaluate", checkpoint=locator, dataset_dir=table, output_dir=tmp_path / "scored")
+    scans = pd.read_csv(tmp_path / "scored" / "scans.csv")
+    assert len(scans) == 4 and scans["label"].equals(scans["prediction"]) and scans["dice"].max() == 1
+    assert "reference" in page.open(tmp_path / "scored").loaded()("#outline + span").text
+
+
+def test_two_visits_stand_side_by_side(tmp_path, page, locator):
+    write_visits(tmp_path / "in", {"1": range(4, 7), "2": range(2, 9)})
     calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
-    browser.get((tmp_path / "out" / "report.html").as_uri())
+    page.open(tmp_path / "out").loaded()("#compare").click()
+    assert page.loaded()("#other span").text == "Earlier: 1" and "Between visits" in page("#verdict").text
 
-    def find(selector):
-        return browser.find_element("css selector", selector)
 
-    def column(number):
-        return [cell.text for cell in browser.find_elements("css selector", f"#list td:nth-child({number})")]
+def test_every_single_slice_is_listed_with_the_tumors_first(tmp_path, page, locator):
+    (tmp_path / "in").mkdir()
+    for k in range(32):
+        Image.fromarray(head((24, 19) if k in (5, 14, 30) else None, k)[0]).save(
+            tmp_path / "in" / f"{k}.jpg", quality=95
+        )
+    calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
+    assert page.open(tmp_path / "out").texts("#list td:nth-child(2)") == 3 * ["glioma"] + 29 * ["no_tumor"]
+    page.wait(lambda: page("#pictures img").get_property("naturalWidth"))
 
-    def shown():
-        return int(find("#place").text.split()[1].strip(",:"))
 
-    assert column(3) == ["not read", "glioma", "no_tumor", "no_tumor"] and ODD in column(1)
-    WebDriverWait(browser, 30).until(lambda _: find("#stage img").get_property("naturalWidth") == 56)
-    assert (find("#viewer h3").text, find("#left").text, find("#right").text) == ("007", "R", "L")
-    key, picture = shown(), find("#stage img").get_attribute("src")
-    box = browser.execute_script("return document.querySelector('#stage path').getBBox()")
-    assert (box["y"] + box["height"] / 2, box["x"] + box["width"] / 2) == pytest.approx((24.5, 19.5), abs=3)
+def test_without_images_no_control_is_dead_and_causes_stay(tmp_path, page, out, locator):
+    calfuse("predict", checkpoint=locator, dataset_dir=out.parent / "in", output_dir=tmp_path, show_images=False)
+    page.open(tmp_path)("#list a").click()
+    page.wait(lambda: "cannot be read" in page("#verdict").text)
+    assert page.texts("#viewer input, #viewer button, #export") == [] and "007" not in page("body").text
 
-    find("#viewer").send_keys(Keys.ARROW_UP)
-    assert shown() == key + 1 and find("#stage img").get_attribute("src") != picture
-    ActionChains(browser).scroll_from_origin(ScrollOrigin.from_element(find("#stage")), 0, 100).perform()
-    WebDriverWait(browser, 30).until(lambda _: shown() == key + 2)
-    find("#viewer").send_keys("k", "o")
-    assert shown() == key and not find("#stage path").get_attribute("d")
 
-    for _ in range(2):
-        find("#list th:nth-child(3) button").click()
-    assert column(3) == ["not read", "no_tumor", "no_tumor", "glioma"]
-    find("#list tbody tr:nth-child(2)").click()
-    assert find("#verdict").text.startswith("no_tumor")
-    assert browser.get_log("browser") == []
+def test_a_browser_with_no_webgl_shows_the_key_slice(tmp_path, locator):
+    calfuse(
+        "predict",
+        checkpoint=locator,
+        dataset_dir=write_nifti(tmp_path / "a.nii", lesion_stack()[0]),
+        output_dir=tmp_path / "out",
+    )
+    with chrome("disable-3d-apis") as driver:
+        page = Page(driver).open(tmp_path / "out")
+        page.wait(lambda: page("#pictures img").get_property("naturalWidth"))
+        assert not page("#tools").is_displayed()

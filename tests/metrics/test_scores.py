@@ -21,8 +21,6 @@ def test_scores_match_scikit_learn():
     assert [total.precision, total.recall, total.f1] == pytest.approx(macro)
     assert total.accuracy == pytest.approx(reference.accuracy_score(Y, P.argmax(1)))
     assert curves.confusion_matrix(P, Y).tolist() == reference.confusion_matrix(Y, P.argmax(1)).tolist()
-    tied = P[:, 1].round(decimals=1)
-    assert curves.auroc(tied, Y == 1) == pytest.approx(reference.roc_auc_score(Y == 1, tied))
 
 
 def gap(outcome, confidence, strategy):

@@ -53,19 +53,15 @@ def test_every_swin_tensor_in_a_folder_reaches_its_place(tmp_path):
 def test_weights_that_lack_a_tensor_are_an_error(tmp_path):
     weights = backbones.resnet50(False).state_dict()
     del weights["layer2.0.conv1.weight"]
-    store(tmp_path, "resnet50.a1_in1k", weights)
+    store(tmp_path, "resnet50.tv_in1k", weights)
     with pytest.raises(CalfuseError, match="Cannot load the weights of timm/resnet50"):
         backbones.resnet50(tmp_path)
 
 
-def test_a_folder_gives_torchvisions_resnet_or_else_the_a1_weights_with_a_warning(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(backbones.logger, "handlers", [caplog.handler])
-    weights = backbones.resnet50(False).state_dict()
-    for value, name in enumerate(["resnet50.a1_in1k", "resnet50.tv_in1k"]):
-        caplog.clear()
-        store(tmp_path, name, weights | {"fc.bias": torch.full([1000], float(value))})
-        assert backbones.resnet50(tmp_path).fc.bias[0] == value
-        assert ("bright slices" in caplog.text) == ("a1" in name)
+def test_other_weights_in_the_folder_do_not_stand_in_for_torchvisions(tmp_path):
+    store(tmp_path, "resnet50.a1_in1k", backbones.resnet50(False).state_dict())
+    with pytest.raises(CalfuseError, match=r"resnet50\.tv_in1k"):
+        backbones.resnet50(tmp_path)
 
 
 @pytest.mark.parametrize("side", [4, 40])

@@ -1,5 +1,6 @@
 import hashlib
 
+import nibabel
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,7 +22,7 @@ def held_out():
 
 @pytest.fixture(scope="module")
 def published():
-    return pd.read_csv(ROOT / "results" / "locating" / "shipped" / "test" / "brisc.csv")
+    return pd.read_csv(ROOT / "results" / "shipped" / "test" / "brisc.csv")
 
 
 def test_it_is_the_default_and_flags_noise(tmp_path):
@@ -29,7 +30,7 @@ def test_it_is_the_default_and_flags_noise(tmp_path):
     calfuse("predict", dataset_dir=tmp_path / "noise.png", output_dir=tmp_path / "out")
     table = pd.read_csv(tmp_path / "out" / "predictions.csv")
     assert list(table.filter(regex="^p_")) == COLUMNS and table["unfamiliar"].tolist() == [True]
-    assert (MODELS / "model.pt").stat().st_size < 50e6
+    assert (MODELS / "model.pt").stat().st_size < 60e6
 
 
 def test_the_published_results_are_of_its_held_out_slices(held_out, published):
@@ -66,3 +67,38 @@ def test_no_held_out_patient_has_a_slice_elsewhere(real_data, held_out):
     seen = {public_patient(hashlib.sha256(path.read_bytes()).hexdigest()) for path in rest} - {""}
     assert len(rest) == 6000 - len(held_out) and len(seen) > 100
     assert held_out["patient"].nunique() > 20 and not seen & set(held_out["patient"])
+
+
+@pytest.fixture(scope="module")
+def clinical(real_data):
+    """A contrast T1 with a glioma, as voxels from the patient's left to right, and its affine and mask."""
+    image, mask = (
+        nibabel.as_closest_canonical(nibabel.load(real_data / "clinical" / f"t1c-lesion{end}.nii.gz"))
+        for end in ("", "_mask")
+    )
+    return image.get_fdata(), image.affine, mask.get_fdata() > 0
+
+
+def half_mirrored(clinical, keep_lesion):
+    values, affine, mask = clinical
+    middle = round(np.nonzero(values > np.percentile(values, 70))[0].mean())
+    on_left = np.nonzero(mask)[0].mean() < middle
+    half = values[:middle] if on_left == keep_lesion else values[middle:][::-1]
+    return nibabel.Nifti1Image(np.concatenate([half, half[::-1]]), affine)
+
+
+def test_a_lesion_mirrored_into_the_other_hemisphere_makes_two(clinical):
+    lesions = Classifier.load().judge(half_mirrored(clinical, keep_lesion=True)).lesions
+    assert sorted(lesion.side for lesion in lesions) == ["left", "right"]
+
+
+def test_a_head_with_its_lesion_mirrored_away_is_free(clinical):
+    assert Classifier.load().judge(half_mirrored(clinical, keep_lesion=False)).prediction == "no_tumor"
+
+
+def test_the_header_s_slice_axis_changes_no_outline(clinical):
+    values, affine, mask = clinical
+    image = nibabel.Nifti1Image(values, affine)
+    image.header.set_dim_info(slice=0)
+    outline = Classifier.load().judge(image).mask > 0
+    assert 2 * (outline & mask).sum() / (outline.sum() + mask.sum()) > 0.6

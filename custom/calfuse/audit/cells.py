@@ -41,7 +41,7 @@ def _centres(points: Tensor, count: int) -> Tensor:
     from sklearn.cluster import KMeans  # It takes half a second, and few sets are this large.
 
     sample = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[: 64 * count]]
-    fitted = KMeans(count, init="random", n_init=1, max_iter=8, random_state=0).fit(sample.numpy())
+    fitted = KMeans(count, n_init=1, max_iter=8, random_state=0).fit(sample.numpy())
     return F.normalize(torch.from_numpy(fitted.cluster_centers_))
 
 

@@ -40,7 +40,7 @@ def fit_scan_familiarity(distances: np.ndarray) -> float:
 
 
 def fit_change_margin(first_ml: np.ndarray, second_ml: np.ndarray) -> float | None:
-    """The share by which the larger of two readings exceeds the smaller, that 95% of the tumors found twice stay under."""
+    """For 95% of the tumors found twice, the larger reading exceeds the smaller by at most this share."""
     both = (first_ml > 0) & (second_ml > 0)
     if both.sum() < _FEWEST_REPEATS:
         return None

@@ -28,7 +28,7 @@ class Choice:
 
 
 def choose(volumes: Sequence[Volume], wanted: str = "auto", known: Collection[str] | None = None) -> Choice:
-    """`wanted` is `auto`, `all`, or text to look for in the names. `known` are the kinds that the model was made for."""
+    """`wanted` is `auto`, `all`, or text to look for in the names. The model was made for the `known` kinds."""
     if wanted != "auto":
         lacking = [one for one in volumes if wanted != "all" and not _is_named(one, wanted)]
         return Choice(

@@ -17,7 +17,7 @@ _CHANNEL = re.compile(r"(.+)_(000\d)")
 
 
 def with_channels(entries: Sequence[Entry]) -> list[Entry]:
-    """Give each channel of a case its `case` and its kind. A 4D file whose channels are named gets an entry for each."""
+    """Give each channel of a case its `case` and its kind. A 4D file gets an entry for each named channel."""
     numbered: dict[tuple[Path, str], set[int]] = defaultdict(set)
     volumes = {entry.path for entry in entries if entry.slice is None and _may_have_channels(entry.path)}
     for path in volumes:

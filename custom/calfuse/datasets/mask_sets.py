@@ -58,11 +58,13 @@ def find_masks(source: Path, split: str = "all", encoding: str | None = None) ->
 
 
 def _mask_files(folder: Path) -> list[Path]:
-    """Where scans lie among the masks, as in BraTS and nnU-Net, only those that are named or filed as masks."""
+    """Where scans lie among the masks, as in BraTS and nnU-Net, those that are filed as masks, or are not scans."""
     files = [path for path in sorted(folder.rglob("[!.]*")) if file_format(path) in VOLUMES]
     filed = [path for path in files if path.parent != folder and path.parent.name.casefold() in MASK_FOLDERS.values()]
     marked = [path for path in files if _ENDING.search(stem(path)) or kind_from_name(stem(path)) == "mask"]
-    return filed or marked or files
+    cases = {case_name(path) for path in marked}
+    plain = [path for path in files if case_name(path) not in cases and not kind_from_name(stem(path))]
+    return filed or (marked + plain if marked else files)
 
 
 def _listed(path: Path, split: str, encoding: str | None) -> list[tuple[str, CaseMask]]:

@@ -53,7 +53,7 @@ class FixedViews(Dataset[Item]):
         item = self.dataset[row]
         grey = as_float(item["image"])[None]
         mask = as_float(item["mask"])[None] if "mask" in item else torch.zeros_like(grey)
-        batch, pixels = Batch(grey, mask, torch.tensor([item["label"]])), hashlib.sha256(grey.numpy()).hexdigest()
+        batch, pixels = Batch(grey, mask, torch.tensor([item["label"]])), hashlib.sha256(grey.numpy().data).hexdigest()
         with torch.random.fork_rng(devices=[]), _one_thread():
             for step in self.augmentations:
                 name = f"{self.first_seed} {type(step).__name__} {pixels} {number}"

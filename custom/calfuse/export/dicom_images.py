@@ -25,20 +25,27 @@ def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset]) 
         stored = np.zeros((int(sources[0].NumberOfFrames), *planes.shape[1:]), planes.dtype)
         stored[[source.frame for source in places.values()]] = planes
         planes = stored
-    # Readers space the slices by these, and a source's own values often disagree with its positions.
-    thickness = round(scan.grid.thickness, 6)
-    measures = highdicom.PixelMeasuresSequence(scan.grid.steps[1::-1].round(8).tolist(), thickness, thickness)
+    _state_true_spacing(sources[0], scan)
     with warnings.catch_warnings(action="ignore"):  # It warns of a patient's name that has one part.
         return seg.Segmentation(
             sources,
             planes,
             seg.SegmentationTypeValues.BINARY,
             [_segment(lesion) for lesion in finding.lesions],
-            pixel_measures=measures,
             manufacturer_model_name="calfuse",
             device_serial_number="none",
             **new_series(9002, "calfuse outline"),
         )
+
+
+def _state_true_spacing(source: Dataset, scan: Scan) -> None:
+    """highdicom copies the source's values, and readers space the slices by them. They often belie its positions."""
+    thickness = round(scan.grid.thickness, 6)
+    measures = highdicom.PixelMeasuresSequence(scan.grid.steps[1::-1].round(8).tolist(), thickness, thickness)
+    if shared := source.get("SharedFunctionalGroupsSequence"):
+        shared[0].PixelMeasuresSequence = measures
+    else:
+        source.update(measures[0])
 
 
 def key_image(source: Dataset, rgb: np.ndarray, plane: str) -> Dataset:

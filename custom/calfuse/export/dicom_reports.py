@@ -85,10 +85,9 @@ def slice_report(sources: Sequence[Dataset], answers: Sequence[dict[str, Any]], 
 def _place(judged: Judged, number: int, lesion: int = 0) -> _Place:
     position, source = next((k, one) for k, one in enumerate(judged.scan.sources) if one and one.number == number)
     assert source.path is not None
-    inside = (
-        np.argwhere(judged.finding.mask[..., position] == lesion) if lesion and judged.finding.mask is not None else []
-    )
-    return _Place(judged.headers[source.path], source.frame, (np.mean(inside, 0) + 0.5).tolist() if len(inside) else ())
+    mask = judged.finding.mask
+    inside = np.argwhere(mask[..., position] == lesion) if lesion and mask is not None else np.empty((0, 2))
+    return _Place(judged.headers[source.path], source.frame, (inside.mean(0) + 0.5).tolist() if len(inside) else ())
 
 
 def _lesion_group(judged: Judged, lesion: Lesion, classes: Sequence[str]) -> Any:

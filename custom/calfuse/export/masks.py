@@ -3,6 +3,8 @@
 import gzip
 from pathlib import Path
 
+from typing import Any
+
 import nibabel
 import numpy as np
 
@@ -17,7 +19,8 @@ def nifti_mask(mask: np.ndarray, scan: Scan) -> nibabel.Nifti1Image:
     Libraries disagree on which of NIfTI's two forms counts, and on its units, so the mask states what its scan does.
     """
     image, source = nibabel.Nifti1Image(mask, None, dtype=mask.dtype), scan.header
-    header, (sform, qform) = image.header, ((None, 0),) * 2
+    unset: tuple[Any, int] = (None, 0)
+    header, sform, qform = image.header, unset, unset
     header.set_zooms(scan.grid.steps if source is None else np.abs(source["pixdim"][1:4]))
     if source is not None:
         sform, qform = source.get_sform(coded=True), source.get_qform(coded=True)

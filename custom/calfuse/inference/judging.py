@@ -1,6 +1,7 @@
 """`judge`: a scan in, a finding out. It reads and writes no file."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -80,10 +81,13 @@ def _lesion(number: int, region: Region, mask: np.ndarray, scan: Scan, about: De
     own, presence = mask == number, rule.probability(region.score)
     areas = {key: np.count_nonzero(plane) for key, plane in scan.by_number(own).items()}
     widest = [key for key, area in areas.items() if area == max(areas.values())]
-    sizes = (own.sum() * scan.grid.voxel_ml, *diameters(own, scan.grid)) if scan.grid.depth > 1 and own.any() else ()
     kind = int(region.types.argmax())
     confidence = presence * float(region.types[kind])
-    return Lesion(number, about.types[kind], confidence, presence, widest[len(widest) // 2], *map(float, sizes))
+    lesion = Lesion(number, about.types[kind], confidence, presence, widest[len(widest) // 2])
+    if scan.grid.depth == 1 or not own.any():
+        return lesion
+    millilitres, (longest, across) = float(own.sum() * scan.grid.voxel_ml), diameters(own, scan.grid)
+    return replace(lesion, volume_ml=millilitres, longest_diameter_mm=longest, perpendicular_diameter_mm=across)
 
 
 def _slice_at(position: int, scan: Scan, sighting: Sighting) -> int:

@@ -79,7 +79,7 @@ def _is_thin(grid: Grid) -> bool:
 
 
 def _best_view(grid: Grid) -> Grid:
-    """Axial where the voxels allow it, and else across the thick axis. How the header says it was acquired is no matter."""
+    """Axial where the voxels allow it, and else across the thick axis. The acquired plane is no matter."""
     if _is_thin(grid):
         return grid.cut("axial")
     return replace(grid, acquired=None) if grid.steps.max() > 1.5 * grid.steps[grid.axis] else grid
@@ -107,7 +107,7 @@ def _with_other_planes(logits: np.ndarray, from_cells: np.ndarray, others: list[
         wanted = np.zeros(plane.grid.depth, bool)
         wanted[np.rint(likely @ to_stack[0, :3] + to_stack[0, 3]).astype(int).clip(0, len(wanted) - 1)] = True
         wanted = ndimage.binary_dilation(wanted, iterations=plane.every(_MARGIN_MM))
-        plane.read(position for position in np.flatnonzero(wanted) if position % plane.every(step) == 0)
+        plane.read(position for position in np.flatnonzero(wanted).tolist() if position % plane.every(step) == 0)
         if not plane.affines:
             continue
         theirs = plane.logits()
@@ -125,7 +125,7 @@ def _with_other_planes(logits: np.ndarray, from_cells: np.ndarray, others: list[
 
 
 def _votes(logits: np.ndarray) -> np.ndarray:
-    """The planes average probabilities of a tumor, so that two outvote one however sure it is, and logits of its type."""
+    """Probabilities of a tumor, so that two planes outvote one however sure it is, and logits of its type."""
     return np.concatenate([special.expit(logits[:, :2]), logits[:, 2:]], 1)
 
 

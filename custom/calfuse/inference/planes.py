@@ -58,7 +58,7 @@ class Plane:
         return self.grid.from_stack @ matrix
 
     def logits(self) -> np.ndarray:
-        """(K, 2 + types, h, w): the `map`, `tumor` and `types` of `Evidence`, drawn straight between the slices read."""
+        """(K, 2 + types, h, w): the `map`, `tumor` and `types` of `Evidence`, interpolated between slices."""
         read = _slice_logits(self.outputs, self.predictor)
         places = np.interp(np.arange(self.grid.depth), self.positions, np.arange(len(read)))
         low, share = places.astype(int), (places % 1).astype(np.float32)[:, None, None, None]

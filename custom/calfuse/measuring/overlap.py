@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,14 +50,14 @@ def score_mask(mask: np.ndarray, reference: np.ndarray, grid: Grid) -> Overlap:
     dice = surface_dice = 0.0 if reference.any() else math.nan
     hd95 = math.nan
     if mask.any() and reference.any():
-        pair = [torch.from_numpy(np.pad(one, 1))[None, None] for one in (mask, reference)]
-        options = {"include_background": True, "spacing": grid.steps.tolist()}
+        ours, true = (torch.from_numpy(np.pad(one, 1))[None, None] for one in (mask, reference))
+        options: dict[str, Any] = {"include_background": True, "spacing": grid.steps.tolist()}
         with warnings.catch_warnings(action="ignore"):  # MONAI warns of its own use of an old argument.
-            dice = float(compute_dice(pair[0], pair[1]))
-            hd95 = float(compute_hausdorff_distance(*pair, percentile=95, **options))  # type: ignore[arg-type]
-            surface_dice = float(compute_surface_dice(*pair, [SURFACE_TOLERANCE_MM], **options))  # type: ignore[arg-type, call-arg]
-    volumes = (float(one.sum()) * grid.voxel_ml for one in (mask, reference))
-    return Overlap(dice, hd95, surface_dice, *volumes, *_count_lesions(mask, reference, grid))  # type: ignore[call-arg]
+            dice = float(compute_dice(ours, true))
+            hd95 = float(compute_hausdorff_distance(ours, true, percentile=95, **options))
+            surface_dice = float(compute_surface_dice(ours, true, [SURFACE_TOLERANCE_MM], **options))
+    ml, true_ml = (float(one.sum()) * grid.voxel_ml for one in (mask, reference))
+    return Overlap(dice, hd95, surface_dice, ml, true_ml, *_count_lesions(mask, reference, grid))
 
 
 def pieces(mask: np.ndarray, grid: Grid) -> np.ndarray:

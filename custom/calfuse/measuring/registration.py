@@ -87,7 +87,7 @@ def _optimise(
     method.SetMetricSamplingStrategy(method.REGULAR)
     method.SetMetricSamplingPercentagePerLevel([0.4, 0.08][-levels:], seed=1)
     method.SetInterpolator(SimpleITK.sitkLinear)
-    method.SetOptimizerAsRegularStepGradientDescent(2.0, 0.1, 30, gradientMagnitudeTolerance=1e-8)
+    method.SetOptimizerAsRegularStepGradientDescent(1.0, 0.1, 30, gradientMagnitudeTolerance=1e-8)
     method.SetOptimizerScalesFromPhysicalShift()
     method.SetShrinkFactorsPerLevel([2, 1][-levels:])
     method.SetSmoothingSigmasPerLevel([STEP_MM, 0][-levels:])

@@ -13,7 +13,7 @@ def diameters(mask: np.ndarray, grid: Grid) -> tuple[float, float]:
     """The longest diameter on any axial slice, and the widest extent at right angles to it there, in millimetres."""
     axial = grid.cut("axial")
     to_millimetres = (axial.affine @ axial.from_stack)[:3, 1:3]
-    in_plane = np.linalg.qr(to_millimetres, mode="r")  # Keeps lengths and angles, also on a sheared grid.
+    in_plane = np.linalg.qr(to_millimetres).R  # Keeps lengths and angles, also on a sheared grid.
     stack = axial.stack(mask)
     return max(
         _on_slice(plane, in_plane) for plane in stack[ndimage.find_objects(stack.view(np.uint8))[0]] if plane.any()

@@ -28,6 +28,14 @@ class FrozenContext(nn.Module):
     def train(self, mode: bool = True) -> Any:
         return super().train(False)
 
+    def __prepare_scriptable__(self) -> "FrozenContext":
+        """TorchScript cannot compile the way timm takes a plain transformer's depths, but it can trace it."""
+        if isinstance(self.backbone, torch.jit.ScriptModule):
+            return self
+        example = torch.zeros(2, 3, self.size, self.size, device=next(self.parameters()).device)
+        self.backbone = torch.jit.trace(self.backbone, example, strict=False, check_trace=False)
+        return self
+
     def tokens(self, image: Tensor) -> Tensor:
         if image.shape[2] != self.size:
             image = F.interpolate(image, [self.size, self.size], mode="bilinear")

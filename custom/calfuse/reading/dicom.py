@@ -20,7 +20,10 @@ _PYDICOM_2 = pydicom.__version__.startswith("2.")
 _tables = importlib.import_module("pydicom.pixel_data_handlers.util" if _PYDICOM_2 else "pydicom.pixels")
 
 # Images that differ in any of these belong to different volumes.
-_SAME = "PatientID StudyInstanceUID SeriesInstanceUID Rows Columns EchoNumbers EchoTime TemporalPositionIdentifier ImageType"
+_SAME = (
+    "PatientID StudyInstanceUID SeriesInstanceUID Rows Columns "
+    "EchoNumbers EchoTime TemporalPositionIdentifier ImageType"
+)
 _PLAIN = "Modality ImageType AcquisitionContrast ContrastBolusAgent ContrastBolusIngredient"
 # A keyword of the classic header, and where an enhanced file keeps the same.
 _GROUPED = {

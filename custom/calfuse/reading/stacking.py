@@ -85,7 +85,8 @@ def _read(sources: dict[int, Source], grid: Grid, about: About, pixel_bytes: flo
     by_file: dict[Path, list[int]] = defaultdict(list)
     for place, source in sources.items():
         by_file[source.path or Path()].append(place)
-    planes, unreadable = {}, {}
+    planes: dict[int, np.ndarray] = {}
+    unreadable = {}
     for path, places in by_file.items():
         try:
             with explained():

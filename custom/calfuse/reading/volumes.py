@@ -56,7 +56,7 @@ def nibabel_grid(image: Any) -> tuple[Grid, str]:
     affine, placed = _orientation(image)
     grid = Grid((*map(int, image.shape), 1, 1)[:3], affine, acquired, placed)
     unit = nibabel.nifti1.unit_codes.label.get(int(header["xyzt_units"]) % 8, "") if _is_nifti(image) else ""
-    grid, warning = _in_millimetres(grid, unit)
+    grid, warning = _in_millimetres(grid, str(unit))
     return grid, warning if placed else _NO_ORIENTATION
 
 

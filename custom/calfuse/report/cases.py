@@ -102,7 +102,7 @@ def cases_section(
 
 
 def _case(row: Row, anonymous: str, named: bool) -> dict[str, Any]:
-    case = {
+    case: dict[str, Any] = {
         "id": row.get("name")
         or hashlib.sha256(ascii(image_name(row) if named else anonymous).encode()).hexdigest()[:12],
         "patient": anonymous,

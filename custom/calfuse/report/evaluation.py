@@ -34,7 +34,7 @@ def write_evaluation_report(
     methods: str = "",
     first: Sequence[Section | None] = (),
 ) -> Path:
-    """With no `gallery`, the report holds no patient's image and no file's name. `first` precedes the slices' figures."""
+    """With no `gallery`, the report holds no patient's image and no file's name. `first` opens the page."""
     sections = [
         *first,
         _results(summary),

@@ -33,7 +33,8 @@ FIGURES = {
 }
 RULES = (
     f"A true lesion is found if the outlines that touch it reach a Dice of {LEAST_DICE} with it, and a scan's tumor is "
-    "found if one of its lesions is. Dice counts a missed tumor as 0. HD95 leaves out empty outlines. Brackets hold 95% "
+    "found if one of its lesions is. Dice counts a missed tumor as 0. HD95 leaves out empty outlines. "
+    "Brackets hold 95% "
     "intervals by patient."
 )
 

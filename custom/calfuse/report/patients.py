@@ -34,7 +34,7 @@ def summarise_scans(scans: pd.DataFrame, classes: Sequence[str], absent: str, by
         "unflagged": (unflagged, every),
         "wrong_unflagged": (~right, unflagged),
     }
-    summary = {name: share(*parts, groups) for name, parts in shares.items()}
+    summary: Summary = {name: share(*parts, groups) for name, parts in shares.items()}
     summary |= {"dice": None} | (summarise_outlines(scans) if "found" in scans else {})
     summary["calibration"] = _calibration(scans, classes, absent, groups)
     if by:

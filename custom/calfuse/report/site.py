@@ -50,8 +50,9 @@ def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
         figures[stage] |= {} if np.isnan(dice) else {"dice": float(dice)}
     before, after = figures["before"], figures["after"]
     sentence = (
-        f"The rule for scans was fitted on {rule.fitted_on} volumes. It takes the right verdicts from {before['right']} "
-        f"to {after['right']}, and their NLL from {before['nll']:.3f} to {after['nll']:.3f}, each patient scored by the "
+        f"The rule for scans was fitted on {rule.fitted_on} volumes. It takes the right verdicts from "
+        f"{before['right']} to {after['right']}, and their NLL from {before['nll']:.3f} to {after['nll']:.3f}, "
+        "each patient scored by the "
         "others' odds."
     )
     fitted = {

@@ -39,7 +39,7 @@ def finished(plan: Plan, stored: Model, predictor: Predictor, trained_on: Datase
         return model
     features, kinds = [_features(predictor, grey)], rows["kind"].tolist()
     if isinstance(trained_on, FixedViews):
-        # A frozen context is no more at home on training slices than on others, and their views show it many more looks.
+        # A frozen context is no more at home on training slices than on others, and their views vary more.
         ordinary, groups = features[0][own], torch.tensor(rows["group"][own].tolist())
         model.distance, about = (
             FeatureDistance.fit(ordinary),
@@ -57,7 +57,7 @@ def finished(plan: Plan, stored: Model, predictor: Predictor, trained_on: Datase
 
 
 def _examples(plan: Plan, trained_on: Dataset) -> tuple[pd.DataFrame, Tensor]:
-    """Training slices of every kind, in a random order: their rows, and their pixels as fixed views if there are any."""
+    """Training slices of every kind, in a random order: their rows, and their pixels or fixed views."""
     slices = plan.part("train")
     rows = slices.table.assign(kind=slices.table["kind"].map(family)).drop_duplicates("record")
     rows = rows.sample(frac=1, random_state=0).groupby("kind").head(_MOST_OF_A_KIND)

@@ -52,7 +52,7 @@ def lock(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise CalfuseError(f"Cannot write into {folder}: {error.strerror}.") from error
     with held:
-        (folder / MARKER).touch()
+        (folder / MARKER).open("a").close()
         yield
 
 

@@ -31,7 +31,7 @@ class Chosen:
     ) -> Self:
         """Text is wrapped in `settings`, to keep it from MONAI's parser, and plain in the record's own fields."""
         own = {part.name: settings[part.name] for part in fields(cls) if part.name in settings}
-        texts = {name: str(value) for name, value in own.items() if isinstance(value, UserString)}
+        texts: dict[str, Any] = {name: str(value) for name, value in own.items() if isinstance(value, UserString)}
         return cls(settings, wiring, requested, written, **own | texts)
 
     def as_config(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A whole scan without what would mislead the crop, the window or the network: noise for air, shoulders, and shading."""
+"""A whole scan without what would mislead the network: noise for air, shoulders, and shading."""
 
 import numpy as np
 import SimpleITK

@@ -46,7 +46,7 @@ class StripScalp:
 
 @dataclass(frozen=True)
 class BrightVessels:
-    """Draw thin bright curves and dots into the head, mostly where it is dark, as contrast shows vessels and sinuses."""
+    """Draw thin bright curves and dots into the head, mostly where it is dark, like vessels with contrast."""
 
     prob: float
 

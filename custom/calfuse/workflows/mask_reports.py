@@ -45,7 +45,7 @@ def report_masks(chosen: Reporting) -> None:
         for case in cases
         if case not in reference
     ]
-    rows = []
+    rows: list[dict[str, object]] = []
     for case, truth in reference.items():
         scored, problems = _score_case(case, truth, tools, chosen.mask_labels or ())
         rows, unmatched = rows + scored, unmatched + problems
@@ -71,7 +71,8 @@ def _score_case(
     case: str, truth: CaseMask, tools: Mapping[str, Mapping[str, CaseMask]], labels: Sequence[int]
 ) -> tuple[list[dict[str, object]], list[tuple[str, str, str]]]:
     """A row for each tool that could be scored, on the reference's grid, and the problem of each other."""
-    rows, problems = [], []
+    rows: list[dict[str, object]] = []
+    problems = []
     try:
         reference = _read(truth.mask, labels) if truth.mask else None
     except CalfuseError as error:

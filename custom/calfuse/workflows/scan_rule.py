@@ -69,7 +69,7 @@ class Sighted:
 
 
 def sight(studies: Sequence[Study], predictor: Predictor, series: str, twice: bool = True) -> list[Sighted]:
-    about, sighted = predictor.description, []
+    about, sighted = predictor.description, list[Sighted]()
     for study in share_of(studies):
         for volume in choose(study.volumes, series, about.kinds).judged[: 1 if series == "auto" else None]:
             references = References()

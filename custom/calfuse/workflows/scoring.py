@@ -43,7 +43,7 @@ class Scored:
 
 
 def score_study(cases: Sequence[Case], rows: Rows, references: References, absent: str) -> Scored:
-    scans, slices, found_at, false_at = list(rows.scans), [], [], []
+    scans, slices, found_at, false_at = list(rows.scans), [], list[float](), list[float]()
     for number, case in enumerate(cases):
         truth = references.masks[case.volume]
         label = label_of(case.volume, truth, absent)
@@ -72,7 +72,7 @@ def fingerprints(volume: Volume, scan: Scan) -> Fingerprints:
 
 
 def _outline_scores(case: Case, truth: np.ndarray) -> Row:
-    finding, scores = case.finding, {}
+    finding, scores = case.finding, Row()
     if truth.any():
         scores["key_slice_in_mask"] = bool(case.scan.by_number(truth)[finding.key_slice].any())
     if finding.mask is not None:

@@ -1,0 +1,10 @@
+# For `monai-deploy package --config`.
+application:
+  title: calfuse
+  version: 0.3.0
+  input-formats: [file]
+  output-formats: [file]
+resources:
+  cpu: 2
+  gpu: 0
+  memory: 4Gi

@@ -1,0 +1,58 @@
+"""How well the measures of each BraTS tumor agree with its reference mask's, and what share of the time they take."""
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from outside import MASK_LABELS
+
+from calfuse.datasets.outlines import mask_for
+from calfuse.inference.judging import decide
+from calfuse.inference.looking import look, readable
+from calfuse.inference.placing import placed
+from calfuse.inference.predictor import Predictor
+from calfuse.measuring.overlap import pieces
+from calfuse.measuring.sizes import diameters
+from calfuse.networks.folding import for_prediction
+from calfuse.reading.reader import read_scan
+from calfuse.runs import load_model
+
+
+def compare(path: Path, mask: Path, predictor: Predictor) -> dict[str, float]:
+    """The largest lesion against the reference's largest. Both are placed by the same alignment."""
+    about, start = predictor.description, time.process_time()
+    voxels = readable(scan := read_scan(path), about.rule)
+    finding = decide(scan, look(scan, voxels, predictor, about.rule), about, about.rule)
+    judged = time.process_time()
+    ours = placed(finding, voxels, predictor.atlas).lesions[0]
+    added = (time.process_time() - judged) / (judged - start)
+
+    numbers = pieces(mask_for(scan, [mask], MASK_LABELS), scan.grid)
+    truth = numbers == np.bincount(numbers[numbers > 0]).argmax()
+    theirs = placed(replace(finding, mask=truth.astype(np.uint8)), voxels, predictor.atlas).lesions[0]
+    longest, perpendicular = diameters(truth, scan.grid)
+    assert ours.longest_diameter_mm and ours.perpendicular_diameter_mm
+    return {
+        "longest diameter, mm apart": abs(ours.longest_diameter_mm - longest),
+        "perpendicular, mm apart": abs(ours.perpendicular_diameter_mm - perpendicular),
+        "centre, mm apart": float(np.linalg.norm(np.subtract(ours.mni, theirs.mni))) if ours.mni else np.nan,
+        "same side": ours.side == theirs.side,
+        "same region": bool(ours.region) and ours.region == theirs.region,
+        "time that placing adds": added,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--brats", type=Path, required=True, help="The folder with volumes.csv.")
+    brats, predictor = parser.parse_args().brats, Predictor(for_prediction(load_model(None), "cpu"))
+    volumes = pd.read_csv(brats / "volumes.csv").query("split == 'validation'")
+    rows = [compare(brats / one.path, brats / one.mask, predictor) for one in volumes.itertuples()]
+    print(pd.DataFrame(rows).astype(float).agg(["count", "mean", "median", "max"]).T.round(2))
+
+
+if __name__ == "__main__":
+    main()

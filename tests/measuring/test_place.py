@@ -1,0 +1,91 @@
+"""Size, side and region, on drawn heads whose answers are known."""
+
+import nibabel
+import numpy as np
+import pytest
+from nibabel.affines import apply_affine
+
+from calfuse import CalfuseError
+from calfuse.inference.finding import Finding, Lesion
+from calfuse.inference.placing import placed
+from calfuse.measuring.atlas import Atlas
+from calfuse.measuring.change import direction, new_lesions
+from calfuse.measuring.coarse import Coarse
+from calfuse.measuring.registration import to_other_visit
+from calfuse.measuring.sizes import diameters
+from heads import LEFT_FRONTAL, RIGHT_PARIETAL, as_scan, whole_head
+
+LOBES = Atlas()
+LESIONS = [(LEFT_FRONTAL, 14), (RIGHT_PARIETAL, 10), ((0, 10, 50), 10)]
+
+
+def place(image, numbers, atlas=LOBES):
+    scan = as_scan(image.get_fdata(), image.affine)
+    lesions = [Lesion(number, "glioma", 1, 1, 0) for number in range(1, numbers.max() + 1)]
+    finding = Finding("glioma", {}, False, False, (), 0, lesions, numbers, scan.grid, None)
+    return placed(finding, scan.voxels, atlas)
+
+
+@pytest.mark.parametrize("spacing", [(1, 1, 1), (0.5, 0.8, 5)])
+@pytest.mark.parametrize("degrees", [0, 35])
+def test_the_diameters_are_those_of_the_widest_axial_slice(spacing, degrees):
+    """The ellipsoid is longest from head to foot, which RANO's diameters leave out."""
+    x, y, z = np.meshgrid(*(np.arange(-40, 41, step) for step in spacing), indexing="ij")
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    mask = ((cos * x + sin * y) / 20) ** 2 + ((cos * y - sin * x) / 11) ** 2 + (z / 35) ** 2 <= 1
+    assert diameters(mask, as_scan(mask, np.diag([*spacing, 1])).grid) == pytest.approx((40, 22), abs=1.6)
+
+
+@pytest.mark.parametrize(
+    "changes, flipped",
+    [({}, False), ({"scalp": False}, True), ({"turn": (15, -12, 25), "shift": (70, 20, -30)}, True)],
+    ids=["plain", "stripped and stored from right to left", "tilted and off centre"],
+)
+def test_side_and_region_follow_the_head_and_not_the_scanner(changes, flipped):
+    image, numbers = whole_head(LESIONS, **changes)
+    if flipped:
+        image, numbers = image.slicer[::-1], numbers[::-1]
+    lesions = place(image, numbers).lesions
+    assert [one.side for one in lesions] == ["left", "right", "midline"]
+    assert [one.region for one in lesions[:2]] == ["frontal", "parietal"]
+    np.testing.assert_allclose([one.mni for one in lesions], [centre for centre, _ in LESIONS], atol=5)
+
+
+def test_a_scan_that_cannot_be_aligned_gets_no_region_and_says_why():
+    image, numbers = whole_head(LESIONS[:1])
+    finding = place(nibabel.Nifti1Image(image.get_fdata(), np.diag([0.3, 0.3, 0.3, 1]) @ image.affine), numbers)
+    assert not finding.lesions[0].region and not finding.lesions[0].mni
+    assert "could not be aligned" in finding.reasons[0]
+
+
+def test_a_users_atlas_needs_its_table_and_then_gives_its_names(tmp_path):
+    image, numbers = whole_head([(LEFT_FRONTAL, 30), (RIGHT_PARIETAL, 30)])
+    nibabel.save(nibabel.Nifti1Image(numbers.astype("u1"), image.affine), tmp_path / "own.nii.gz")
+    with pytest.raises(CalfuseError, match=r"own\.tsv"):
+        Atlas(tmp_path / "own.nii.gz").region(np.array([LEFT_FRONTAL]))
+    (tmp_path / "own.tsv").write_text("index\tname\n1\tfore\n2\taft\n")
+    atlas = Atlas(tmp_path / "own.nii.gz")
+    assert [atlas.region(np.array([at])) for at in (LEFT_FRONTAL, RIGHT_PARIETAL, (60, 70, -70))] == ["fore", "aft", ""]
+
+
+def test_two_visits_are_aligned_and_only_the_new_lesion_is_new():
+    visits = whole_head(LESIONS[:1]), whole_head(LESIONS[:2], turn=(10, 4, -8), shift=(25, -10, 12))
+    scans = [as_scan(image.get_fdata(), image.affine) for image, _ in visits]
+    motion = to_other_visit(*(Coarse.of(scan.voxels, scan.grid) for scan in scans))
+    true_motion = visits[1][0].affine @ np.linalg.inv(visits[0][0].affine)
+    np.testing.assert_allclose(apply_affine(motion, LEFT_FRONTAL), apply_affine(true_motion, LEFT_FRONTAL), atol=2)
+    assert new_lesions(*(as_scan(numbers, image.affine) for image, numbers in visits), motion) == [2]
+
+
+@pytest.mark.parametrize(
+    "earlier, later, expected",
+    [
+        (10, 11.9, "within_noise"),
+        (10, 12.1, "larger"),
+        (12.1, 10, "smaller"),
+        (0.2, 0.6, "within_noise"),
+        (0, 3, "larger"),
+    ],
+)
+def test_a_change_counts_only_beyond_the_margin(earlier, later, expected):
+    assert direction(earlier, later, 0.2) == expected

@@ -1,0 +1,50 @@
+import pandas as pd
+import pytest
+import torch
+
+from calfuse import Classifier
+from calfuse.handlers.context import cache_tokens
+from calfuse.networks import Outliner
+from calfuse.networks.context import FrozenContext
+from calfuse.runs import load_model
+from commands import TINY, calfuse
+from scans import write_heads
+
+SMALL = "test_resnet+test_vit"
+
+
+def outliner(fusion="both"):
+    torch.manual_seed(0)
+    return Outliner(SMALL, 4, False, 64, absent=2, fusion=fusion).eval()
+
+
+@pytest.mark.parametrize("fusion", ["both", "added", "attention", "none"])
+@torch.no_grad()
+def test_the_answer_follows_from_a_map_at_stride_4_and_the_network_scripts(fusion):
+    network, images = outliner(fusion), torch.randn(2, 3, 64, 64)
+    outputs = network.outputs(images)
+    assert outputs["map"].shape == (2, 1, 16, 16)
+    present = outputs["map"].flatten(1).topk(8).values.mean(1).sigmoid()
+    torch.testing.assert_close(outputs["logits"].exp()[:, 2], 1 - present)
+    torch.testing.assert_close(torch.jit.script(network)(images), outputs["logits"])
+
+
+def test_cached_tokens_give_the_same_map_without_the_context(tmp_path, monkeypatch):
+    network, images = outliner(), torch.randn(3, 3, 64, 64)
+    fresh = network.outputs(images)["map"]
+    cache_tokens(network, tmp_path)
+    network(images)
+    monkeypatch.delattr(FrozenContext, "tokens")
+    torch.testing.assert_close(network.outputs(images.flip(0))["map"].flip(0), fresh, atol=1e-3, rtol=0)
+
+
+def test_the_recipe_trains_and_fine_tunes_all_but_the_context(tmp_path):
+    data, first, tuned = write_heads(tmp_path / "heads", 16), tmp_path / "first", tmp_path / "tuned"
+    split = {"dataset_dir": data, "split_by": "image", "validation_fraction": 0.25}
+    calfuse("train", **TINY | {"architecture": SMALL}, **split, overlay="outline.yaml", output_dir=first)
+    calfuse("train", checkpoint=first, epochs=1, **split, output_dir=tuned)
+    before, after = (load_model(folder).network.state_dict() for folder in (first, tuned))
+    changed = pd.Series({name: not before[name].equal(after[name]) for name in before})
+    assert changed["map.weight"] and changed.filter(like="context").value_counts().index.tolist() == [False]
+    assert load_model(tuned).describe().rule.step == 4 and not (first / "tokens").exists()
+    assert len(Classifier.load(tuned).predict(data / "images")) == 16
