@@ -43,7 +43,7 @@ def once(command: str, folder: Path, **settings: Any) -> Path:
 
 
 def step_trials(arguments: argparse.Namespace) -> None:
-    runs = {fusion: train(fusion, arguments.work, fusion, epochs=1) for fusion in FUSIONS}
+    runs = {fusion: train(fusion, arguments.work, fusion, epochs=1, precision=arguments.precision) for fusion in FUSIONS}
     for fusion, folder in runs.items():
         store_description(folder, arguments.results / "trials" / f"{fusion}.json")
     scans = score_trials(runs, volume_table(arguments.outside, arguments.work), arguments.work / "cache")
@@ -53,7 +53,7 @@ def step_trials(arguments: argparse.Namespace) -> None:
 def step_train(arguments: argparse.Namespace) -> None:
     """Train, fit the rule for scans on the validation volumes, and install the result."""
     work, models = arguments.work, ROOT / "bundle" / "models"
-    trained = train("shipped", work, note=NOTE)
+    trained = train("shipped", work, note=NOTE, precision=arguments.precision)
     volumes = {"dataset_dir": volume_table(arguments.outside, work), "mask_labels": MASK_LABELS}
     fitting = {"scans_only": True, "target_error": TARGET_ERROR, "cache_dir": work / "cache"}
     calibrated = once("calibrate", work / "calibrated", checkpoint=trained, **volumes, **fitting)
@@ -110,6 +110,7 @@ def main() -> None:
     parser.add_argument("--work", type=path, default="runs/ship", help="Where runs and reports go.")
     parser.add_argument("--results", type=path, default=ROOT / "results" / "shipped")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=["train", "test_scans", "test_slices"])
+    parser.add_argument("--precision", default="auto", help="Of the training steps, as in train.yaml.")
     parser.add_argument("--baseline", type=path, help="The checkpoint that the baseline step scores.")
     arguments = parser.parse_args()
     if "baseline" in arguments.steps and not arguments.baseline:

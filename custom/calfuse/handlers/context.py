@@ -19,7 +19,10 @@ _TOKENS = "tokens"
 
 
 class TokenCache:
-    """A context's tokens in half precision, in one file for each slice, named by the weights and the pixels."""
+    """A context's tokens in half precision, in one file for each slice, named by the weights and the pixels.
+
+    Tokens that a bfloat16 training step computed are kept apart, so that validation never reads them.
+    """
 
     def __init__(self, context: FrozenContext, folder: Path) -> None:
         weights = hashlib.sha256()
@@ -30,10 +33,10 @@ class TokenCache:
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         names = [hashlib.sha256(image).hexdigest()[:32] for image in images.cpu().contiguous().numpy()]
-        files = [self.folder / f"{name}.npy" for name in names]
+        suffix = "-bfloat16.npy" if torch.is_autocast_enabled(images.device.type) else ".npy"
+        files = [self.folder / f"{name}{suffix}" for name in names]
         if new := [row for row, file in enumerate(files) if not file.exists()]:
-            with torch.autocast(images.device.type, enabled=False):
-                made = self.context.tokens(images[new]).permute(0, 2, 3, 1).half().cpu().numpy()
+            made = self.context.tokens(images[new]).permute(0, 2, 3, 1).half().cpu().numpy()
             for row, tokens in zip(new, made, strict=True):
                 self._keep(tokens, files[row])
         kept = torch.from_numpy(np.stack([np.load(file) for file in files]))
