@@ -43,7 +43,9 @@ def once(command: str, folder: Path, **settings: Any) -> Path:
 
 
 def step_trials(arguments: argparse.Namespace) -> None:
-    runs = {fusion: train(fusion, arguments.work, fusion, epochs=1, precision=arguments.precision) for fusion in FUSIONS}
+    runs = {
+        fusion: train(fusion, arguments.work, fusion, epochs=1, precision=arguments.precision) for fusion in FUSIONS
+    }
     for fusion, folder in runs.items():
         store_description(folder, arguments.results / "trials" / f"{fusion}.json")
     scans = score_trials(runs, volume_table(arguments.outside, arguments.work), arguments.work / "cache")

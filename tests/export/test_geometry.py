@@ -26,6 +26,7 @@ from calfuse.export.masks import nifti_mask
 from calfuse.inference.answering import answer_study
 from calfuse.inference.predictor import Predictor
 from calfuse.reading.reader import read_scan
+from calfuse.report.terminal import describe_answer
 from calfuse.runs import load_model
 from scans import AXIAL, dicom, enhanced, lesion_stack, save, write_nifti
 
@@ -189,14 +190,8 @@ def test_enhanced_mr_with_one_sagittal_frame_gives_the_axial_stack_and_its_seg(t
     axial = dataset.SharedFunctionalGroupsSequence[0].pop("PlaneOrientationSequence").value
     for frame in dataset.PerFrameFunctionalGroupsSequence:
         frame.PlaneOrientationSequence = copy.deepcopy(axial)
-    dataset.PerFrameFunctionalGroupsSequence[0].PlaneOrientationSequence[0].ImageOrientationPatient = [
-        0,
-        1,
-        0,
-        0,
-        0,
-        -1,
-    ]
+    sagittal = dataset.PerFrameFunctionalGroupsSequence[0].PlaneOrientationSequence[0]
+    sagittal.ImageOrientationPatient = [0, 1, 0, 0, 0, -1]
     row, mask = predicted(save(dataset, tmp_path / "in" / "frames.dcm"), predictor, tmp_path)
     assert nibabel.load(mask).shape[2] == 11 and "SEG" not in row["reason"], row["reason"]
     dcmqi("segimage2itkimage", "--inputDICOM", *tmp_path.glob("dicom/*seg.dcm"), "--outputDirectory", tmp_path)
@@ -214,7 +209,8 @@ def test_a_rescale_slope_is_applied_to_each_slice(tmp_path):
             RescaleIntercept=0,
             SeriesInstanceUID="1.2.9",
         )
-    np.testing.assert_array_equal(read_scan(tmp_path).stack, VALUES)
+    (entry,) = find_unlabelled(tmp_path)
+    np.testing.assert_array_equal(entry.series.read().stack, VALUES)
 
 
 @pytest.mark.parametrize("kind", ["dicom", "nrrd"])
@@ -227,4 +223,5 @@ def test_a_scan_with_no_pixel_spacing_gets_no_millilitres_and_the_reason(tmp_pat
         (tmp_path / "in" / "a.nrrd").write_bytes(header.encode() + VALUES.tobytes())
     (study,) = sort_entries(find_unlabelled(tmp_path / "in"))
     (row,) = write_answer(answer_study(study, predictor), predictor.description.classes, tmp_path).scans
-    assert row.get("volume_ml") is None and "spacing" in row["reason"]
+    assert row["volume_ml"] is None and row["defer"] and "spacing" in row["reason"]
+    assert "ml" not in describe_answer(row).split()

@@ -73,7 +73,7 @@ def _write_dicom(cases: list[tuple[Case, Row]], classes: Sequence[str], folder: 
         try:
             made = dicom_images.segmentation(case.scan, case.finding, headers) if case.finding.lesions else None
         except _INCOMPLETE_HEADER as error:
-            _note(row, "SEG", error if case.scan.grid.placed else ValueError("its files state no positions"))
+            _note(row, "SEG", error)
         if made:
             dicom_headers.save(made, folder / f"{case.name}-seg.dcm")
         judged.append(dicom_reports.Judged(case.scan, case.finding, headers, made))

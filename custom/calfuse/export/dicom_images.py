@@ -13,18 +13,22 @@ from pydicom.sr.codedict import codes
 from calfuse import __version__
 from calfuse.export.dicom_headers import is_multi_frame, meaning, new_series
 from calfuse.inference.finding import Finding, Lesion
+from calfuse.reading.grid import FROM_LPS
 from calfuse.reading.orientation import SIDES
 from calfuse.reading.scan import Scan
 
 
 def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset]) -> seg.Segmentation:
     assert finding.mask is not None
+    if not (scan.grid.placed and scan.grid.sized):
+        raise ValueError(f"its files state no {'spacing' if scan.grid.placed else 'positions'}")
     sources, places = list(headers.values()), {k: source for k, source in enumerate(scan.sources) if source}
     planes = finding.mask.T[list(places)]
     if is_multi_frame(sources[0]):
         stored = np.zeros((int(sources[0].NumberOfFrames), *planes.shape[1:]), planes.dtype)
         stored[[source.frame for source in places.values()]] = planes
         planes = stored
+        _make_one_stack(sources[0], scan)
     _state_true_spacing(sources[0], scan)
     with warnings.catch_warnings(action="ignore"):  # It warns of a patient's name that has one part.
         return seg.Segmentation(
@@ -36,6 +40,19 @@ def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset]) 
             device_serial_number="none",
             **new_series(9002, "calfuse outline"),
         )
+
+
+def _make_one_stack(source: Dataset, scan: Scan) -> None:
+    """highdicom needs one orientation, and no two frames in one place.
+
+    So frames that are no part of the scan are put past its end. They are empty, and are left out of the file.
+    """
+    frames, own = source.PerFrameFunctionalGroupsSequence, [one.frame for one in scan.sources if one]
+    if orientation := frames[own[0]].get("PlaneOrientationSequence"):
+        source.SharedFunctionalGroupsSequence[0].PlaneOrientationSequence = orientation
+    for beyond, other in enumerate(set(range(len(frames))) - set(own), scan.grid.depth):
+        position = (FROM_LPS @ scan.grid.affine @ [0, 0, beyond, 1])[:3].round(6).tolist()
+        frames[other].PlanePositionSequence = highdicom.PlanePositionSequence("PATIENT", position)
 
 
 def _state_true_spacing(source: Dataset, scan: Scan) -> None:

@@ -2,7 +2,6 @@
 
 import gzip
 from pathlib import Path
-
 from typing import Any
 
 import nibabel

@@ -13,7 +13,7 @@ class Lesion:
     """`number` is its value in the mask. `presence` is the probability that it is a tumor of any type.
 
     `confidence` is that of its `prediction`. `mni` is its centre in the template's millimetres. A lone picture's lesion
-    has no size or place.
+    has no size or place, nor has that of a scan which states no spacing.
     """
 
     number: int
@@ -54,6 +54,6 @@ class Finding:
 
     @property
     def volume_ml(self) -> float | None:
-        if self.mask is None or self.grid.depth == 1:
+        if self.mask is None or self.grid.depth == 1 or not self.grid.sized:
             return None
         return sum(lesion.volume_ml or 0 for lesion in self.lesions)

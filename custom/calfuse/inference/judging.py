@@ -84,7 +84,7 @@ def _lesion(number: int, region: Region, mask: np.ndarray, scan: Scan, about: De
     kind = int(region.types.argmax())
     confidence = presence * float(region.types[kind])
     lesion = Lesion(number, about.types[kind], confidence, presence, widest[len(widest) // 2])
-    if scan.grid.depth == 1 or not own.any():
+    if scan.grid.depth == 1 or not scan.grid.sized or not own.any():
         return lesion
     millilitres, (longest, across) = float(own.sum() * scan.grid.voxel_ml), diameters(own, scan.grid)
     return replace(lesion, volume_ml=millilitres, longest_diameter_mm=longest, perpendicular_diameter_mm=across)
@@ -103,6 +103,8 @@ def _doubts(scan: Scan, sighting: Sighting, found: bool) -> list[str]:
     doubts = []
     if scan.unreadable:
         doubts.append(f"{len(scan.unreadable)} of its files could not be read")
+    if scan.grid.depth > 1 and not scan.grid.sized:
+        doubts.append("states no voxel spacing, so nothing in it can be measured")
     if scan.about.warning.startswith(GAP):
         doubts.append(scan.about.warning)
     if not found and (position := lone_spot(sighting.evidence)) is not None:

@@ -15,7 +15,7 @@ from calfuse.measuring.registration import NotAligned, to_template
 def placed(finding: Finding, voxels: np.ndarray, atlas: Atlas) -> Finding:
     """A scan with no lesion costs nothing. One that states no orientation has no left or right to give."""
     grid = finding.grid
-    if not finding.lesions or finding.mask is None or not grid.placed or grid.depth < 3:
+    if not finding.lesions or finding.mask is None or not (grid.placed and grid.sized) or grid.depth < 3:
         return finding
     head = Coarse.of(voxels, grid)
     midline, to_mni, reasons = find_midline(head), None, finding.reasons

@@ -24,6 +24,7 @@ class Overlap:
     """With an empty reference there is no Dice. An empty outline of a tumor has a Dice of 0, and no HD95.
 
     `found` and `missed` count true lesions, and `false` counts outlined ones that belong to no found lesion.
+    A grid that states no spacing gives nothing in millimetres.
     """
 
     dice: float
@@ -57,6 +58,8 @@ def score_mask(mask: np.ndarray, reference: np.ndarray, grid: Grid) -> Overlap:
             hd95 = float(compute_hausdorff_distance(ours, true, percentile=95, **options))
             surface_dice = float(compute_surface_dice(ours, true, [SURFACE_TOLERANCE_MM], **options))
     ml, true_ml = (float(one.sum()) * grid.voxel_ml for one in (mask, reference))
+    if not grid.sized:
+        hd95 = surface_dice = ml = true_ml = math.nan
     return Overlap(dice, hd95, surface_dice, ml, true_ml, *_count_lesions(mask, reference, grid))
 
 

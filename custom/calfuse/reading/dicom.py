@@ -12,7 +12,7 @@ import pydicom
 from calfuse.errors import CalfuseError
 from calfuse.reading.compressed import frames_of
 from calfuse.reading.kinds import colourful, kind_from_header, shows_elsewhere
-from calfuse.reading.orientation import slice_normal
+from calfuse.reading.orientation import Axes, by_plane, slice_normal
 from calfuse.reading.scan import About, check_size, luma
 
 # MONAI Label needs pydicom 2, which keeps these elsewhere and leaves YBR colour unconverted.
@@ -39,6 +39,7 @@ class Header:
     """`volume` is alike for the files of one volume. `axes` point down and to the right in a frame as it is stored.
 
     Directions and `positions`, one for each frame, are in DICOM's patient axes, and None where the file has none.
+    `in_plane` lists the frames that lie as most do. `rescales` holds every slope and intercept that the file states.
     """
 
     path: Path
@@ -47,10 +48,12 @@ class Header:
     volume: tuple[str, ...]
     size: tuple[int, int]
     pixel_bytes: float
-    spacing: tuple[float, float]
-    thickness: float
-    axes: tuple[np.ndarray, np.ndarray] | None
+    spacing: tuple[float, float] | None
+    thickness: float | None
+    axes: Axes | None
     positions: list[np.ndarray | None]
+    in_plane: list[int]
+    rescales: set[tuple[float, float]]
     about: About
 
     def height(self, frame: int = 0) -> float | None:
@@ -68,6 +71,8 @@ def read_header(path: Path) -> Header:
     count = int(dataset.get("NumberOfFrames") or 1)
     pixel_bytes = (dataset.get("BitsAllocated") or 8) / 8 * (dataset.get("SamplesPerPixel") or 1)
     check_size(dataset.Rows, dataset.Columns, count, pixel_bytes)
+    axes = [_axes(dataset, frame) for frame in range(count)]
+    in_plane = max(by_plane(axes), key=len)
     return Header(
         path=path,
         uid=str(dataset.get("SOPInstanceUID") or path),
@@ -76,21 +81,26 @@ def read_header(path: Path) -> Header:
         size=(dataset.Rows, dataset.Columns),
         pixel_bytes=pixel_bytes,
         spacing=_spacing(dataset),
-        thickness=_number(_lookup(dataset, 0, "PixelMeasuresSequence", "SliceThickness")) or 1.0,
-        axes=_axes(dataset),
+        thickness=_number(_lookup(dataset, 0, "PixelMeasuresSequence", "SliceThickness")) or None,
+        axes=axes[in_plane[0]],
         positions=[_position(dataset, frame) for frame in range(count)],
+        in_plane=in_plane,
+        rescales={_rescale(dataset, frame) for frame in in_plane},
         about=_about(dataset, path),
     )
 
 
-def read_frames(path: Path, frames: list[int]) -> tuple[list[np.ndarray], bool]:
-    """Grey frames as stored, and whether the file is a coloured screenshot."""
+def read_frames(path: Path, frames: list[int], rescale: bool) -> tuple[list[np.ndarray], bool]:
+    """Grey frames, and whether the file is a coloured screenshot.
+
+    A slope that all slices share changes no look, so `rescale` is needed only where they differ.
+    """
     dataset = pydicom.dcmread(path, defer_size="1 MB", force=True)
     if "TransferSyntaxUID" not in dataset.file_meta:
         dataset.file_meta.TransferSyntaxUID = _syntax_as_read(dataset)
     stored = frames_of(dataset, int(dataset.get("NumberOfFrames") or 1))
     rgb = stored.ndim == 4 and not (_PYDICOM_2 and "YBR" in dataset.PhotometricInterpretation)
-    return [_as_displayed(dataset, frame, stored[frame]) for frame in frames], rgb and colourful(stored[0])
+    return [_as_displayed(dataset, frame, stored[frame], rescale) for frame in frames], rgb and colourful(stored[0])
 
 
 def _about(dataset: pydicom.Dataset, path: Path) -> About:
@@ -128,8 +138,8 @@ def _number(value: Any) -> float:
         return 0
 
 
-def _axes(dataset: pydicom.Dataset) -> tuple[np.ndarray, np.ndarray] | None:
-    cosines = _lookup(dataset, 0, "PlaneOrientationSequence", "ImageOrientationPatient")
+def _axes(dataset: pydicom.Dataset, frame: int) -> Axes | None:
+    cosines = _lookup(dataset, frame, "PlaneOrientationSequence", "ImageOrientationPatient")
     if not cosines or not any(cosines):
         return None
     right, down = np.array(cosines, dtype=float).reshape(2, 3)
@@ -142,9 +152,17 @@ def _position(dataset: pydicom.Dataset, frame: int) -> np.ndarray | None:
     return np.array(position, dtype=float) if position and not shared_by_all else None
 
 
-def _spacing(dataset: pydicom.Dataset) -> tuple[float, float]:
+def _spacing(dataset: pydicom.Dataset) -> tuple[float, float] | None:
     given = np.array(_lookup(dataset, 0, "PixelMeasuresSequence", "PixelSpacing") or [], dtype=float).ravel()
-    return (float(given[0]), float(given[1])) if len(given) == 2 and (given > 0).all() else (1.0, 1.0)
+    return (float(given[0]), float(given[1])) if len(given) == 2 and (given > 0).all() else None
+
+
+def _rescale(dataset: pydicom.Dataset, frame: int) -> tuple[float, float]:
+    slope, intercept = (
+        _lookup(dataset, frame, "PixelValueTransformationSequence", name)
+        for name in ("RescaleSlope", "RescaleIntercept")
+    )
+    return float(slope or 1), float(intercept or 0)
 
 
 def _syntax_as_read(dataset: Any) -> pydicom.uid.UID:
@@ -155,15 +173,17 @@ def _syntax_as_read(dataset: Any) -> pydicom.uid.UID:
     return pydicom.uid.ImplicitVRLittleEndian if implicit else explicit
 
 
-def _as_displayed(dataset: pydicom.Dataset, frame: int, values: np.ndarray) -> np.ndarray:
+def _as_displayed(dataset: pydicom.Dataset, frame: int, values: np.ndarray, rescale: bool) -> np.ndarray:
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         values = _tables.apply_color_lut(values, dataset)
     if values.ndim == 3:
         values = values[..., 0] if _PYDICOM_2 and "YBR" in dataset.PhotometricInterpretation else luma(values)
     padding = _padding(dataset, values)
-    slope = float(_lookup(dataset, frame, "PixelValueTransformationSequence", "RescaleSlope") or 1)
+    slope, intercept = _rescale(dataset, frame)
     if "ModalityLUTSequence" in dataset:
         values = _tables.apply_modality_lut(values, dataset)
+    elif rescale:
+        values, slope = values.astype(np.float32) * slope + intercept, 1
     # The two attributes state one inversion, not two.
     inverse = dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE"
     # Scaling from minimum to maximum undoes any intercept and any slope, except for the slope's sign.

@@ -16,13 +16,15 @@ _COARSE = 0.9
 class Grid:
     """`affine` leads from an index to millimetres right, front and up. `acquired` is the slice axis, if known.
 
-    Unless it is `placed`, the file states no orientation and the affine is a guess.
+    Unless it is `placed`, the file states no orientation and the affine is a guess. Unless it is `sized`, the
+    file states no spacing, and a voxel is taken for a millimetre.
     """
 
     shape: tuple[int, ...]
     affine: np.ndarray
     acquired: int | None = None
     placed: bool = True
+    sized: bool = True
 
     @property
     def steps(self) -> np.ndarray:

@@ -1,6 +1,11 @@
 """Radiological view. Directions are in DICOM's patient axes: x to the left, y to the back, z to the top."""
 
+from collections.abc import Sequence
+
 import numpy as np
+
+# The directions down and to the right in an image.
+Axes = tuple[np.ndarray, np.ndarray]
 
 SAGITTAL, CORONAL, AXIAL = range(3)
 # For each plane, the directions that point down and to the right on screen.
@@ -27,3 +32,20 @@ def upright_order(down: np.ndarray, right: np.ndarray) -> tuple[bool, int, int]:
     if swapped:
         down, right = right, down
     return bool(swapped), 1 if down @ screen_down > 0 else -1, 1 if right @ screen_right > 0 else -1
+
+
+def parallel(one: Axes | None, other: Axes | None) -> bool:
+    if not one or not other:
+        return one is other
+    return bool((np.multiply(one, other).sum(1) > 0.999).all())
+
+
+def by_plane(images: Sequence[Axes | None]) -> list[list[int]]:
+    """The indices of the images that lie alike. A localizer inside a series lies in another plane."""
+    planes: list[list[int]] = []
+    for index, axes in enumerate(images):
+        if same := next((plane for plane in planes if parallel(images[plane[0]], axes)), None):
+            same.append(index)
+        else:
+            planes.append([index])
+    return planes

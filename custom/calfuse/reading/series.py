@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 import pydicom
 
 from calfuse.errors import CalfuseError
 from calfuse.reading.dicom import Header, read_header
 from calfuse.reading.failures import explained
+from calfuse.reading.orientation import by_plane, parallel
 from calfuse.reading.scan import Series
 from calfuse.reading.stacking import stack_files
 
@@ -49,20 +49,7 @@ def _single_frame(path: Path) -> Header | None:
 
 
 def _by_plane(files: Stack) -> list[Stack]:
-    """A localizer inside a series lies in another plane."""
-    planes: list[Stack] = []
-    for file in files:
-        if same := next((plane for plane in planes if _parallel(plane[0], file)), None):
-            same.append(file)
-        else:
-            planes.append([file])
-    return planes
-
-
-def _parallel(one: Header, other: Header) -> bool:
-    if not one.axes or not other.axes:
-        return one.axes is other.axes
-    return bool((np.multiply(one.axes, other.axes).sum(1) > 0.999).all())
+    return [[files[index] for index in plane] for plane in by_plane([file.axes for file in files])]
 
 
 def _by_time(files: Stack) -> list[Stack]:
@@ -92,4 +79,4 @@ def _completes(part: dict[float | None, Header], whole: dict[float | None, Heade
     ours, theirs = next(iter(part.values())), next(iter(whole.values()))
     shared = part.keys() & whole.keys()
     same_images = all(part[height].uid == whole[height].uid for height in shared)
-    return bool(ours.about.study) and _parallel(ours, theirs) and same_images and len(shared) < len(part)
+    return bool(ours.about.study) and parallel(ours.axes, theirs.axes) and same_images and len(shared) < len(part)

@@ -29,16 +29,16 @@ class _Frame:
 def stack_files(headers: Sequence[Header]) -> Series:
     """Single-frame files in order of position, which also numbers them."""
     frames = [_Frame(Source(k, one.path), one.positions[0], one.height()) for k, one in enumerate(headers)]
-    return _series(headers[0], frames)
+    return _series(replace(headers[0], rescales=set().union(*(one.rescales for one in headers))), frames)
 
 
 def stack_frames(header: Header, volume: int | None) -> Series:
     """One file's frames, numbered as stored. Where positions repeat, the first frame at each makes volume 0."""
     visits: Counter[float | None] = Counter()
     volumes = defaultdict(list)
-    for k, position in enumerate(header.positions):
+    for k in header.in_plane:
         height = header.height(k)
-        volumes[visits[height]].append(_Frame(Source(k, header.path, k), position, height))
+        volumes[visits[height]].append(_Frame(Source(k, header.path, k), header.positions[k], height))
         visits[height] += height is not None
     stacks = [sorted(frames, key=lambda frame: frame.height or 0.0) for frames in volumes.values()]
     # A 4D file is refused only once it is read, since most are passed over.
@@ -56,7 +56,7 @@ def even_places(heights: np.ndarray) -> np.ndarray:
 def _series(header: Header, frames: list[_Frame]) -> Series:
     down, right = header.axes or _AXIAL
     first, last, about = frames[0].position, frames[-1].position, header.about
-    places, step = np.arange(len(frames)), slice_normal(down, right) * header.thickness
+    places, step = np.arange(len(frames)), slice_normal(down, right) * (header.thickness or 1)
     measured = all(frame.height is not None for frame in frames)
     if measured and first is not None and last is not None and len(frames) > 1:
         heights = np.array([frame.height for frame in frames])
@@ -67,21 +67,24 @@ def _series(header: Header, frames: list[_Frame]) -> Series:
             about = replace(
                 about, warning=f"{GAP} of {widest:.3g} mm between slices that are else {usual:.3g} mm apart"
             )
-    axes = [right * header.spacing[1], down * header.spacing[0], step, np.zeros(3) if first is None else first]
+    rows, columns = header.spacing or (1, 1)
+    sized = bool(header.spacing and (measured or header.thickness))
+    axes = [right * columns, down * rows, step, np.zeros(3) if first is None else first]
     affine = FROM_LPS @ np.vstack([np.column_stack(axes), [0, 0, 0, 1]])
-    grid = Grid((*header.size[::-1], int(places[-1]) + 1), affine, acquired=2, placed=measured)
+    grid = Grid((*header.size[::-1], int(places[-1]) + 1), affine, acquired=2, placed=measured, sized=sized)
     sources = dict(zip(places.tolist(), (frame.source for frame in frames), strict=True))
     files = tuple(dict.fromkeys(source.path for source in sources.values() if source.path))
-    return Series(files, grid, about, partial(_read, sources, grid, about, header.pixel_bytes), dicom=True)
+    return Series(files, grid, about, partial(_read, sources, grid, about, header), dicom=True)
 
 
 def _read_volume(header: Header, stacks: list[list[_Frame]], volume: int | None) -> Scan:
     return _series(header, stacks[chosen_frame(volume, len(stacks))]).read()
 
 
-def _read(sources: dict[int, Source], grid: Grid, about: About, pixel_bytes: float) -> Scan:
+def _read(sources: dict[int, Source], grid: Grid, about: About, header: Header) -> Scan:
     """A file that cannot be decoded leaves a gap, unless all do."""
-    check_grid(grid, pixel_bytes)
+    rescale = len(header.rescales) > 1
+    check_grid(grid, 4 if rescale else header.pixel_bytes)
     by_file: dict[Path, list[int]] = defaultdict(list)
     for place, source in sources.items():
         by_file[source.path or Path()].append(place)
@@ -90,7 +93,7 @@ def _read(sources: dict[int, Source], grid: Grid, about: About, pixel_bytes: flo
     for path, places in by_file.items():
         try:
             with explained():
-                frames, screenshot = read_frames(path, [sources[place].frame for place in places])
+                frames, screenshot = read_frames(path, [sources[place].frame for place in places], rescale)
         except CalfuseError as error:
             unreadable[path] = str(error)
             continue

@@ -24,6 +24,8 @@ _NO_ORIENTATION = "states no orientation, so its slices may be turned or mirrore
 _MILLIMETRES = {"meter": 1000, "m": 1000, "cm": 10, "micron": 0.001, "um": 0.001, "µm": 0.001}
 # No scan's field of view, in millimetres, lies outside this.
 _PLAUSIBLE = (1, 5000)
+_STATES_SPACING = re.compile(r"^(space directions:|spacings:|Element(Spacing|Size) *=)", re.MULTILINE)
+_NRRD_UNIT = re.compile(r'^(?:space )?units: *"([^"]*)"', re.MULTILINE)
 
 
 def describe_nibabel(path: Path, form: str, frame: int | None) -> Series:
@@ -40,8 +42,12 @@ def describe_itk(path: Path, form: str, frame: int | None) -> Series:
 
     reader = _itk_reader(path, form)
     reader.ReadImageInformation()
-    stated = itk_grid(reader)
-    grid, warning = _in_millimetres(stated, _nrrd_unit(path) if form == "nrrd" else "")
+    header = _text_header(path)
+    stated = replace(itk_grid(reader), sized=bool(_STATES_SPACING.search(header)))
+    unit = _NRRD_UNIT.search(header)
+    grid, warning = _in_millimetres(stated, unit[1] if unit else "")
+    if form == "nrrd" and "\nspace directions:" not in header:
+        grid, warning = replace(grid, placed=False), _NO_ORIENTATION
     volumes = math.prod(reader.GetSize()[3:]) * reader.GetNumberOfComponents()
     sample = SimpleITK.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent()
     check_grid(grid, 2 * sample * volumes)  # ITK's copy and ours.
@@ -133,12 +139,10 @@ def _itk_reader(path: Path, form: str) -> Any:
     return reader
 
 
-def _nrrd_unit(path: Path) -> str:
-    """ITK reads this field, and does not pass it on."""
+def _text_header(path: Path) -> str:
+    """ITK does not pass on NRRD's units, nor say which values were missing."""
     with path.open("rb") as file:
-        header = file.read(100_000).partition(b"\n\n")[0].decode(errors="replace")
-    unit = re.search(r'^(?:space )?units: *"([^"]*)"', header, re.MULTILINE)
-    return unit[1] if unit else ""
+        return file.read(100_000).decode(errors="replace")
 
 
 def _is_nifti(image: Any) -> bool:

@@ -52,7 +52,6 @@ def changes_section(changes: Sequence[Change], margin: float | None, named: bool
     if margin is not None:
         text = (
             f"A change counts if one volume exceeds the other by over {margin:.0%} and {LEAST_CHANGE_ML} ml. "
-            "That margin "
-            "was measured on moved copies of scans, which differ less than real rescans do."
+            "That margin was measured on moved copies of scans, which differ less than real rescans do."
         )
     return Section("Between visits", text, [table.astype(object).fillna("–")])

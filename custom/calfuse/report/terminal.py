@@ -15,7 +15,8 @@ def describe_answer(row: Mapping[str, Any]) -> str:
     """A slice's or a scan's verdict, size and flags."""
     parts = [f"{row['prediction']} {row['confidence']:.1%}"]
     if row.get("lesions"):
-        parts.append(f"{row['volume_ml']:.1f} ml in {count(row['lesions'], 'lesion')}")
+        size = "" if row["volume_ml"] is None else f"{row['volume_ml']:.1f} ml in "
+        parts.append(size + count(row["lesions"], "lesion"))
         parts += filter(None, [f"{row.get('side') or ''} {row.get('region') or ''}".strip()])
     parts += [flag for flag in ("defer", "unfamiliar") if row.get(flag)]
     return ", ".join(parts) + (f" ({row['reason']})" if row.get("reason") else "")

@@ -43,7 +43,7 @@ def follow_up(scans: Sequence[Row], studies: Sequence[Study], margin: float | No
     volumes = {(one.key, str(v.entry.path), v.series.about.series): v for one in studies for v in one.volumes}
     patients: dict[str, dict[str, _Visit]] = defaultdict(dict)
     for row in scans:
-        if row.get("patient") and row.get("mask"):
+        if row.get("patient") and row.get("volume_ml") is not None:
             patients[row["patient"]].setdefault(
                 row["study"], _Visit(row, volumes[row["study"], row["path"], row["series"]])
             )

@@ -50,8 +50,9 @@ function sortBy(name, heading) {
 
 function describe(lesion) {
   const diameters = [lesion.longest_diameter_mm, lesion.perpendicular_diameter_mm].map(Math.round).join(" × ");
+  const size = lesion.volume_ml == null ? "" : `${lesion.volume_ml.toFixed(1)} ml, ${diameters} mm`;
   const place = [lesion.side, lesion.region].filter(Boolean).join(" ");
-  const parts = [`${lesion.prediction} ${percent(lesion.confidence)}`, `${(lesion.volume_ml ?? 0).toFixed(1)} ml`, `${diameters} mm`, place];
+  const parts = [`${lesion.prediction} ${percent(lesion.confidence)}`, size, place];
   return `${lesion.lesion}: ${parts.filter(Boolean).join(", ")}`;
 }
 
