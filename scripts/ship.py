@@ -43,9 +43,8 @@ def once(command: str, folder: Path, **settings: Any) -> Path:
 
 
 def step_trials(arguments: argparse.Namespace) -> None:
-    runs = {
-        fusion: train(fusion, arguments.work, fusion, epochs=1, precision=arguments.precision) for fusion in FUSIONS
-    }
+    short = {"epochs": 1, "precision": arguments.precision}
+    runs = {fusion: train(fusion, arguments.work, fusion, **short) for fusion in FUSIONS}
     for fusion, folder in runs.items():
         store_description(folder, arguments.results / "trials" / f"{fusion}.json")
     scans = score_trials(runs, volume_table(arguments.outside, arguments.work), arguments.work / "cache")

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from calfuse.cli import main
 
 ROOT = Path(__file__).parents[1]
 TINY = {"architecture": "test_resnet", "pretrained": False, "image_size": 64, "epochs": 1, "device": "cpu"}
+# A command of calfuse's, as a page of the docs shows it.
+COMMAND = re.compile(r"^    ((?:calfuse (?!--help)|python -m monai\.bundle run ).*)$", re.MULTILINE)
 
 
 def flags(**settings):

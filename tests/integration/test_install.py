@@ -1,11 +1,13 @@
 import os
+import shlex
 import sysconfig
 import venv
 
 import pandas as pd
 import pytest
 
-from commands import ROOT, TINY, flags, python
+from commands import COMMAND, ROOT, TINY, flags, python
+from scans import write_studies
 
 pytestmark = pytest.mark.integration
 
@@ -32,9 +34,10 @@ def test_an_installed_copy_trains_evaluates_and_predicts_elsewhere(tmp_path, pha
         assert len(pd.read_csv(tmp_path / name / "predictions.csv")) == 16
 
     offline = inside | {"env": os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}}
-    picture = next(other_phantoms.parent.rglob("*.png"))
-    python(command, "predict", *flags(dataset_dir=picture, output_dir="shipped"), **offline)
-    assert pd.read_csv(tmp_path / "shipped" / "predictions.csv").filter(regex="^p_").shape == (1, 4)
+    write_studies(tmp_path / "STUDIES")
+    python(command, *shlex.split(COMMAND.search((ROOT / "README.md").read_text(encoding="utf-8"))[1])[1:], **offline)
+    (scans,) = tmp_path.glob("runs/*/scans.csv")
+    assert pd.read_csv(scans)["prediction"].count() == 2 and scans.with_name("report.html").exists()
 
 
 CURVES = """

@@ -103,7 +103,8 @@ def test_keys_and_a_trackpad_move_one_slice_at_a_time(page, out):
     assert page.slice() == key + 1
     page("#stage").send_keys("k", "O")
     assert page.slice() == key and not page("#outline").is_selected()
-    axial = """const view = panes.own.view, [x, y, w, h] = view.screenSlices.find(one => one.axCorSag == 0).leftTopWidthHeight;
+    axial = """const view = panes.own.view;
+        const [x, y, w, h] = view.screenSlices.find(one => one.axCorSag == 0).leftTopWidthHeight;
         return [x + (w - view.canvas.width) / 2, y + (h - view.canvas.height) / 2].map(Math.round)"""
     origin, swipe = (
         ScrollOrigin.from_element(page("#own canvas"), *page.driver.execute_script(axial)),
