@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command, settings = _parse(sys.argv[1:] if arguments is None else arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            _import_launch()(command, settings)
+            _import_launch(tensorboard=command != "predict" or "overlay" in settings)(command, settings)
     except KeyboardInterrupt:
         print("calfuse: Interrupted.", file=sys.stderr)
         return 130
@@ -35,14 +35,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _import_launch() -> Callable[[str, dict[str, Any]], None]:
+def _import_launch(tensorboard: bool) -> Callable[[str, dict[str, Any]], None]:
     """MONAI's import makes many objects that last, which the collector would search now, later and at exit."""
     first = "monai" not in sys.modules and gc.isenabled()
+    # MONAI imports TensorBoard wherever it finds it, and None in its place hides it.
+    hidden = first and not tensorboard and "tensorboard" not in sys.modules
     if first:
         gc.disable()
+    if hidden:
+        sys.modules["tensorboard"] = None  # type: ignore[assignment]
     try:
         from calfuse.workflows.launch import launch
     finally:
+        if hidden:
+            del sys.modules["tensorboard"]
         if first:
             gc.freeze()
             gc.enable()

@@ -21,7 +21,7 @@ from scipy.spatial.transform import Rotation
 
 from calfuse import CalfuseError, Classifier
 from calfuse.reading import volumes
-from commands import calfuse, refusal
+from commands import calfuse, flags, python, refusal
 from scans import enhanced, lesion_stack, save, write_nifti, write_series, write_studies
 
 VALUES, MASKS = lesion_stack()
@@ -238,3 +238,11 @@ def test_names_reach_no_file_name_and_no_page_without_images(tmp_path, locator, 
     )
     assert "is not a JPEG" in pages and not any("MRN" in file.name for file in files)
     assert "\x1b" not in printed and "T2 \\x1b[2J" in printed
+
+
+@pytest.mark.integration
+def test_predict_imports_neither_tensorboard_nor_the_training_workflow(tmp_path, locator):
+    program = "import sys; from calfuse.cli import main; assert main(sys.argv[1:]) == 0; print(*sys.modules)"
+    settings = flags(checkpoint=locator, dataset_dir=write_studies(tmp_path / "in"), output_dir=tmp_path / "out")
+    imported = set(python("-c", program, "predict", *settings).stdout.splitlines()[-1].split())
+    assert "monai" in imported and not imported & {"tensorboard", "calfuse.workflows.training"}

@@ -2,23 +2,28 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ignite.engine import Engine, Events
-from torch.utils.tensorboard import SummaryWriter
 
 from calfuse import processes
 from calfuse.handlers.recorder import Recorder
 from calfuse.report import figures
 
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
-def summary_writer(folder: Path) -> SummaryWriter | None:
+
+def summary_writer(folder: Path) -> "SummaryWriter | None":
+    from torch.utils.tensorboard import SummaryWriter
+
     return SummaryWriter(str(folder)) if processes.is_main() else None
 
 
 class TensorBoardFigures:
     """Draw the validation split's reliability diagram and confusion matrix after each epoch."""
 
-    def __init__(self, summary_writer: SummaryWriter, recorder: Recorder, classes: Sequence[str]) -> None:
+    def __init__(self, summary_writer: "SummaryWriter", recorder: Recorder, classes: Sequence[str]) -> None:
         self.writer, self.recorder, self.classes = summary_writer, recorder, classes
 
     def attach(self, engine: Engine) -> None:
