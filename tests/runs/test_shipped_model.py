@@ -102,3 +102,9 @@ def test_the_header_s_slice_axis_changes_no_outline(clinical):
     image.header.set_dim_info(slice=0)
     outline = Classifier.load().judge(image).mask > 0
     assert 2 * (outline & mask).sum() / (outline.sum() + mask.sum()) > 0.6
+
+
+def test_a_thick_sliced_scan_with_a_bright_scalp_gets_its_regions(clinical):
+    lesions = Classifier.load().judge(nibabel.Nifti1Image(*clinical[:2])).lesions
+    assert {lesion.side for lesion in lesions} == {"left"}
+    assert {lesion.region for lesion in lesions} == {"temporal", "parietal"}

@@ -33,11 +33,11 @@ def test_noise_for_air_is_removed():
     assert np.mean(result[ndimage.binary_erosion(HEAD > 100, iterations=2)] > 50) > 0.99
 
 
-def test_strong_shading_is_about_halved():
+def test_strong_shading_is_mostly_removed():
     gain = np.exp(np.linspace(-0.5, 0.5, len(HEAD)))[:, None, None]
     tissue = HEAD > 100
     left = np.log(cleaned(HEAD * gain)[tissue] / cleaned(HEAD)[tissue])
-    assert left.std() < 0.6 * np.log(np.broadcast_to(gain, HEAD.shape)[tissue]).std()
+    assert left.std() < 0.25 * np.log(np.broadcast_to(gain, HEAD.shape)[tissue]).std()
 
 
 def test_a_clean_head_loses_nothing():

@@ -17,6 +17,8 @@ _TEMPLATE = "datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
 _TEMPLATES_MIDDLE = np.array([0.0, -20.0, 10.0])
 # How far a head may nod, in degrees, as the search's starting points.
 _NODS = (-30, -15, 0, 15, 30)
+# Within this of its middle, a head is all brain.
+_INNER_MM = 50
 # An alignment has failed if it leaves a lower correlation, or scales the head beyond these.
 _LEAST_LIKENESS, _SCALES = 0.3, (0.6, 1.25)
 
@@ -32,6 +34,7 @@ def to_template(head: Coarse, midline: Midline) -> np.ndarray:
     brain = ndimage.binary_dilation(np.nan_to_num(template.values) > 0.1)
     middle = head.middle - midline.distance(head.middle) * midline.normal
     upright = Rotation.align_vectors([midline.normal], [[1, 0, 0]])[0]
+    head = _without_fat(head, middle)
     starts = [
         _similarity(
             _TEMPLATES_MIDDLE, middle + [0, 0, rise], upright * Rotation.from_euler("x", nod, degrees=True), 0.92
@@ -61,6 +64,15 @@ def to_other_visit(head: Coarse, other: Coarse) -> np.ndarray:
     rigid = SimpleITK.VersorRigid3DTransform(best.GetVersor(), best.GetTranslation(), best.GetCenter())
     _optimise(head, other, rigid, inside)
     return _checked(head, other, rigid, inside)
+
+
+def _without_fat(head: Coarse, middle: np.ndarray) -> Coarse:
+    """What is much brighter than the brain, made dark. Thick slices blur the scalp and marrow over the dark gap."""
+    near = head.cranium[np.linalg.norm(head.cranium - middle, axis=1) < _INNER_MM]
+    if not len(near):
+        raise NotAligned("it shows too little of the brain")
+    values = head.values / np.nanmedian(head.at(near))
+    return Coarse(np.interp(values, [0, 1.15, 1.6], [0, 1, 0]).astype(np.float32), head.origin)
 
 
 @functools.cache

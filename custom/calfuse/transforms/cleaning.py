@@ -69,8 +69,10 @@ def shading(small: np.ndarray, tissue: np.ndarray, steps: np.ndarray) -> np.ndar
     for one in (image, mask):
         one.SetSpacing(steps[::-1].tolist())
     correction = SimpleITK.N4BiasFieldCorrectionImageFilter()
-    correction.SetMaximumNumberOfIterations([20])
-    correction.SetBiasFieldFullWidthAtHalfMaximum(0.3)
+    # So stiff a spline moves in small steps, which N4's own threshold would take for convergence.
+    correction.SetMaximumNumberOfIterations([60])
+    correction.SetConvergenceThreshold(1e-5)
+    correction.SetBiasFieldFullWidthAtHalfMaximum(0.6)
     correction.Execute(*(SimpleITK.Shrink(one, [2, 2, 2 if len(small) > 30 else 1]) for one in (image, mask)))
     field = SimpleITK.GetArrayFromImage(correction.GetLogBiasFieldAsImage(image))
     return np.exp(field.clip(field[tissue].min(), field[tissue].max()) - np.median(field[tissue]))
