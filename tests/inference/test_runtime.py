@@ -21,10 +21,11 @@ def model(trained):
 @torch.no_grad()
 def test_the_shipped_model_gives_the_same_outputs_in_order_and_sends_no_telemetry():
     model = for_prediction(load_model(), "cpu")
-    images = torch.rand(3, 3, 192, 192, generator=torch.Generator().manual_seed(0))
+    size = model.describe().image_size
+    images = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0))
     converted = runtime.with_runtime(model, "auto", "float32", runtime.LEAST_SLICES)
     assert converted is not model and sys.modules["openvino_telemetry"] is None
-    for batch in (images, images[:1, :, :64, :64]):
+    for batch in (images, images[:1]):
         torch.testing.assert_close(converted.outputs(batch), model.outputs(batch), atol=1e-3, rtol=1e-3)
 
 

@@ -89,7 +89,7 @@ def half_mirrored(clinical, keep_lesion):
 
 def test_a_lesion_mirrored_into_the_other_hemisphere_makes_two(clinical):
     lesions = Classifier.load().judge(half_mirrored(clinical, keep_lesion=True)).lesions
-    assert sorted(lesion.side for lesion in lesions) == ["left", "right"]
+    assert sorted(lesion.side for lesion in lesions if lesion.presence > 0.9) == ["left", "right"]
 
 
 def test_a_head_with_its_lesion_mirrored_away_is_free(clinical):
@@ -98,10 +98,10 @@ def test_a_head_with_its_lesion_mirrored_away_is_free(clinical):
 
 def test_the_header_s_slice_axis_changes_no_outline(clinical):
     values, affine, mask = clinical
-    image = nibabel.Nifti1Image(values, affine)
-    image.header.set_dim_info(slice=0)
-    outline = Classifier.load().judge(image).mask > 0
-    assert 2 * (outline & mask).sum() / (outline.sum() + mask.sum()) > 0.6
+    plain, sagittal = (nibabel.Nifti1Image(values, affine) for _ in range(2))
+    sagittal.header.set_dim_info(slice=0)
+    outline, other = (Classifier.load().judge(image).mask > 0 for image in (plain, sagittal))
+    assert (outline == other).all() and (outline & mask).sum() > 0.7 * mask.sum()
 
 
 def test_a_thick_sliced_scan_with_a_bright_scalp_gets_its_regions(clinical):

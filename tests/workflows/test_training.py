@@ -225,7 +225,7 @@ def test_a_users_text_is_not_read_as_monais_references(tmp_path, phantoms):
     ConfigWorkflow(str(tmp_path / "bundle" / "configs" / "inference.json"), workflow_type="inference").initialize()
 
 
-@pytest.mark.parametrize("place", ["tempfile.TemporaryFile", "os.fsync", "calfuse.handlers.tensorboard.SummaryWriter"])
+@pytest.mark.parametrize("place", ["tempfile.TemporaryFile", "os.fsync", "torch.utils.tensorboard.SummaryWriter"])
 @pytest.mark.parametrize("cause", [errno.ENOSPC, errno.EROFS])
 def test_a_full_or_read_only_disk_gets_one_line(tmp_path, recipe, monkeypatch, place, cause):
     def refuse(*arguments):

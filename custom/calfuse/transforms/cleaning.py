@@ -62,20 +62,25 @@ def below_head(tissue: np.ndarray, steps: np.ndarray) -> int:
 
 
 def shading(small: np.ndarray, tissue: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """A coil's smooth gain, by N4 with a single stiff spline, which is too stiff to follow a tumor."""
+    """The gain that rises from one side of the head to the other: the tilt of the field that N4 finds.
+
+    The rest of that field is left, since a bright scalp passes for gain, and the brain under it would be darkened.
+    """
     if tissue.sum() < 500:
         return np.ones_like(small)
     image, mask = (SimpleITK.GetImageFromArray(one) for one in (small.clip(1e-6), tissue.astype(np.uint8)))
     for one in (image, mask):
         one.SetSpacing(steps[::-1].tolist())
     correction = SimpleITK.N4BiasFieldCorrectionImageFilter()
-    # So stiff a spline moves in small steps, which N4's own threshold would take for convergence.
+    # A single spline moves in small steps, which N4's own threshold would take for convergence.
     correction.SetMaximumNumberOfIterations([60])
     correction.SetConvergenceThreshold(1e-5)
     correction.SetBiasFieldFullWidthAtHalfMaximum(0.6)
     correction.Execute(*(SimpleITK.Shrink(one, [2, 2, 2 if len(small) > 30 else 1]) for one in (image, mask)))
     field = SimpleITK.GetArrayFromImage(correction.GetLogBiasFieldAsImage(image))
-    return np.exp(field.clip(field[tissue].min(), field[tissue].max()) - np.median(field[tissue]))
+    places = np.moveaxis(np.indices(small.shape), 0, -1) - np.argwhere(tissue).mean(0)
+    tilt = places @ np.linalg.lstsq(places[tissue], field[tissue], rcond=None)[0]
+    return np.exp(tilt.clip(tilt[tissue].min(), tilt[tissue].max()))
 
 
 def _largest(mask: np.ndarray) -> np.ndarray:
