@@ -1,11 +1,12 @@
 """A MONAI Deploy app: a DICOM study in; its verdict out as a SEG, a Structured Report and a key image.
 
-Each MR series that is judged also gets its slices' answers, as a report and as JSON.
+Each MR series also gets its slices' answers, as a report and as JSON.
 """
 
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +51,15 @@ class JudgeStudy(Operator):
         items, about = sort_entries(self._dicom_entries(), self.study), self.predictor.description
         with run.claim(self.output, (run.PREDICTIONS, run.SCANS)):
             parts = [answer_all([item for item in items if isinstance(item, Entry)], self.predictor)]
+            passed_over = []
             for study in (item for item in items if isinstance(item, Study)):
                 answer = answer_study(study, self.predictor)
                 parts.append(write_answer(answer, about.classes, self.output))
+                passed_over.append(replace(study, volumes=list(answer.passed_over), problem=""))
                 for case in answer.cases:
                     write_key_image(case, self.output)
             rows = Rows.join(parts)
-            table = rows.predictions(about.classes).table
+            table = Rows.join([rows, answer_all(passed_over, self.predictor, "all")]).predictions(about.classes).table
             headers = {path: dicom_headers.read_source(Path(path)) for path in set(table.get("path", []))}
             modalities = {path: str(header.get("Modality")) for path, header in headers.items()}
             if "MR" not in modalities.values():

@@ -93,19 +93,22 @@ console.log(JSON.stringify(data.DicomMetaDictionary.naturalizeDataset(file.dict)
 """
 
 
+def read_with_dcmjs(path, folder):
+    def with_lists(item):
+        """dcmjs prints a sequence of one item as that item."""
+        return {
+            key: [value] if key.endswith("Sequence") and type(value) is dict else value for key, value in item.items()
+        }
+
+    return json.loads(python("-e", READ_WITH_DCMJS, path, executable="node", cwd=folder).stdout, object_hook=with_lists)
+
+
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs npm")
 def test_dcmjs_finds_in_the_report_what_ohifs_loader_needs(tmp_path, locator):
     write_series(tmp_path / "in", lesion_stack()[0])
     calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
     subprocess.run(["npm", "install", "--ignore-scripts", "--no-audit", "--prefix", tmp_path, "dcmjs"], check=True)
-    seg, report = (
-        json.loads(
-            python(
-                "-e", READ_WITH_DCMJS, *tmp_path.glob(f"out/dicom/*-{kind}.dcm"), executable="node", cwd=tmp_path
-            ).stdout
-        )
-        for kind in ("seg", "sr")
-    )
+    seg, report = (read_with_dcmjs(*tmp_path.glob(f"out/dicom/*-{kind}.dcm"), tmp_path) for kind in ("seg", "sr"))
     parts = {item["ConceptNameCodeSequence"][0]["CodeMeaning"]: item for item in report["ContentSequence"]}
     assert len(parts["Image Library"]["ContentSequence"][0]["ContentSequence"]) == 11
     items = [item for group in parts["Imaging Measurements"]["ContentSequence"] for item in group["ContentSequence"]]
