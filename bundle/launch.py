@@ -78,7 +78,8 @@ def label(arguments: argparse.Namespace) -> int:
         command += ["--host", "127.0.0.1", "--port", str(arguments.port)]
         command += [word for option in options.items() for word in ("--conf", *option)]
         # With DICOMweb, Label downloads dcmqi unless it is on the path.
-        variables = os.environ | {"PATH": os.pathsep.join([str(_python_of(folder).parent), os.environ["PATH"]])}
+        programs = [str(Path(python).parent) for python in (_python_of(folder), sys.executable)]
+        variables = os.environ | {"PATH": os.pathsep.join([*programs, os.environ["PATH"]])}
         return subprocess.call([_python_of(folder), *map(str, command)], env=variables)
 
 

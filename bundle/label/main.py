@@ -1,5 +1,6 @@
 """A MONAI Label app for one calfuse bundle: answers, outlines, active learning and fine-tuning."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ SEGMENTATION = "calfuse_segmentation"
 class CalfuseApp(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
         torch.backends.cudnn.allow_tf32 = False  # So that a GPU answers as `calfuse predict` does.
+        os.environ.pop("MONAI_LABEL_CORS_ORIGINS", None)  # Label's training process crashes on any origin.
         self.served = Served(
             Path(app_dir, "model", BUNDLE_NAME, "models", "model.pt"), conf.get("trust_code") == "true"
         )

@@ -79,7 +79,7 @@ def core_score(logits: np.ndarray, cells: float) -> float:
 
 def type_under(strength: np.ndarray, types: np.ndarray) -> np.ndarray:
     """Each slice's probabilities of the types under the region, averaged by how much of it the slice shows."""
-    weights = strength.sum((1, 2)) + 1e-30
+    weights = strength.sum((1, 2), float) + 1e-30
     logits = np.einsum("khw,kthw->kt", strength, types) / weights[:, None]
     return weights @ special.softmax(logits.astype(float), 1) / weights.sum()
 
