@@ -16,6 +16,8 @@ import venv
 from functools import partial
 from pathlib import Path
 
+from filelock import FileLock
+
 from calfuse.errors import CalfuseError
 from calfuse.export.bundle import BUNDLE_NAME, write_bundle
 from calfuse.runs.checkpoint import find_checkpoint, load_model
@@ -37,14 +39,15 @@ def environment(app: str) -> Path:
     lines, stamp = (HERE / app / "requirements.txt").read_text().splitlines(), folder / "installed.txt"
     needed = [line for line in lines if not line.startswith(("#", "calfuse"))]
     wanted = "\n".join([*needed, *BARE[app], str(PACKAGES)])
-    if not stamp.exists() or stamp.read_text() != wanted:
-        print(f"Setting up {folder}", flush=True)
-        venv.create(folder, clear=True, symlinks=os.name != "nt", with_pip=True)
-        install = [str(_python_of(folder)), "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
-        subprocess.run([*install, "--no-deps", *BARE[app]], check=True)
-        (_packages_of(folder) / "zz_calfuse.pth").write_text(f"import site; site.addsitedir({str(PACKAGES)!r})\n")
-        subprocess.run([*install, *needed], check=True)
-        stamp.write_text(wanted)
+    with FileLock(f"{folder}.lock"):
+        if not stamp.exists() or stamp.read_text() != wanted:
+            print(f"Setting up {folder}", flush=True)
+            venv.create(folder, clear=True, symlinks=os.name != "nt", with_pip=True)
+            install = [str(_python_of(folder)), "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
+            subprocess.run([*install, "--no-deps", *BARE[app]], check=True)
+            (_packages_of(folder) / "zz_calfuse.pth").write_text(f"import site; site.addsitedir({str(PACKAGES)!r})\n")
+            subprocess.run([*install, *needed], check=True)
+            stamp.write_text(wanted)
     return folder
 
 
