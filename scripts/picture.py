@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--png", type=Path, default=Path(__file__).parents[1] / "docs" / "report.png")
     png = parser.parse_args().png
     with tempfile.TemporaryDirectory() as name:
-        scans, output = Path(name, "phantoms"), Path(name, "output")
+        scans, output = Path(name, "demo", "phantoms"), Path(name, "output")
         for (subject, session), lesion in VISITS.items():
             folder = scans / f"sub-{subject}" / f"ses-{session}" / "anat"
             write_scan(folder / f"sub-{subject}_ses-{session}_ce-gad_T1w.nii.gz", *lesion)

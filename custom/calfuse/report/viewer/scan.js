@@ -1,5 +1,7 @@
 // The open case in three planes, through NiiVue, or its key slices in a browser with no WebGL.
 const COLOURS = {outline: [255, 176, 0], reference: [60, 220, 130]};
+// The opacity inside an outline. Its edge is solid.
+const FILL = 0.12;
 const hasWebGL = Boolean(document.createElement("canvas").getContext("webgl2"));
 const panes = {own: {}, other: {}};
 const arrived = new Map();
@@ -29,7 +31,7 @@ async function fill(name, id) {
     pane.view = new niivue.Niivue({
       sliceType: niivue.SLICE_TYPE.MULTIPLANAR, multiplanarShowRender: niivue.SHOW_RENDER.NEVER, atlasOutline: 1,
       isRadiologicalConvention: true, sagittalNoseLeft: true, dragAndDropEnabled: false, loadingText: "",
-      crosshairColor: [0.4, 0.7, 1, 0.7], crosshairWidth: 0.5, crosshairGap: 12, clipPlaneHotKey: "", viewModeHotKey: "",
+      crosshairColor: [0.4, 0.7, 1, 0.7], crosshairWidth: 1, crosshairGap: 12, clipPlaneHotKey: "", viewModeHotKey: "",
     });
     await pane.view.attachToCanvas(find(`#${name} canvas`));
     pane.view.canvas.removeAttribute("tabindex");
@@ -38,7 +40,7 @@ async function fill(name, id) {
   const images = [await niivue.NVImage.loadFromBase64({base64: content.scan, name: "scan.nii.gz"})];
   for (const [kind, base64] of Object.entries(content.overlays)) {
     const image = await niivue.NVImage.loadFromBase64({base64, name: `${kind}.nii.gz`}), [R, G, B] = COLOURS[kind];
-    image.setColormapLabel({R: [0, R], G: [0, G], B: [0, B], A: [0, 40], I: [0, 1]});
+    image.setColormapLabel({R: [0, R], G: [0, G], B: [0, B], A: [0, 255], I: [0, 1]});
     images.push(image);
   }
   pane.content = null;
@@ -133,7 +135,7 @@ function applyTools() {
   for (const pane of visiblePanes()) {
     const [scan, ...overlays] = pane.view.volumes;
     Object.assign(scan, {cal_min: level - width / 2, cal_max: level + width / 2});
-    overlays.forEach(overlay => overlay.opacity = Number(find("#outline").checked));
+    overlays.forEach(overlay => overlay.opacity = find("#outline").checked ? FILL : 0);
     pane.view.opts.atlasOutline = Number(find("#outline").checked);
     pane.view.updateGLVolume();
     moveTo(pane, crosshair(pane));
