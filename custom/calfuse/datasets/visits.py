@@ -38,7 +38,10 @@ def _session_times(table: Path, version: int) -> dict[str, str]:
     except CalfuseError as error:
         logger.warning("Warning: %s", error)
         return {}
-    return dict(zip(rows["session_id"], rows.get("acq_time", []), strict=False))
+    times = dict(zip(rows["session_id"], rows.get("acq_time", []), strict=False))
+    if unread := [text for text in times.values() if text not in ("", "n/a") and not as_date(text)]:
+        logger.warning("Warning: %s has the acq_time %r, which is left out. Write it as 2024-01-31.", table, unread[0])
+    return times
 
 
 def in_order(visits: Sequence[tuple[str, str]]) -> list[int] | None:
