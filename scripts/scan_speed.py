@@ -1,4 +1,4 @@
-"""Time `predict` from a cold start on generated slices and volumes, and `calibrate`. Needs Linux or macOS."""
+"""Time `predict` from a cold start on generated slices and volumes. Needs Linux or macOS."""
 
 import tempfile
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from scale import measure
 
-from calfuse.datasets.phantoms import phantom, write_phantoms
+from calfuse.datasets.phantoms import phantom
 
 
 def write_scans(folder: Path, count: int, side: int, depth: int) -> Path:
@@ -32,17 +32,13 @@ def main() -> None:
             "one slice             ",
             measure("predict", "--dataset_dir", work / "slice.png", "--output_dir", work / "one"),
         )
-        for number, (count, side, depth) in enumerate([(1, 256, 176), (1, 512, 400), (10, 256, 24), (100, 256, 24)]):
+        for number, (count, side, depth) in enumerate([(10, 256, 12), (100, 256, 12)]):
             scans = write_scans(work / str(number), count, side, depth)
             print(
                 f"{count:3} of {side} x {side} x {depth:3}",
                 measure("predict", "--dataset_dir", scans, "--output_dir", work / f"out{number}"),
                 flush=True,
             )
-        sample = write_phantoms(work / "sample", range(25), slices=20)
-        print(
-            "calibrate, 500 slices ", measure("calibrate", "--dataset_dir", sample, "--output_dir", work / "calibrated")
-        )
 
 
 if __name__ == "__main__":

@@ -103,10 +103,10 @@ def trials(folder: Path) -> Table:
     scans, rows = pd.read_csv(folder / "scans.csv"), []
     for fusion, title in FUSIONS.items():
         own = scans[scans["fusion"] == fusion]
-        brats, lgg, free = (own[own["source"].isin(sources)] for sources in SETS.values())
+        brats, lgg = (own[own["source"] == source] for source in ("brats", "lgg"))
         slices = json.loads((folder / f"{fusion}.json").read_text())["validation"]
         cells = [f"{one['dice'].mean():.2f}, {one['found'].gt(0).sum()} of {len(one)}" for one in (brats, lgg)]
-        alarms = f"{(free['prediction'] != NONE).sum()} of {len(free)}"
+        alarms = str(int(own["false"].sum()))
         rows.append([title, *cells, alarms, show("share", slices["accuracy"]), f"{slices['nll']:.3f}"])
-    header = ["BraTS: mean Dice, found", "TCGA-LGG: the same", "Tumor-free, called tumor", "Slices: accuracy", "NLL"]
+    header = ["BraTS: mean Dice, found", "TCGA-LGG: the same", "False lesions", "Slices: accuracy", "NLL"]
     return ["Validation data", *header], rows

@@ -1,4 +1,4 @@
-"""The short trials that compare the fusions, scored on the validation volumes under one rule."""
+"""The short trials that compare the fusions, scored on the validation volumes with a tumor, under one rule."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -32,6 +32,8 @@ def score_trials(runs: Mapping[str, Path], volumes: Path, cache: Path) -> pd.Dat
     for study in sort_entries(find_labelled(volumes, "validation", mask_labels=MASK_LABELS)):
         assert isinstance(study, Study)
         references, (volume,) = References(), study.volumes
+        if not volume.entry.masks:
+            continue
         scan = references.read(volume)
         voxels, patient = readable(scan, rule), scan.about.patient
         for name, predictor in predictors.items():
