@@ -18,6 +18,7 @@ from calfuse.inference.rule import Rule
 from calfuse.locations import CONFIGS
 from calfuse.measuring.overlap import score_mask
 from calfuse.networks.folding import for_prediction
+from calfuse.processes import choose_device
 from calfuse.runs import load_model
 from calfuse.workflows.scoring import References
 
@@ -47,6 +48,6 @@ def score_trials(runs: Mapping[str, Path], volumes: Path, cache: Path) -> pd.Dat
 
 def _predictor(folder: Path, rule: Rule, cache: Path) -> Predictor:
     model = load_model(folder)
-    ready = for_prediction(model.described_as(replace(model.describe(), rule=rule)), "auto")
+    ready = for_prediction(model.described_as(replace(model.describe(), rule=rule)), choose_device("auto"))
     cache_tokens(ready, cache)
     return Predictor(ready)
