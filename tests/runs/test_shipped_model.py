@@ -44,6 +44,7 @@ def test_the_stored_weights_give_the_published_probabilities(real_data, publishe
     np.testing.assert_allclose(table[COLUMNS], rows[COLUMNS], atol=1e-4)
 
 
+@pytest.mark.integration
 def test_margins_and_darkness_change_no_answer(tmp_path, real_data, published):
     rows = published[~published["defer"]].groupby("label").head(4)
     for number, path in enumerate(rows["path"]):
@@ -87,15 +88,18 @@ def half_mirrored(clinical, keep_lesion):
     return nibabel.Nifti1Image(np.concatenate([half, half[::-1]]), affine)
 
 
+@pytest.mark.integration
 def test_a_lesion_mirrored_into_the_other_hemisphere_makes_two(clinical):
     lesions = Classifier.load().judge(half_mirrored(clinical, keep_lesion=True)).lesions
     assert sorted(lesion.side for lesion in lesions if lesion.presence > 0.9) == ["left", "right"]
 
 
+@pytest.mark.integration
 def test_a_head_with_its_lesion_mirrored_away_is_free(clinical):
     assert Classifier.load().judge(half_mirrored(clinical, keep_lesion=False)).prediction == "no_tumor"
 
 
+@pytest.mark.integration
 def test_the_header_s_slice_axis_changes_no_outline(clinical):
     values, affine, mask = clinical
     plain, sagittal = (nibabel.Nifti1Image(values, affine) for _ in range(2))
@@ -104,6 +108,7 @@ def test_the_header_s_slice_axis_changes_no_outline(clinical):
     assert (outline == other).all() and (outline & mask).sum() > 0.7 * mask.sum()
 
 
+@pytest.mark.integration
 def test_a_thick_sliced_scan_with_a_bright_scalp_gets_its_regions(clinical):
     lesions = Classifier.load().judge(nibabel.Nifti1Image(*clinical[:2])).lesions
     assert {lesion.side for lesion in lesions} == {"left"}
