@@ -25,7 +25,7 @@ def test_the_shipped_model_gives_the_same_outputs_in_order_and_sends_no_telemetr
     images = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0))
     converted = runtime.with_runtime(model, "auto", "float32", runtime.LEAST_SLICES)
     assert converted is not model and sys.modules["openvino_telemetry"] is None
-    for batch in (images, images[:1]):
+    for batch in (images, images[:1], images[:1, :, :64, :64]):
         torch.testing.assert_close(converted.outputs(batch), model.outputs(batch), atol=1e-3, rtol=1e-3)
 
 
