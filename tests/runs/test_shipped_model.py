@@ -106,6 +106,7 @@ def test_the_header_s_slice_axis_changes_no_outline(clinical):
     sagittal.header.set_dim_info(slice=0)
     outline, other = (Classifier.load().judge(image).mask > 0 for image in (plain, sagittal))
     assert (outline == other).all() and (outline & mask).sum() > 0.7 * mask.sum()
+    assert 2 * (other & mask).sum() / (other.sum() + mask.sum()) > 0.6
 
 
 @pytest.mark.integration
