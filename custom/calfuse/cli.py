@@ -16,6 +16,8 @@ _ABOUT = (
     "Find, outline and type brain tumors in MRI, and learn whether the confidence holds. For research, not diagnosis."
 )
 _SEVERAL = ("predictions", "masks", "checkpoint")
+# MONAI imports these wherever it finds them. `predict` needs none, unless it runs the user's own parts.
+_UNUSED_BY_PREDICT = ("tensorboard", "sklearn", "scipy.signal", "matplotlib.pyplot")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,7 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command, settings = _parse(sys.argv[1:] if arguments is None else arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            _import_launch(tensorboard=command != "predict" or "overlay" in settings)(command, settings)
+            plain = command == "predict" and not settings.keys() & {"overlay", "trust_code"}
+            _import_launch(_UNUSED_BY_PREDICT if plain else ())(command, settings)
     except KeyboardInterrupt:
         print("calfuse: Interrupted.", file=sys.stderr)
         return 130
@@ -35,20 +38,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _import_launch(tensorboard: bool) -> Callable[[str, dict[str, Any]], None]:
+def _import_launch(unused: Sequence[str]) -> Callable[[str, dict[str, Any]], None]:
     """MONAI's import makes many objects that last, which the collector would search now, later and at exit."""
     first = "monai" not in sys.modules and gc.isenabled()
-    # MONAI imports TensorBoard wherever it finds it, and None in its place hides it.
-    hidden = first and not tensorboard and "tensorboard" not in sys.modules
+    hidden = [name for name in unused if first and name not in sys.modules]
     if first:
         gc.disable()
-    if hidden:
-        sys.modules["tensorboard"] = None  # type: ignore[assignment]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None in a module's place hides it.
     try:
         from calfuse.workflows.launch import launch
     finally:
-        if hidden:
-            del sys.modules["tensorboard"]
+        for name in hidden:
+            del sys.modules[name]
         if first:
             gc.freeze()
             gc.enable()

@@ -241,8 +241,9 @@ def test_names_reach_no_file_name_and_no_page_without_images(tmp_path, locator, 
 
 
 @pytest.mark.integration
-def test_predict_imports_neither_tensorboard_nor_the_training_workflow(tmp_path, locator):
+def test_predict_imports_neither_tensorboard_nor_the_training_code(tmp_path, locator):
     program = "import sys; from calfuse.cli import main; assert main(sys.argv[1:]) == 0; print(*sys.modules)"
     settings = flags(checkpoint=locator, dataset_dir=write_studies(tmp_path / "in"), output_dir=tmp_path / "out")
     imported = set(python("-c", program, "predict", *settings).stdout.splitlines()[-1].split())
-    assert "monai" in imported and not imported & {"tensorboard", "calfuse.workflows.training"}
+    training = {f"calfuse.{name}" for name in ("workflows.training", "runs.plan", "handlers.checkpointer")}
+    assert "monai" in imported and not imported & {"tensorboard", "sklearn", "scipy.stats", *training}

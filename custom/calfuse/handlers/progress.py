@@ -1,7 +1,6 @@
 """The training loss and the time left."""
 
 import logging
-import sys
 import time
 from typing import Any
 
@@ -12,26 +11,11 @@ from tqdm import tqdm
 from calfuse import processes
 from calfuse.handlers.best import was_validated
 from calfuse.handlers.guard import GPU_STEPS_UNREAD
+from calfuse.handlers.passes import progress_bar
 
 logger = logging.getLogger(__name__)
 
 LONG_RUN_HOURS = 2
-
-
-def _bar(title: str, steps: int) -> tqdm:
-    """In a log file it adds a line only every half minute."""
-    every = 0.5 if sys.stderr.isatty() else 30
-    return tqdm(None, title, steps, leave=False, disable=not processes.is_main(), mininterval=every, maxinterval=60)
-
-
-class PassProgress:
-    """A bar for an evaluator's one pass."""
-
-    def attach(self, engine: Any) -> None:
-        bars = []
-        engine.add_event_handler(Events.STARTED, lambda: bars.append(_bar("Classifying", engine.state.epoch_length)))
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: bars[-1].update())
-        engine.add_event_handler(Events.COMPLETED, lambda: bars.pop().close())
 
 
 class Progress:
@@ -50,7 +34,7 @@ class Progress:
     def _start_epoch(self, engine: Any) -> None:
         state = engine.state
         self.loss, self.slices = torch.zeros((), device=state.device), 0
-        self.bar = _bar(f"Epoch {state.epoch}/{state.max_epochs}", state.epoch_length)
+        self.bar = progress_bar(f"Epoch {state.epoch}/{state.max_epochs}", state.epoch_length)
 
     def _step(self, engine: Any) -> None:
         state = engine.state

@@ -5,6 +5,8 @@ from functools import cached_property
 
 import numpy as np
 import SimpleITK
+import torch
+import torch.nn.functional as F
 from nibabel.affines import apply_affine
 from scipy import ndimage
 
@@ -25,13 +27,13 @@ class Coarse:
 
     @classmethod
     def of(cls, voxels: np.ndarray, grid: Grid) -> "Coarse":
-        every = np.maximum(1, STEP_MM / 2 // grid.steps).astype(int)
-        values = finite(voxels[:: every[0], :: every[1], :: every[2]])
-        values = ndimage.uniform_filter(values, np.maximum(1, 2 * (STEP_MM / 2 // (grid.steps * every) > 0) + 1))
+        every = np.minimum(np.ceil(STEP_MM / 2 / grid.steps).astype(int), grid.shape)
+        values, from_blocks = _block_means(finite(voxels), every), np.diag([*every, 1.0])
+        from_blocks[:3, 3] = (every - 1) / 2
         origin, end = grid.corners.min(0), grid.corners.max(0)
         to_millimetres = np.diag([STEP_MM, STEP_MM, STEP_MM, 1])
         to_millimetres[:3, 3] = origin
-        matrix = np.linalg.inv(grid.affine @ np.diag([*every, 1])) @ to_millimetres
+        matrix = np.linalg.inv(grid.affine @ from_blocks) @ to_millimetres
         shape = np.ceil((end - origin) / STEP_MM).astype(int).tolist()
         background, threshold = head_levels(values)
         top = np.percentile(values[values >= threshold], 97)
@@ -61,6 +63,10 @@ class Coarse:
         image.SetSpacing([STEP_MM] * 3)
         image.SetOrigin(self.origin.tolist())
         return image
+
+
+def _block_means(values: np.ndarray, every: np.ndarray) -> np.ndarray:
+    return F.avg_pool3d(torch.from_numpy(values)[None], every.tolist())[0].numpy()
 
 
 def places_of(mask: np.ndarray, grid: Grid, most: int = 5000) -> np.ndarray:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor
 
 from calfuse.metrics.tally import Tally
@@ -111,7 +111,7 @@ def resampled_sums(sums: Tensor, draws: int | None = None) -> Tensor:
 
 def _few_groups(count: int) -> float:
     """How much wider an interval must be for a spread that was itself estimated from `count` groups."""
-    return float(stats.t.ppf(0.975, count - 1) / 1.96 * (count / (count - 1)) ** 0.5)
+    return float(scipy.stats.t.ppf(0.975, count - 1) / 1.96 * (count / (count - 1)) ** 0.5)
 
 
 def _proportion(value: float, resampled: Tensor, sizes: Tensor) -> Interval:
@@ -125,8 +125,8 @@ def _proportion(value: float, resampled: Tensor, sizes: Tensor) -> Interval:
     independent = rows * value * (1 - value) + 1 / 2
     trials = rows / max(1, clustered / independent)
     right, wrong = value * trials, (1 - value) * trials
-    low = stats.beta.ppf(0.025, right, wrong + 1) if right else 0.0
-    return float(low), float(stats.beta.ppf(0.975, right + 1, wrong) if wrong else 1.0)
+    low = scipy.stats.beta.ppf(0.025, right, wrong + 1) if right else 0.0
+    return float(low), float(scipy.stats.beta.ppf(0.975, right + 1, wrong) if wrong else 1.0)
 
 
 def _mean_loss(means: Tensor, sizes: Tensor, most: float) -> Interval:
@@ -166,6 +166,6 @@ def statistic_interval(values: np.ndarray, groups: np.ndarray, statistic: Callab
         return None
     drawn = np.random.default_rng(0).integers(len(members), size=(DRAWS, len(members)))
     resampled = [statistic(np.concatenate([members[group] for group in draw])) for draw in drawn]
-    tail = stats.norm.cdf(-1.96 * _few_groups(len(members)))
+    tail = scipy.stats.norm.cdf(-1.96 * _few_groups(len(members)))
     low, high = np.quantile(resampled, [tail, 1 - tail])
     return float(low), float(high)

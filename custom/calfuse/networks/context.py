@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from calfuse.networks import backbones
+from calfuse.networks.linear import use_pointwise_linear
 
 
 class FrozenContext(nn.Module):
@@ -21,6 +22,7 @@ class FrozenContext(nn.Module):
         self.backbone, self.size = backbones.depths(name, pretrained, image_size)
         # Rounded now, so that a checkpoint in half precision holds the very weights that made the training tokens.
         self.backbone.half().float().requires_grad_(False).eval()
+        use_pointwise_linear(self.backbone)
         self.permute = backbones.channels_last(self.backbone)
         self.width = sum(self.backbone.feature_info.channels())
         self.recall: Callable[[Tensor], Tensor] | None = None

@@ -13,14 +13,20 @@ Network = TypeVar("Network", bound=nn.Module)
 
 def for_prediction(network: Network, device: torch.device | str) -> Network:
     """The same function with each batch norm folded into its convolution, channels-last on `device`."""
-    plain: Any = copy.deepcopy(network).cpu().eval().requires_grad_(False)
-    folded = _fold(copy.deepcopy(plain))
+    plain: Any = _copy(network).cpu().eval().requires_grad_(False)
+    folded = _fold(_copy(plain))
     if hasattr(plain, "describe"):
         # A user's network may register its layers in any order, so folding must prove itself.
         size = plain.describe().image_size
         probe = torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0))
         folded = folded if _agree(folded, plain, probe) else plain
     return folded.requires_grad_(False).to(device, memory_format=torch.channels_last)
+
+
+def _copy(network: Network) -> Network:
+    """Frozen weights never change, so the copy shares their memory."""
+    frozen = (weight for weight in network.parameters() if not weight.requires_grad)
+    return copy.deepcopy(network, {id(weight): nn.Parameter(weight.detach(), False) for weight in frozen})
 
 
 def _fold(network: Any) -> Any:

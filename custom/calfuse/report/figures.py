@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+import scipy
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from scipy.stats import beta
 from torch import Tensor
 
 from calfuse.metrics import curves
@@ -29,7 +29,7 @@ def reliability(probabilities: Tensor, labels: Tensor) -> Figure:
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
     top.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="Perfect calibration")
     right = accuracy * size
-    low, high = beta.ppf([[0.025], [0.975]], right + 0.5, size - right + 0.5)
+    low, high = scipy.stats.beta.ppf([[0.025], [0.975]], right + 0.5, size - right + 0.5)
     bars = np.clip([accuracy - low, high - accuracy], 0, None)
     top.errorbar(confidence, accuracy, bars, fmt="o", color=BLUE, ecolor="#a9c4dd", clip_on=False, label="Observed")
     top.set(xlim=(0, 1), ylim=(0, 1), ylabel="Accuracy")

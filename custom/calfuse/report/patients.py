@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor
 
 from calfuse.datasets.columns import column_named
@@ -101,7 +101,7 @@ def _rate(counts: pd.Series, groups: Tensor) -> Summary:
     """Resamples cannot show events that the sample lacks, so the interval is at least Poisson's."""
     rate, total = estimate(counts, groups, np.mean), int(counts.sum())
     if rate["interval"]:
-        low, high = np.nan_to_num(stats.gamma.ppf([0.025, 0.975], [total, total + 1])) / len(counts)
+        low, high = np.nan_to_num(scipy.stats.gamma.ppf([0.025, 0.975], [total, total + 1])) / len(counts)
         rate["interval"] = min(float(low), rate["interval"][0]), max(float(high), rate["interval"][1])
     return rate
 
