@@ -23,7 +23,7 @@ from calfuse.errors import printable
 from calfuse.export import dicom_headers, dicom_reports
 from calfuse.export.answers import write_answer, write_key_image, write_tables
 from calfuse.files import write_text
-from calfuse.inference.answering import answer_study
+from calfuse.inference.answering import Answer, answer_study
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.tables import Rows, answer_all
@@ -51,15 +51,15 @@ class JudgeStudy(Operator):
         items, about = sort_entries(self._dicom_entries(), self.study), self.predictor.description
         with run.claim(self.output, (run.PREDICTIONS, run.SCANS)):
             parts = [answer_all([item for item in items if isinstance(item, Entry)], self.predictor)]
-            passed_over = []
+            others = []
             for study in (item for item in items if isinstance(item, Study)):
                 answer = answer_study(study, self.predictor)
                 parts.append(write_answer(answer, about.classes, self.output))
-                passed_over.append(replace(study, volumes=list(answer.passed_over), problem=""))
+                others.append(self._other_series(answer))
                 for case in answer.cases:
                     write_key_image(case, self.output)
             rows = Rows.join(parts)
-            table = Rows.join([rows, answer_all(passed_over, self.predictor, "all")]).predictions(about.classes).table
+            table = Rows.join([rows, *others]).predictions(about.classes).table
             headers = {path: dicom_headers.read_source(Path(path)) for path in set(table.get("path", []))}
             modalities = {path: str(header.get("Modality")) for path, header in headers.items()}
             if "MR" not in modalities.values():
@@ -72,6 +72,12 @@ class JudgeStudy(Operator):
             for uid, own in of_mr.groupby(of_mr["path"].map(lambda path: headers[path].SeriesInstanceUID)):
                 self._write_slices(str(uid), own, headers, unreadable)
         print(printable("\n".join(closing_lines(rows, about.absent))))
+
+    def _other_series(self, answer: Answer) -> Rows:
+        """The rows of the series that did not give the study its verdict."""
+        judged = [case.volume for case in answer.outranked]
+        rest = replace(answer.study, volumes=[one for one in answer.passed_over if one not in judged], problem="")
+        return Rows.join([Rows.of(Answer(answer.study, answer.outranked)), answer_all([rest], self.predictor, "all")])
 
     def _dicom_entries(self) -> list[Entry]:
         entries = find_unlabelled(self.study)

@@ -52,6 +52,7 @@ def _import_launch(unused: Sequence[str]) -> Callable[[str, dict[str, Any]], Non
             del sys.modules[name]
         if first:
             gc.freeze()
+            gc.set_threshold(10_000)  # DICOM headers are many small objects too.
             gc.enable()
     return launch
 

@@ -29,12 +29,16 @@ class Case:
 
 @dataclass(frozen=True)
 class Answer:
-    """`passed_over` has the reason for each series with no verdict, and `failed` the cause for each unreadable one."""
+    """`passed_over` has the reason for each series with no verdict, and `failed` the cause for each unreadable one.
+
+    `outranked` are those of the passed over that were judged, since they tied with the chosen one.
+    """
 
     study: Study
     cases: list[Case] = field(default_factory=list)
     passed_over: dict[Volume, str] = field(default_factory=dict)
     failed: dict[Path, str] = field(default_factory=dict)
+    outranked: list[Case] = field(default_factory=list)
 
 
 def answer_study(
@@ -89,4 +93,6 @@ def _one_verdict(answer: Answer, absent: str) -> Answer:
         case.volume: f"the headers do not settle which series to judge; this one gave {case.finding.prediction}"
         for case in others
     }
-    return replace(answer, cases=[replace(kept, finding=finding)], passed_over=answer.passed_over | also)
+    return replace(
+        answer, cases=[replace(kept, finding=finding)], passed_over=answer.passed_over | also, outranked=others
+    )
