@@ -1,5 +1,7 @@
 """Time `predict` from a cold start on generated slices and volumes. Needs Linux or macOS."""
 
+import argparse
+import os
 import tempfile
 from pathlib import Path
 
@@ -11,34 +13,51 @@ from scale import measure
 from calfuse.datasets.phantoms import phantom
 
 
-def write_scans(folder: Path, count: int, side: int, depth: int) -> Path:
+def write_scans(folder: Path, count: int) -> Path:
+    """Of 256 x 256 x 12 voxels, each with a tumor."""
     folder.mkdir()
-    kinds = [phantom(label, 1, size=side).T.astype(np.int16) * 8 for label in ("no_tumor", "glioma")]
-    volume = np.stack([kinds[abs(k - depth / 2) < depth / 8] for k in range(depth)], -1)
+    free, tumor = (phantom(label, 1, size=256).T.astype(np.int16) * 8 for label in ("no_tumor", "glioma"))
+    image = nibabel.Nifti1Image(np.stack([free] * 5 + [tumor] * 3 + [free] * 4, -1), np.diag([-1, -1, 12.5, 1]))
     for number in range(count):
-        nibabel.save(
-            nibabel.Nifti1Image(volume, np.diag([-1, -1, max(1, 150 / depth), 1])), folder / f"{number}.nii.gz"
-        )
+        nibabel.save(image, folder / f"{number}.nii.gz")
     return folder
 
 
+def predict(source: Path, *settings: str) -> str:
+    with tempfile.TemporaryDirectory() as output:
+        return measure("predict", "--dataset_dir", source, "--output_dir", output, *settings)
+
+
+def generated(work: Path) -> None:
+    for package in ("torch", "monai"):
+        print(f"import {package:12}", measure(program=("-c", f"import {package}")))
+    Image.fromarray(phantom("glioma", 1, size=512)).save(work / "slice.png")
+    print("one slice          ", predict(work / "slice.png"))
+    few, many = write_scans(work / "few", 10), write_scans(work / "many", 100)
+    print("10 scans           ", predict(few, "--runtime", "torch"), flush=True)
+    print("100 scans          ", predict(many, "--runtime", "torch"), flush=True)
+    print("100 scans, OpenVINO", predict(many, "--runtime", "openvino"))
+
+
+def in_turns(study: Path, checkouts: list[Path], rounds: int) -> None:
+    """A shared machine's speed drifts, so each round times every checkout."""
+    for _ in range(rounds):
+        for checkout in checkouts:
+            os.environ["PYTHONPATH"] = str(checkout.resolve() / "custom")
+            print(predict(study), checkout, flush=True)
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        work = Path(name)
-        Image.fromarray(phantom("glioma", 1, size=512)).save(work / "slice.png")
-        for package in ("torch", "monai"):
-            print(f"import {package:15}", measure(program=("-c", f"import {package}")))
-        print(
-            "one slice             ",
-            measure("predict", "--dataset_dir", work / "slice.png", "--output_dir", work / "one"),
-        )
-        for number, (count, side, depth) in enumerate([(10, 256, 12), (100, 256, 12)]):
-            scans = write_scans(work / str(number), count, side, depth)
-            print(
-                f"{count:3} of {side} x {side} x {depth:3}",
-                measure("predict", "--dataset_dir", scans, "--output_dir", work / f"out{number}"),
-                flush=True,
-            )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--study", type=Path, help="Time this study in place of the generated images.")
+    parser.add_argument("--checkouts", type=Path, nargs="+", default=[Path(__file__).parents[1]], help="For a study.")
+    parser.add_argument("--rounds", type=int, default=5, help="For a study.")
+    arguments = parser.parse_args()
+    if arguments.study:
+        in_turns(arguments.study, arguments.checkouts, arguments.rounds)
+        return
+    with tempfile.TemporaryDirectory() as work:
+        generated(Path(work))
 
 
 if __name__ == "__main__":

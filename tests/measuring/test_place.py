@@ -4,13 +4,14 @@ import nibabel
 import numpy as np
 import pytest
 from nibabel.affines import apply_affine
+from scipy import ndimage
 
 from calfuse import CalfuseError
 from calfuse.inference.finding import Finding, Lesion
 from calfuse.inference.placing import placed
 from calfuse.measuring.atlas import Atlas
 from calfuse.measuring.change import direction, new_lesions
-from calfuse.measuring.coarse import Coarse
+from calfuse.measuring.coarse import STEP_MM, Coarse
 from calfuse.measuring.registration import to_other_visit
 from calfuse.measuring.sizes import diameters
 from heads import LEFT_FRONTAL, RIGHT_PARIETAL, as_scan, whole_head
@@ -34,6 +35,17 @@ def test_the_diameters_are_those_of_the_widest_axial_slice(spacing, degrees):
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     mask = ((cos * x + sin * y) / 20) ** 2 + ((cos * y - sin * x) / 11) ** 2 + (z / 35) ** 2 <= 1
     assert diameters(mask, as_scan(mask, np.diag([*spacing, 1])).grid) == pytest.approx((40, 22), abs=1.6)
+
+
+@pytest.mark.parametrize("spacing", [(1, 1, 1), (-0.4, 0.7, 5)])
+def test_the_small_copy_shows_a_ball_where_the_scan_does(spacing):
+    shape, affine = np.abs(91 / np.array(spacing)).astype(int), np.diag([*spacing, 1])
+    places = apply_affine(affine, np.moveaxis(np.indices(shape), 0, -1))
+    centre = np.sign(spacing) * [40, 50, 45]
+    scan = as_scan((np.linalg.norm(places - centre, axis=-1) < 25).astype(np.float32), affine)
+    small = Coarse.of(scan.voxels, scan.grid)
+    found = small.origin + STEP_MM * np.array(ndimage.center_of_mass(np.nan_to_num(small.values)))
+    np.testing.assert_allclose(found, centre, atol=0.2)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from calfuse import Classifier
 from calfuse.handlers.context import cache_tokens
 from calfuse.networks import Outliner
 from calfuse.networks.context import FrozenContext
+from calfuse.networks.folding import for_prediction
 from calfuse.runs import load_model
 from commands import TINY, calfuse
 from scans import write_heads
@@ -27,6 +28,17 @@ def test_the_answer_follows_from_a_map_at_stride_4_and_the_network_scripts(fusio
     present = outputs["map"].flatten(1).topk(8).values.mean(1).sigmoid()
     torch.testing.assert_close(outputs["logits"].exp()[:, 2], 1 - present)
     torch.testing.assert_close(torch.jit.script(network)(images), outputs["logits"])
+
+
+def test_a_copy_for_prediction_shares_the_frozen_weights_and_leaves_the_rest_to_train():
+    network, images = outliner(), torch.randn(2, 3, 64, 64)
+    ready = for_prediction(network, "cpu")
+    before = ready(images)
+    ours, theirs = (next(one.context.backbone.model.blocks.parameters()) for one in (ready, network))
+    assert ours.data_ptr() == theirs.data_ptr()
+    network(images).sum().backward()
+    torch.optim.SGD(network.parameters(), lr=0.01).step()
+    assert ready(images).equal(before) and not network(images).allclose(before)
 
 
 def test_cached_tokens_give_the_same_map_without_the_context(tmp_path, monkeypatch):
