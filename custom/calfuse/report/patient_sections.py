@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import LogLocator, PercentFormatter
 
 from calfuse.measuring.overlap import LEAST_DICE, SURFACE_TOLERANCE_MM
 from calfuse.report.clinical import with_interval
@@ -110,7 +110,9 @@ def _dice_by_size(tools: Mapping[str, pd.DataFrame]) -> Figure:
     for cases in tools.values():
         axes.plot(cases["reference_ml"].clip(0.01), cases["dice"], "o", alpha=0.7, clip_on=False)
     axes.set(xscale="log", xlabel="Reference volume, ml", ylabel="Dice", ylim=(0, 1))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
     return _with_legend(figure, list(axes.lines), tools)
 
 

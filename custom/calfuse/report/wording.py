@@ -131,10 +131,13 @@ def overlap(table: pd.DataFrame) -> str:
         )
         return f"No slice was found to be a copy of a training or validation image, or from such a patient.{caveat}"
     sentence = (
-        f"{linked:,} of the {len(table):,} slices ({linked / len(table):.0%}) are not new to the model: {copies:,} are "
+        f"{linked:,} of the {len(table):,} slices ({linked / len(table):.1%}) are not new to the model: {copies:,} are "
         f"copies of training or validation images, {patients:,} more come from those patients, and {similar:,} more "
-        "look nearly the same as one. The overall figures therefore do not show how it does on new patients."
+        "look nearly the same as one."
     )
+    if linked < 0.01 * len(table):
+        return sentence
+    sentence += " The overall figures therefore do not show how it does on new patients."
     rest = table["label"][table["link"] == "none"].value_counts(normalize=True)
     if len(rest) and rest.iloc[0] > 0.7:
         sentence += f" Nor do the rest alone, as {rest.iloc[0]:.0%} of them are {rest.index[0]}."
