@@ -10,6 +10,7 @@ from sklearn import metrics as reference
 
 from calfuse import Classifier
 from calfuse.datasets.phantoms import CLASSES, phantom
+from calfuse.report.wording import overlap
 from calfuse.runs import load_model
 from calfuse.runs.folder import lock
 from calfuse.transforms import LoadSliced
@@ -68,7 +69,13 @@ def test_leaks_from_training_and_validation_are_found_but_not_from_the_test_spli
     table, metrics = evaluated(tmp_path, checkpoint=trained, dataset_dir=tmp_path / "t.csv")
     assert table["link"].tolist() == ["copy", "copy", "none", "same_patient"]
     assert metrics["by_link"]["copy"]["by_class"]["glioma"]["n"] == 2
-    assert "3 of the 4 slices (75%) are not new" in (tmp_path / "out" / "report.html").read_text()
+    assert "3 of the 4 slices (75.0%) are not new" in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.parametrize("copies, share, discounted", [(2, "0.2%", False), (50, "5.0%", True)])
+def test_a_few_copies_are_counted_and_many_discount_the_overall_figures(copies, share, discounted):
+    sentence = overlap(pd.DataFrame({"link": ["copy"] * copies + ["none"] * (1000 - copies), "label": "glioma"}))
+    assert f"({share})" in sentence and ("overall figures" in sentence) == discounted
 
 
 def test_without_its_run_a_checkpoint_needs_a_reference(tmp_path, trained, other_phantoms):
