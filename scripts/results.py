@@ -14,6 +14,7 @@ from calfuse.report.wording import NAMES
 
 ROOT = Path(__file__).parents[1]
 RECIPES = {"new_patients": "Paper's recipe", "calibrated": "Calibrated recipe"}
+SIZES = {"paper_224": "224 px, 4 epochs", "weights": "112 px, 3 epochs", "paper": "112 px, 12 epochs"}
 WEIGHTS = {"tv_in1k": "fusion", "a1_in1k": "resnet50.a1_in1k+swin_t"}
 
 
@@ -31,6 +32,17 @@ def weights_tables(results: Path) -> Iterator[Table]:
     yield paper_tables.differences(models)
 
 
+def size_tables(results: Path) -> Iterator[Table]:
+    columns, models = {}, {}
+    for study, name in SIZES.items():
+        runs = models[name] = read_runs(results / study / "test", "fusion")
+        scores = overall(runs)
+        columns[name] = {row: scores[row] for row in ("Best epoch", "Validation accuracy", "Accuracy", "ECE", "NLL")}
+        columns[name] |= paper_tables.by_link(runs) | paper_tables.outside(results / study, "fusion")
+    yield side_by_side("`fusion`", columns)
+    yield paper_tables.differences(models)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=ROOT / "results")
@@ -40,6 +52,7 @@ def main() -> None:
     sections = {
         "The shipped model": shipped_results.tables(results / "shipped"),
         "The paper's comparison": paper_tables.tables(results / "paper", ["fusion", "resnet50", "swin_t"]),
+        "At the paper's size": size_tables(results),
         "The ResNet50 weights": weights_tables(results / "weights"),
         "The calibrated recipe": recipe_tables(results),
     }
