@@ -21,7 +21,7 @@ from filelock import FileLock
 from calfuse.errors import CalfuseError
 from calfuse.export.bundle import BUNDLE_NAME, write_bundle
 from calfuse.runs.checkpoint import find_checkpoint, load_model
-from calfuse.settings.rules import convert
+from calfuse.settings.records import Training
 
 HERE = Path(__file__).resolve().parent
 PACKAGES = Path(sysconfig.get_path("purelib"))
@@ -128,9 +128,14 @@ def main() -> int | str:
     app.add_argument("--output", type=Path, required=True, help="Where the reports go.")
     app.set_defaults(run=deploy)
     for each in (server, app):
-        about = "Allow the checkpoint to run a network or transform from outside calfuse, MONAI and timm."
+        text = "Allow the checkpoint to run a network or transform from outside calfuse, MONAI and timm."
         each.add_argument(
-            "--trust_code", nargs="?", const=True, type=partial(convert, "trust_code"), default=False, help=about
+            "--trust_code",
+            nargs="?",
+            const=True,
+            type=partial(Training.declared()["trust_code"].convert, "trust_code"),
+            default=False,
+            help=text,
         )
     arguments = parser.parse_args()
     try:

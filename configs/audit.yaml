@@ -1,21 +1,21 @@
 # Find unreadable files, duplicates and conflicting labels in a set, and its links to a reference set.
 
-# Any folder, table or JSON list; labels are optional. Unset: BT-MRI against BRISC2025, both from Kaggle.
+# Any folder, table or JSON list. Unset: BT-MRI against BRISC2025, both from Kaggle.
 dataset_dir: null
-# Which part of a set that has splits to use; auto means test with a reference and all without.
-split: auto
-# The set to look for links in, such as a model's training images. Unset: the rest of dataset_dir.
-reference_dir: null
-# Which part of the reference to use, if it has splits.
-reference_split: train
-# Renames for classes, such as "GBM=glioma,control=no_tumor".
-class_map: null
-# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
-encoding: null
 # Where the results go. Unset: a new folder under runs/.
 output_dir: null
-# false leaves every patient's image out of the report.
+# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
+encoding: null
+# Renames for classes, such as "GBM=glioma,control=no_tumor".
+class_map: null
+# false leaves every patient's image and name out of the report.
 show_images: true
+# Which split to use; auto means test with a reference, and all without. It is one of auto, train, validation, test, all.
+split: auto
+# The set to search. Unset: the rest of dataset_dir.
+reference_dir: null
+# Which split of the reference to search. It is one of auto, train, validation, test, all.
+reference_split: train
 
 # Wiring
 

@@ -1,31 +1,31 @@
 # Fit a model's calibration again on a labelled sample from a new site, and write the new checkpoint.
 
-# A model.pt, or its run folder. Unset: the model that came with this bundle.
-checkpoint: null
-# Allow a checkpoint to run a network or transform from outside calfuse, MONAI and timm.
-trust_code: false
-# The sample: class folders, a CSV or xlsx table, or a JSON list, with ten patients or more.
+# Class folders, a table or a list of ten patients or more.
 dataset_dir: null
-# Which part of a set that has splits to use; auto means validation.
-split: auto
-# Renames for classes, such as "GBM=glioma,control=no_tumor".
-class_map: null
+# Where the results go. Unset: a new folder under runs/.
+output_dir: null
 # A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
 encoding: null
+# Renames for classes, such as "GBM=glioma,control=no_tumor".
+class_map: null
 # Which values of a mask are tumor, such as 1,4. Unset: any but 0.
 mask_labels: null
-# Which series to use: auto for each study's contrast T1, else its T1; all; or text that their names hold.
+# Which series to use: auto for each study's contrast T1; all; or text that their names hold.
 series: auto
-# Fit only the rule for scans, on whole volumes, and leave the slices' calibration as it is.
-scans_only: false
-# The error rate that the scans and slices not flagged `defer` must meet. Unset: the checkpoint's own.
-target_error: null
-# Where the checkpoint and its report go. Unset: a new folder under runs/.
-output_dir: null
-# auto, cpu, cuda, cuda:N, or mps for Apple's GPUs.
+# A model.pt or its run folder. To predict or evaluate, several make an ensemble. Unset: the shipped model.
+checkpoint: null
+# Allow a checkpoint to run code from outside calfuse, MONAI and timm.
+trust_code: false
+# Where the network runs. It is auto, cpu, mps, cuda or cuda:N.
 device: auto
-# A folder that keeps decoded slices, and a frozen context's tokens, for later runs. Unset: none is kept.
+# A folder that keeps a frozen context's tokens, and training's slices, for later runs.
 cache_dir: null
+# Which split to fit on; auto means validation. It is one of auto, train, validation, test, all.
+split: auto
+# Fit only the rule for scans, and leave the slices' calibration as it is.
+scans_only: false
+# The error rate that what is not deferred must meet. Unset: the checkpoint's. It is a number from 0 to 1.
+target_error: null
 
 # Wiring
 

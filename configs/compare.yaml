@@ -2,24 +2,30 @@
 
 # The set to train on. Unset: BRISC2025, from Kaggle.
 dataset_dir: null
-# The set to test on. Unset: the patients that test_fraction holds out, or else BT-MRI, from Kaggle.
+# Where the results go. Unset: a new folder under runs/.
+output_dir: null
+# Repeat each test under five simulated changes of acquisition.
+shift: false
+# false leaves every patient's image and name out of the report.
+show_images: true
+# Where the network runs. It is auto, cpu, mps, cuda or cuda:N.
+device: auto
+# The set to test on. Unset: what test_fraction holds out, or else BT-MRI, from Kaggle.
 test_dir: null
-# Which part of test_dir to use, if it has splits; auto means test.
+# Which split of test_dir to use; auto means test. It is one of auto, train, validation, test, all.
 test_split: auto
-# Any that train's architecture takes, separated by commas.
-architectures: [fusion, resnet50, swin_t]
+# Any that train's architecture takes.
+architectures:
+- fusion
+- resnet50
+- swin_t
 # One run of each architecture for each of these.
-seeds: [43, 356, 433]
+seeds:
+- 43
+- 356
+- 433
 # A config to lay over train.yaml in every run.
 overlay: null
-# Where the runs and results go. Name it again to continue. Unset: a new folder under runs/.
-output_dir: null
-# Repeat each test under simulated changes of acquisition.
-shift: false
-# false leaves every patient's image out of the reports.
-show_images: true
-# auto, cpu, cuda, cuda:N, or mps for Apple's GPUs.
-device: auto
 
 # Wiring
 

@@ -1,47 +1,47 @@
 # Score a checkpoint on a labelled set, and audit that set against the model's training data.
 
-# A model.pt or its run folder; several, or a cross-validation's folder, for an ensemble. Unset: the model that came with this bundle.
-checkpoint: null
-# Allow a checkpoint to run a network or transform from outside calfuse, MONAI and timm.
-trust_code: false
-# Class folders, the root of a download, a CSV or xlsx table, or a JSON list. Unset: BT-MRI, from Kaggle.
+# Class folders, a download, a table or a JSON list. Unset: BT-MRI, from Kaggle.
 dataset_dir: null
-# Which part of a set that has splits to use; auto means test. With no dataset_dir, test is the run's own test split.
-split: auto
-# Renames for classes, such as "GBM=glioma,control=no_tumor".
-class_map: null
-# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
-encoding: null
-# Which values of a mask are tumor, such as 1,4. Unset: any but 0.
-mask_labels: null
-# The model's training images, for the audit. Unset: the fingerprints in its run folder.
-reference_dir: null
-# Which part of the reference to search, if it has splits; auto means all but the test files being evaluated.
-reference_split: auto
-# Which series get a verdict: auto for each study's contrast T1, else its T1; all; or text that their names hold.
-series: auto
-# A volume of regions in MNI space, beside a table of index and name that has its name. Unset: the brain's lobes.
-atlas: null
-# Add a `set` column that holds the true class this often, such as 0.9, for patients like the calibration's.
-coverage: null
-# A column of your table, such as site or scanner, by which to split the report.
-by: null
 # Where the results go. Unset: a new folder under runs/.
 output_dir: null
-# Repeat the test under five simulated changes of acquisition at three strengths each.
-shift: false
+# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
+encoding: null
+# Renames for classes, such as "GBM=glioma,control=no_tumor".
+class_map: null
+# Which values of a mask are tumor, such as 1,4. Unset: any but 0.
+mask_labels: null
+# Which series to use: auto for each study's contrast T1; all; or text that their names hold.
+series: auto
+# A model.pt or its run folder. To predict or evaluate, several make an ensemble. Unset: the shipped model.
+checkpoint: null
+# Allow a checkpoint to run code from outside calfuse, MONAI and timm.
+trust_code: false
+# Where the network runs. It is auto, cpu, mps, cuda or cuda:N.
+device: auto
+# A folder that keeps a frozen context's tokens, and training's slices, for later runs.
+cache_dir: null
 # false leaves every patient's image and name out of the report.
 show_images: true
-# Slices in each step.
+# A column of your table, such as site, by which to split the report.
+by: null
+# A volume of regions in MNI space, beside its table of index and name. Unset: the lobes.
+atlas: null
+# Add a `set` column that holds the true class this often. It is a number from 0.5 to 0.999.
+coverage: null
+# Slices in each step. It is a whole number from 1 to 65536.
 batch_size: 16
-# auto, cpu, cuda, cuda:N, or mps for Apple's GPUs.
-device: auto
-# float32 is what the calibration was fitted in; bfloat16, or auto for that on a GPU that has it, differs slightly.
+# float32 gives the same answers everywhere; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16.
 precision: float32
-# What runs the network: torch, openvino, or auto for OpenVINO on a CPU from 1,000 slices, where it is installed.
+# What runs the network; auto is OpenVINO on a CPU from 1,000 slices, if it is installed. It is one of auto, torch, openvino.
 runtime: auto
-# A folder that keeps decoded slices for later runs. Unset: a temporary file.
-cache_dir: null
+# Repeat each test under five simulated changes of acquisition.
+shift: false
+# Which split to score; auto means test. With no dataset_dir, the run's own. It is one of auto, train, validation, test, all.
+split: auto
+# The model's training images, for the audit. Unset: its run's fingerprints.
+reference_dir: null
+# Which of them to search; auto means all but the files under test. It is one of auto, train, validation, test, all.
+reference_split: auto
 
 # Wiring
 
@@ -53,10 +53,9 @@ initialize:
 evaluation:
   - _target_: calfuse.workflows.evaluation.evaluate
     chosen: "@chosen"
-    model: "@network"
-    slices: "@slices"
+    inputs: "@inputs"
+    predictor: "@predictor"
     evaluator: "@evaluator"
-    recorder: "@recorder"
     bundle_root: "@bundle_root"
 run: "@evaluation"
 finalize:
@@ -68,22 +67,25 @@ network_def:
   bundle_root: "@bundle_root"
   trust_code: "@trust_code"
 network: {_target_: calfuse.networks.folding.for_prediction, network: "@network_def", device: "@device"}
-# The engine below scores the picked slices. Whole scans go through `judge`, one study at a time.
-slices:
+inputs:
   _target_: calfuse.workflows.evaluation.read_test_set
   chosen: "@chosen"
   model: "@network"
   bundle_root: "@bundle_root"
-dataset: {_target_: calfuse.datasets.batches.SliceDataset, slices: "@slices", classes: $@network.describe().classes}
+dataset: {_target_: calfuse.workflows.loop.StudyDataset, studies: $@inputs.pending}
 dataloader:
   _target_: torch.utils.data.DataLoader
   dataset: "@dataset"
-  batch_sampler: {_target_: calfuse.datasets.batches.batch_share, dataset: "@dataset", batch_size: "@batch_size"}
-  collate_fn: {_target_: calfuse.datasets.batches.collate, _mode_: callable}
-  pin_memory: $@device.type == 'cuda'
+  batch_sampler: {_target_: calfuse.workflows.loop.study_batches, dataset: "@dataset", batch_size: "@batch_size"}
+  collate_fn: $list
 inferer: {_target_: calfuse.handlers.FeatureInferer, precision: "@precision"}
-recorder: {_target_: calfuse.handlers.Recorder}
-handlers: ["@recorder", {_target_: calfuse.handlers.PassProgress}]
+predictor:
+  _target_: calfuse.workflows.loop.build_predictor
+  chosen: "@chosen"
+  model: "@network"
+  dataset: "@dataset"
+  inferer: "@inferer"
+handlers: [{_target_: calfuse.handlers.PassProgress}]
 key_metric:
   accuracy: {_target_: calfuse.handlers.Accuracy}
 additional_metrics:
@@ -95,11 +97,11 @@ evaluator:
   _target_: SupervisedEvaluator
   device: "@device"
   val_data_loader: "@dataloader"
-  prepare_batch: {_target_: calfuse.datasets.batches.PrepareSlices}
+  # Each iteration chooses, reads, judges and writes one scan, or a batch of single slices.
+  iteration_update: {_target_: calfuse.workflows.loop.JudgeStudies, chosen: "@chosen", predictor: "@predictor"}
   network: "@network"
   inferer: "@inferer"
   key_val_metric: "@key_metric"
   additional_metrics: "@additional_metrics"
   val_handlers: "@handlers"
-  non_blocking: true
   decollate: false

@@ -1,37 +1,39 @@
-# Give each scan a verdict and an outline, and each slice its class. Needs no labels.
+# Give each study a verdict and an outline, and each slice its class. Needs no labels.
 
-# A model.pt or its run folder; several, or a cross-validation's folder, for an ensemble. Unset: the model that came with this bundle.
-checkpoint: null
-# Allow a checkpoint to run a network or transform from outside calfuse, MONAI and timm.
-trust_code: false
 # One file, a folder, or a table with a path column.
 dataset_dir: null
-# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
-encoding: null
-# Which volume of a 4D file to classify, counting from 0.
-frame: null
-# Which series get a verdict: auto for each study's contrast T1, else its T1; all; or text that their names hold.
-series: auto
-# A volume of regions in MNI space, beside a table of index and name that has its name. Unset: the brain's lobes.
-atlas: null
-# Add a `set` column that holds the true class this often, such as 0.9, for patients like the calibration's.
-coverage: null
-# A column of your table, such as site or scanner, by which to split the report.
-by: null
 # Where the results go. Unset: a new folder under runs/.
 output_dir: null
-# Continue the run in output_dir: skip what is done, and take up what is new or has changed.
-resume: false
+# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
+encoding: null
+# Which series to use: auto for each study's contrast T1; all; or text that their names hold.
+series: auto
+# Which volume of a 4D file, counting from 0. It is a whole number from 0 to 100000.
+frame: null
+# A model.pt or its run folder. To predict or evaluate, several make an ensemble. Unset: the shipped model.
+checkpoint: null
+# Allow a checkpoint to run code from outside calfuse, MONAI and timm.
+trust_code: false
+# Where the network runs. It is auto, cpu, mps, cuda or cuda:N.
+device: auto
+# A folder that keeps a frozen context's tokens, and training's slices, for later runs.
+cache_dir: null
 # false leaves every patient's image and name out of the report.
 show_images: true
-# Slices in each step.
+# A column of your table, such as site, by which to split the report.
+by: null
+# A volume of regions in MNI space, beside its table of index and name. Unset: the lobes.
+atlas: null
+# Add a `set` column that holds the true class this often. It is a number from 0.5 to 0.999.
+coverage: null
+# Slices in each step. It is a whole number from 1 to 65536.
 batch_size: 16
-# auto, cpu, cuda, cuda:N, or mps for Apple's GPUs.
-device: auto
-# float32 gives the same probabilities everywhere; bfloat16 is faster on a GPU and differs slightly.
+# float32 gives the same answers everywhere; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16.
 precision: float32
-# What runs the network: torch, openvino, or auto for OpenVINO on a CPU from 1,000 slices, where it is installed.
+# What runs the network; auto is OpenVINO on a CPU from 1,000 slices, if it is installed. It is one of auto, torch, openvino.
 runtime: auto
+# Continue the run in output_dir, and take up what is new or has changed.
+resume: false
 
 # Wiring
 
@@ -43,11 +45,10 @@ initialize:
 inference:
   - _target_: calfuse.workflows.prediction.predict
     chosen: "@chosen"
-    model: "@network"
-    slices: "@slices"
+    model: "@network_def"
+    inputs: "@inputs"
+    predictor: "@predictor"
     evaluator: "@evaluator"
-    recorder: "@recorder"
-    postprocessing: "@postprocessing"
 run: "@inference"
 finalize:
   - _target_: calfuse.processes.finish
@@ -58,39 +59,36 @@ network_def:
   bundle_root: "@bundle_root"
   trust_code: "@trust_code"
 network: {_target_: calfuse.networks.folding.for_prediction, network: "@network_def", device: "@device"}
-# The engine below answers the picked slices. Whole scans go through `judge`, one study at a time.
-slices:
-  _target_: calfuse.workflows.prediction.read_inputs
-  chosen: "@chosen"
-  model: "@network"
-  preprocessing: "@preprocessing"
+inputs: {_target_: calfuse.workflows.prediction.read_inputs, chosen: "@chosen", model: "@network_def"}
 dataset:
-  _target_: calfuse.datasets.batches.SliceDataset
+  _target_: calfuse.workflows.loop.StudyDataset
   # A list of {image} here takes the place of dataset_dir's, as MONAI's tools expect.
   data: null
-  slices: "@slices"
-  classes: []
-  transform: $@uncached
-# What an overlay adds to the end of `preprocessing`.
-uncached: {_target_: calfuse.workflows.prediction.uncached, preprocessing: "@preprocessing", model: "@network"}
+  studies: $@inputs.pending
 dataloader:
   _target_: torch.utils.data.DataLoader
   dataset: "@dataset"
-  batch_sampler: {_target_: calfuse.datasets.batches.batch_share, dataset: "@dataset", batch_size: "@batch_size"}
-  collate_fn: {_target_: calfuse.datasets.batches.collate, _mode_: callable}
-  pin_memory: $@device.type == 'cuda'
+  batch_sampler: {_target_: calfuse.workflows.loop.study_batches, dataset: "@dataset", batch_size: "@batch_size"}
+  collate_fn: $list
 inferer: {_target_: calfuse.handlers.FeatureInferer, precision: "@precision"}
-recorder: {_target_: calfuse.handlers.Recorder}
-handlers: ["@recorder", {_target_: calfuse.handlers.PassProgress}]
+predictor:
+  _target_: calfuse.workflows.loop.build_predictor
+  chosen: "@chosen"
+  model: "@network"
+  dataset: "@dataset"
+  inferer: "@inferer"
+  preprocessing: "@preprocessing"
+  postprocessing: "@postprocessing"
+handlers: [{_target_: calfuse.handlers.PassProgress}]
 evaluator:
   _target_: SupervisedEvaluator
   device: "@device"
   val_data_loader: "@dataloader"
-  prepare_batch: {_target_: calfuse.datasets.batches.PrepareSlices}
+  # Each iteration chooses, reads, judges and writes one scan, or a batch of single slices.
+  iteration_update: {_target_: calfuse.workflows.loop.JudgeStudies, chosen: "@chosen", predictor: "@predictor"}
   network: "@network"
   inferer: "@inferer"
   val_handlers: "@handlers"
-  non_blocking: true
   decollate: false
 
 # From a file to the network's input, by the checkpoint's own steps. `predict` and MONAI Label both run these two.

@@ -1,15 +1,15 @@
 # Turn a checkpoint into a bundle folder and zip in the model zoo's shape.
 
-# A model.pt, or its run folder. Unset: the model that came with this bundle.
-checkpoint: null
-# Allow a checkpoint to run a network or transform from outside calfuse, MONAI and timm.
-trust_code: false
-# The metrics.json of an evaluation of this checkpoint, for the model card.
-metrics: null
-# The address of the folder where you will publish the bundle's models/, for large_files.yml.
-weights_url: null
-# Where the bundle goes. Unset: a new folder under runs/.
+# Where the results go. Unset: a new folder under runs/.
 output_dir: null
+# A model.pt or its run folder. To predict or evaluate, several make an ensemble. Unset: the shipped model.
+checkpoint: null
+# Allow a checkpoint to run code from outside calfuse, MONAI and timm.
+trust_code: false
+# The metrics.json of its evaluation, for the model card.
+metrics: null
+# Where you will publish the bundle's models/, for large_files.yml.
+weights_url: null
 
 # Wiring
 

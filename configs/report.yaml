@@ -1,27 +1,27 @@
 # Make metrics and a report from any model's predictions or masks, or compare several.
 
-# One or more CSV or xlsx tables with a label column and a p_CLASS column for each class.
+# Where the results go. Unset: a new folder under runs/.
+output_dir: null
+# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
+encoding: null
+# Renames for classes, such as "GBM=glioma,control=no_tumor".
+class_map: null
+# Which values of a mask are tumor, such as 1,4. Unset: any but 0.
+mask_labels: null
+# false leaves every patient's image and name out of the report.
+show_images: true
+# A column of your table, such as site, by which to split the report.
+by: null
+# One or more tables with a label column and a p_CLASS column for each class.
 predictions: null
-# One or more folders or tables of masks, each from one tool, to score against the reference.
+# A folder or a table of masks for each tool.
 masks: null
 # A folder or a table of the true masks.
 reference: null
-# Which values of a mask are tumor, such as 1,4. Unset: any but 0.
-mask_labels: null
-# Which part of a table of masks that has splits to use; auto means all.
+# Which split of a table of masks to use; auto means all. It is one of auto, train, validation, test, all.
 split: auto
-# Renames for classes, such as "GBM=glioma,control=no_tumor".
-class_map: null
-# A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
-encoding: null
-# A column of your table, such as site or scanner, by which to split the report.
-by: null
-# Where the results go. Unset: a new folder under runs/.
-output_dir: null
-# false leaves every patient's image out of the report.
-show_images: true
 # A sentence for the top of the report.
-note: ""
+note: ''
 
 # Wiring
 

@@ -1,85 +1,85 @@
 # Train a classifier. The defaults are the paper's recipe.
 
-# Class folders, the root of a download, a CSV or xlsx table, or a JSON list. Unset: BRISC2025, from Kaggle.
+# Class folders, a download, a table or a JSON list. Unset: BRISC2025, from Kaggle.
 dataset_dir: null
-# Which part of a set that has splits to use: train, validation, test, or all to pool them and split anew.
-split: train
-# Renames for classes, such as "GBM=glioma,control=no_tumor".
-class_map: null
+# Where the results go. Unset: a new folder under runs/.
+output_dir: null
 # A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
 encoding: null
-# Which series of a study to train on: auto for its contrast T1, else its T1; all; or text that their names hold.
-series: auto
+# Renames for classes, such as "GBM=glioma,control=no_tumor".
+class_map: null
 # Which values of a mask are tumor, such as 1,4. Unset: any but 0.
 mask_labels: null
-# The run folder. Unset: a new one under runs/.
-output_dir: null
-# Continue the run in output_dir from its last finished epoch, or extend it to more epochs.
-resume: false
-# Fine-tune this model.pt or run folder, or `shipped`. The network, its preprocessing and any absent_class, mirror_average, temperature_scaling or target_error left at auto are then that model's.
+# Which series to use: auto for each study's contrast T1; all; or text that their names hold.
+series: auto
+# Fine-tune this model.pt, run folder or `shipped`. Its network, preprocessing and settings left at auto stay.
 checkpoint: null
+# Allow a checkpoint to run code from outside calfuse, MONAI and timm.
+trust_code: false
+# Where the network runs. It is auto, cpu, mps, cuda or cuda:N.
+device: auto
+# A folder that keeps a frozen context's tokens, and training's slices, for later runs.
+cache_dir: null
+# Which split to train on; all pools them and splits anew. It is one of auto, train, validation, test, all.
+split: train
+# Continue the run in output_dir, or extend it to more epochs.
+resume: false
 # When fine-tuning, train only the head.
 head_only: false
-# Allow that checkpoint to run a network or transform from outside calfuse, MONAI and timm.
-trust_code: false
-# Cross-validate: a number of folds by patient, or a column such as site to leave out one value at a time.
+# Cross-validate: a number of folds by patient, or a column to leave out value by value.
 folds: null
-# fusion, fusion_cnn_only, swin_t, any timm model such as resnet50, or two to fuse, as in convnext_tiny+swin_t.
+# fusion, fusion_cnn_only, swin_t, any timm model, or two to fuse: convnext_tiny+swin_t.
 architecture: fusion
-# true for ImageNet weights from the Hugging Face hub, a folder that holds them, or false for a random start.
+# true for ImageNet weights from the Hugging Face hub, a folder that holds them, or false.
 pretrained: true
-# The side of the square that slices are resized to; a multiple of 16.
+# The side of the square that slices are resized to. It is a multiple of 16 from 64 to 1024.
 image_size: 224
-# Passes over the training split.
+# Passes over the training split. It is a whole number from 1 to 100000.
 epochs: 50
-# Stop this many epochs after the best one; 0 never stops early.
+# Stop this many epochs after the best one; 0 never stops early. It is a whole number from 0 to 100000.
 patience: 0
-# Validate and save after every so many epochs, and after the last.
+# Validate and save every so many epochs, and after the last. It is a whole number from 1 to 100000.
 val_interval: 1
-# Slices in each step, for each process.
+# Slices in each step, for each process. It is a whole number from 1 to 65536.
 batch_size: 16
-# AdamW's starting learning rate.
-learning_rate: 1.0e-4
-# AdamW's weight decay.
-weight_decay: 1.0e-2
+# AdamW's starting learning rate. It is a number from 1e-12 to 1e+06.
+learning_rate: 0.0001
+# AdamW's weight decay. It is a number from 0 to 10.
+weight_decay: 0.01
 # Weight the loss so that every class counts equally.
 balance_classes: false
-# The class that means there is nothing to find, and that a volume's slices have outside its mask; auto means no_tumor.
+# The class that means there is nothing to find; auto means no_tumor.
 absent_class: auto
 # Read the masks, for a loss that uses them, as locate.yaml's does.
 use_masks: false
-# Seeds the new weights, the order of slices and the augmentation.
+# Seeds the new weights, the order of slices and the augmentation. It is a whole number from 0 to 4294967295.
 seed: 43
-# Seeds the splits. Runs to be compared or ensembled share it.
+# Seeds the splits. Runs to be compared or ensembled share it. It is a whole number from 0 to 4294967295.
 split_seed: 43
-# patient keeps each patient and each group of copies in one split; image is the usual random split.
+# What stays whole in a split, with its copies. It is one of patient, image.
 split_by: patient
-# The share of the set that chooses the best epoch and fits the calibration.
+# The share that chooses the epoch and calibrates. It is a number from 0.001 to 0.5.
 validation_fraction: 0.1
-# The share of the set held out for `evaluate --split test`.
+# The share held out for `evaluate --split test`. It is a number from 0 to 0.5.
 test_fraction: 0.0
-# What chooses the best epoch: validation accuracy, with nll breaking ties; nll; or last.
+# What chooses the best epoch. It is one of accuracy, nll, last.
 select_by: accuracy
-# Average the logits of each slice and its mirror image when predicting; auto means false.
+# Average each slice with its mirror image; auto means false.
 mirror_average: auto
-# Fit a temperature on the validation split; auto means false.
+# Fit a temperature on validation; auto means false.
 temperature_scaling: auto
-# The error rate on the validation split that the slices not flagged `defer` must meet; auto means 0.01.
+# The error rate that validation slices not deferred must meet; auto means 0.01. It is a number from 0 to 1.
 target_error: auto
 # Store model.pt's weights in half precision.
 half_precision: false
 # A sentence for this model's reports and model card.
-note: ""
-# auto, cpu, cuda, cuda:N, or mps for Apple's GPUs.
-device: auto
-# For training steps: float32, bfloat16, or auto for bfloat16 on a GPU that has it. Validation is always float32.
+note: ''
+# Of the training steps; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16.
 precision: auto
 # Compile the network with torch.compile.
 compile: false
-# Processes that load training batches. They help only with slow transforms in train#dataset#transform.
+# Processes that run slow transforms in train#dataset#transform. It is a whole number from 0 to 256.
 num_workers: 0
-# A folder that keeps decoded slices, and a frozen context's tokens, for later runs. Unset: a temporary file.
-cache_dir: null
 
 # Wiring
 

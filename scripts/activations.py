@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from calfuse.catalog.sources import find_labelled
 from calfuse.datasets.batches import SliceDataset, collate
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.sources import find_labelled
 from calfuse.networks import backbones
 from calfuse.transforms.steps import normalise
 
@@ -33,7 +33,7 @@ def main() -> None:
     arguments = parser.parse_args()
     entries = find_labelled(arguments.brisc, "train")
     order = torch.randperm(len(entries), generator=torch.Generator().manual_seed(0))[: BATCH * BATCHES + PROBES]
-    dataset = SliceDataset(load_slices([entries[k] for k in order], arguments.image_size, thumbnails=False), [])
+    dataset = SliceDataset(load_slices([entries[k] for k in order], arguments.image_size), [])
     grey = collate([dataset[row] for row in range(len(dataset))])["image"] / 255
     seen, probes = grey[:-PROBES], grey[-PROBES:]
     print(

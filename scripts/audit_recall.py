@@ -10,8 +10,8 @@ import pandas as pd
 
 from calfuse.audit import cells
 from calfuse.audit.similarity import COPY, SIMILAR, close_pairs
+from calfuse.catalog.sources import find_unlabelled
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.sources import find_unlabelled
 
 
 def linked(pairs: pd.DataFrame, least: float) -> set[frozenset[int]]:

@@ -16,18 +16,18 @@ from monai.data import DataLoader, Dataset
 from PIL import Image
 from torch import Tensor, nn
 
+from calfuse.catalog.sources import find_unlabelled
 from calfuse.datasets.batches import PrepareSlices, SliceDataset, batch_share, collate
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.phantoms import CLASSES, phantom
-from calfuse.datasets.sources import find_unlabelled
 from calfuse.handlers import FeatureInferer
+from calfuse.handlers.inferers import autocast
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
-from calfuse.inference.predictor import autocast
 from calfuse.inference.runtime import with_runtime
 from calfuse.locations import CONFIGS
 from calfuse.networks import FusionNet
 from calfuse.networks.folding import for_prediction
+from calfuse.phantoms import CLASSES, phantom
 from calfuse.processes import start, use_full_float32
 from calfuse.transforms.steps import IMAGENET_MEAN, IMAGENET_STD
 
@@ -163,7 +163,7 @@ def calfuse_prediction(folder: Path, device: torch.device, precision: str, runti
 
     @torch.no_grad()
     def predict() -> list[Tensor]:
-        dataset = SliceDataset(load_slices(find_unlabelled(folder / "images"), SIZE, thumbnails=False), [])
+        dataset = SliceDataset(load_slices(find_unlabelled(folder / "images"), SIZE), [])
         batches = (collate([dataset[row] for row in rows]) for rows in batch_share(dataset, BATCH))
         return [inferer(PrepareSlices()(batch, device)[0], network).softmax(1) for batch in batches]
 

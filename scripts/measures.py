@@ -9,30 +9,33 @@ import numpy as np
 import pandas as pd
 from outside import MASK_LABELS
 
-from calfuse.datasets.outlines import mask_for
-from calfuse.inference.judging import decide
-from calfuse.inference.looking import look, readable
-from calfuse.inference.placing import placed
+from calfuse.inference.judge import judge
+from calfuse.inference.localize import localize
 from calfuse.inference.predictor import Predictor
-from calfuse.measuring.overlap import pieces
+from calfuse.inference.preprocess import preprocess
+from calfuse.measuring.atlas import Atlas
 from calfuse.measuring.sizes import diameters
 from calfuse.networks.folding import for_prediction
+from calfuse.reading.masks import mask_for
 from calfuse.reading.reader import read_scan
 from calfuse.runs import load_model
+from calfuse.scoring.overlap import pieces
+
+ATLAS = Atlas()
 
 
 def compare(path: Path, mask: Path, predictor: Predictor) -> dict[str, float]:
     """The largest lesion against the reference's largest. Both are placed by the same alignment."""
-    about, start = predictor.description, time.process_time()
-    voxels = readable(scan := read_scan(path), about.rule)
-    finding = decide(scan, look(scan, voxels, predictor, about.rule), about, about.rule)
-    judged = time.process_time()
-    ours = placed(finding, voxels, predictor.atlas).lesions[0]
-    added = (time.process_time() - judged) / (judged - start)
+    scan, start = read_scan(path), time.process_time()
+    finding = judge(scan, replace(predictor, atlas=None))
+    took = time.process_time() - start
+    voxels, judged = preprocess(scan, predictor).voxels, time.process_time()
+    ours = localize(finding, voxels, ATLAS).lesions[0]
+    added = (time.process_time() - judged) / took
 
     numbers = pieces(mask_for(scan, [mask], MASK_LABELS), scan.grid)
     truth = numbers == np.bincount(numbers[numbers > 0]).argmax()
-    theirs = placed(replace(finding, mask=truth.astype(np.uint8)), voxels, predictor.atlas).lesions[0]
+    theirs = localize(replace(finding, mask=truth.astype(np.uint8)), voxels, ATLAS).lesions[0]
     longest, perpendicular = diameters(truth, scan.grid)
     assert ours.longest_diameter_mm and ours.perpendicular_diameter_mm
     return {

@@ -11,10 +11,10 @@ from statistics import mean, stdev
 import pandas as pd
 
 from calfuse.calibration.ensemble import ensemble
-from calfuse.predictions import Predictions
 from calfuse.report.comparison import write_comparison
 from calfuse.report.summary import Summary, headline, summarise
 from calfuse.report.wording import NAMES, show, span
+from calfuse.results.predictions import Predictions
 
 Table = tuple[list[str], list[list[str]]]
 Column = dict[str, str]

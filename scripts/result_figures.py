@@ -4,8 +4,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from calfuse.predictions import Predictions
 from calfuse.report.wording import LINK_NAMES, NAMES
+from calfuse.results.predictions import Predictions
 
 
 def shift_figure(tables: dict[str, pd.DataFrame]) -> Figure:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from calfuse.datasets.phantoms import CLASSES, phantom
+from calfuse.phantoms import CLASSES, phantom
 
 # A real network at a small size, so that what grows with the data is not hidden behind the steps.
 TRAIN = "--architecture fusion_cnn_only --pretrained false --image_size 64 --epochs 1"

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from scale import measure
 
-from calfuse.datasets.phantoms import phantom
+from calfuse.phantoms import phantom
 
 
 def write_scans(folder: Path, count: int) -> Path:

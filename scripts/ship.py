@@ -11,7 +11,6 @@ from typing import Any
 import pandas as pd
 import yaml
 from outside import MASK_LABELS, volume_table
-from slice_dice import slice_dice
 from storing import read_predictions, store, store_description
 from training_table import write_training_table
 from trials import FUSIONS, score_trials
@@ -72,12 +71,20 @@ def step_test_scans(arguments: argparse.Namespace) -> None:
 
 def step_test_slices(arguments: argparse.Namespace) -> None:
     checkpoint, teaching = arguments.work / "calibrated", arguments.outside / "teaching"
-    sets = {"brisc": (arguments.work / "table.csv", arguments.brisc), "teaching": (teaching / "slices.csv", teaching)}
+    # Without the column that states each slice's sequence, so that the model has to recognise it.
+    stated = pd.read_csv(teaching / "slices.csv").rename(columns={"sequence": "shown"})
+    stated.assign(path=[teaching / path for path in stated["path"]]).to_csv(
+        arguments.work / "teaching.csv", index=False
+    )
+    sets = {
+        "brisc": (arguments.work / "table.csv", arguments.brisc),
+        "teaching": (arguments.work / "teaching.csv", teaching),
+    }
     for name, (table, root) in sets.items():
         folder = once("evaluate", arguments.work / "test" / name, checkpoint=checkpoint, dataset_dir=table)
-        rows = read_predictions(folder)
+        rows = read_predictions(folder).rename(columns={"shown": "sequence"})
         if name == "brisc":
-            rows["dice"] = rows["path"].map(slice_dice(checkpoint, table))
+            rows["dice"] = rows["path"].map(pd.read_csv(folder / "scans.csv", index_col="path")["dice"])
         store(rows, arguments.results / "test" / f"{name}.csv", root)
 
 

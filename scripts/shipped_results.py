@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from paper_tables import NONE, Table
 
-from calfuse.datasets.phantoms import CLASSES
-from calfuse.predictions import Predictions
+from calfuse.phantoms import CLASSES
 from calfuse.report.clinical import with_interval
 from calfuse.report.patients import estimate, summarise_scans
 from calfuse.report.summary import Summary, share, summarise
 from calfuse.report.wording import show, span
+from calfuse.results.predictions import Predictions
 
 SETS = {"BraTS": ["brats"], "TCGA-LGG": ["lgg"], "Tumor-free": ["ixi", "stripped", "tumor_free"]}
 FUSIONS = {"none": "The CNN alone", "attention": "The paper's attention", "added": "Added context", "both": "Both"}

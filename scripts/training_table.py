@@ -8,8 +8,8 @@ import pandas as pd
 
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
+from calfuse.catalog.sources import find_labelled
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.sources import find_labelled
 from calfuse.datasets.splits import assign_splits
 from calfuse.reading.reader import read_scan
 from calfuse.transforms.head import Survey

@@ -8,21 +8,21 @@ import pandas as pd
 import yaml
 from outside import MASK_LABELS
 
-from calfuse.datasets.sources import find_labelled
-from calfuse.datasets.studies import Study, sort_entries
+from calfuse.catalog.sources import find_labelled
+from calfuse.catalog.studies import find_studies
 from calfuse.handlers.context import cache_tokens
-from calfuse.inference.judging import decide
-from calfuse.inference.looking import look, readable
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.rule import Rule
+from calfuse.inference.studies import answer_all
 from calfuse.locations import CONFIGS
-from calfuse.measuring.overlap import score_mask
 from calfuse.networks.folding import for_prediction
 from calfuse.processes import choose_device
+from calfuse.results.rows import Rows
 from calfuse.runs import load_model
-from calfuse.workflows.scoring import References
+from calfuse.scoring.cases import with_scores
 
 FUSIONS = ("none", "attention", "added", "both")
+_KEPT = ["patient", "label", "prediction", "dice", "hd95_mm", "volume_ml", "reference_ml", "found", "missed", "false"]
 
 
 def score_trials(runs: Mapping[str, Path], volumes: Path, cache: Path) -> pd.DataFrame:
@@ -30,19 +30,12 @@ def score_trials(runs: Mapping[str, Path], volumes: Path, cache: Path) -> pd.Dat
     rule = Rule(**yaml.safe_load((CONFIGS / "outline.yaml").read_bytes())["scan_rule"])
     predictors = {name: _predictor(folder, rule, cache) for name, folder in runs.items()}
     sources, rows = pd.read_csv(volumes, index_col="patient")["source"], []
-    for study in sort_entries(find_labelled(volumes, "validation", mask_labels=MASK_LABELS)):
-        assert isinstance(study, Study)
-        references, (volume,) = References(), study.volumes
-        if not volume.entry.masks:
-            continue
-        scan = references.read(volume)
-        voxels, patient = readable(scan, rule), scan.about.patient
-        for name, predictor in predictors.items():
-            finding = decide(scan, look(scan, voxels, predictor, rule), predictor.description, rule)
-            known = {"fusion": name, "source": sources[patient], "patient": patient, "label": volume.entry.label}
-            assert finding.mask is not None
-            scores = score_mask(finding.mask > 0, references.masks[volume], scan.grid).as_row()
-            rows.append(known | {"prediction": finding.prediction} | scores)
+    entries = find_labelled(volumes, "validation", mask_labels=MASK_LABELS)
+    studies = find_studies([entry for entry in entries if entry.masks])
+    for name, predictor in predictors.items():
+        for answer in answer_all(studies, predictor, references=True):
+            (scan,) = with_scores(Rows.of(answer), answer.cases, predictor.description.absent).scans
+            rows.append({"fusion": name, "source": sources[scan["patient"]]} | {key: scan[key] for key in _KEPT})
     return pd.DataFrame(rows)
 
 
@@ -50,4 +43,4 @@ def _predictor(folder: Path, rule: Rule, cache: Path) -> Predictor:
     model = load_model(folder)
     ready = for_prediction(model.described_as(replace(model.describe(), rule=rule)), choose_device("auto"))
     cache_tokens(ready, cache)
-    return Predictor(ready)
+    return Predictor(ready, atlas=None)

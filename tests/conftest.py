@@ -7,7 +7,7 @@ import pytest
 import yaml
 from hypothesis import HealthCheck, Phase, settings
 
-from calfuse.datasets.phantoms import write_phantoms
+from calfuse.phantoms import write_phantoms
 from commands import ROOT, TINY, calfuse
 from scans import write_heads
 

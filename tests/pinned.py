@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from calfuse.datasets.phantoms import CLASSES, phantom
+from calfuse.phantoms import CLASSES, phantom
 from scans import write_nifti, write_series
 
 
@@ -11,6 +11,11 @@ def write_pinned_inputs(folder):
     for patient, label in enumerate(CLASSES):
         Image.fromarray(phantom(label, patient)).save(folder / f"{label}.png")
     stack = [phantom("glioma" if 2 <= k < 5 else "no_tumor", 7, k)[:, 8:] for k in range(7)]
-    write_nifti(folder / "volume.nii.gz", stack)
-    write_series(folder / "series", [values[::-1].astype(np.uint16) * 11 for values in stack], PixelSpacing=[1, 1.2])
+    write_nifti(folder / "volume.nii.gz", stack, np.diag([1, 1, 5, 1]))
+    write_series(
+        folder / "series",
+        [values[::-1].astype(np.uint16) * 11 for values in stack],
+        range(0, 35, 5),
+        PixelSpacing=[1, 1.2],
+    )
     return folder

@@ -6,11 +6,13 @@ from PIL import Image
 from pydicom import Dataset
 from pydicom.uid import EnhancedMRImageStorage, MRImageStorage, generate_uid
 
-from calfuse.datasets.phantoms import phantom
+from calfuse.phantoms import phantom
 from calfuse.reading.reader import read_scan
 from calfuse.reading.scan import to_8_bit
 
 AXIAL = [1, 0, 0, 0, 1, 0]
+# Voxels of 3 x 3 x 15 mm give the drawn heads a real head's size.
+AFFINE, VOXEL_ML = np.diag([3, 3, 15, 1]), 0.135
 
 
 def asymmetric(number=0):
@@ -28,7 +30,7 @@ def dicom(values, photometric="MONOCHROME2", **attributes):
     dataset = Dataset()
     dataset.SOPClassUID, dataset.Modality, dataset.PatientID = MRImageStorage, "MR", "007"
     dataset.StudyInstanceUID, dataset.SeriesInstanceUID = "1.2.3", generate_uid()
-    dataset.FrameOfReferenceUID, dataset.PixelSpacing, dataset.SliceThickness = "1.2.4", [1, 1], 5
+    dataset.FrameOfReferenceUID, dataset.PixelSpacing, dataset.SliceThickness = "1.2.4", [3, 3], 15
     dataset.set_pixel_data(np.ascontiguousarray(values), photometric, 8 * values.itemsize)
     dataset.update(attributes)
     return dataset
@@ -45,7 +47,7 @@ def write_series(folder, slices, heights=None, **attributes):
     common = {"SeriesInstanceUID": generate_uid(), "ImageOrientationPatient": AXIAL, **attributes}
     return [
         save(
-            dicom(values, ImagePositionPatient=[0, 0, heights[k] if heights else 5 * k], **common),
+            dicom(values, ImagePositionPatient=[0, 0, heights[k] if heights else 15 * k], **common),
             folder / f"IM{len(slices) - k}",
         )
         for k, values in enumerate(slices)
@@ -64,7 +66,7 @@ def enhanced(frames, heights, orientation=AXIAL):
         SharedFunctionalGroupsSequence=[
             item(
                 PlaneOrientationSequence=[item(ImageOrientationPatient=orientation)],
-                PixelMeasuresSequence=[item(PixelSpacing=[1, 1], SliceThickness=5)],
+                PixelMeasuresSequence=[item(PixelSpacing=[3, 3], SliceThickness=15)],
             )
         ],
         PerFrameFunctionalGroupsSequence=[
@@ -73,9 +75,9 @@ def enhanced(frames, heights, orientation=AXIAL):
     )
 
 
-def write_nifti(path, slices):
+def write_nifti(path, slices, affine=AFFINE):
     """Axial slices, as a radiologist sees them, stored right-anterior-superior."""
-    nibabel.save(nibabel.Nifti1Image(np.stack(slices)[:, ::-1, ::-1].T, np.diag([1, 1, 5, 1])), path)
+    nibabel.save(nibabel.Nifti1Image(np.stack(slices)[:, ::-1, ::-1].T, affine), path)
     return path
 
 

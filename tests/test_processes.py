@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from calfuse import CalfuseError, processes
-from calfuse.settings.rules import convert
+from calfuse.settings.records import Training
 
 
 @pytest.mark.parametrize("name", ["auto", "cuda", "cuda:0"])
@@ -16,7 +16,7 @@ def test_each_process_takes_its_own_gpu(monkeypatch, name):
 
 def test_apples_gpu_is_taken_where_there_is_one(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert processes.choose_device(convert("device", "mps")).type == "mps"
+    assert processes.choose_device(Training.declared()["device"].convert("device", "mps")).type == "mps"
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     with pytest.raises(CalfuseError, match="no Apple GPU"):
         processes.choose_device("mps")

@@ -16,20 +16,21 @@ from monai.deploy.core import Application, Fragment, Operator, parse_args
 from monai.deploy.core.runtime_env import RuntimeEnv
 
 from calfuse import CalfuseError
-from calfuse.datasets.entries import Entry
-from calfuse.datasets.sources import find_unlabelled
-from calfuse.datasets.studies import Study, sort_entries
+from calfuse.catalog.entries import Entry
+from calfuse.catalog.sources import find_unlabelled
+from calfuse.catalog.studies import find_studies
+from calfuse.datasets.loading import log_unreadable
 from calfuse.errors import printable
 from calfuse.export import dicom_headers, dicom_reports
 from calfuse.export.answers import write_answer, write_key_image, write_tables
 from calfuse.files import write_text
-from calfuse.inference.answering import Answer, answer_study
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.tables import Rows, answer_all
+from calfuse.inference.studies import Answer, answer_all
 from calfuse.networks.folding import for_prediction
 from calfuse.reading.reader import file_format
 from calfuse.report.terminal import closing_lines
+from calfuse.results.rows import Rows
 from calfuse.runs import folder as run
 from calfuse.runs import load_model
 
@@ -48,36 +49,36 @@ class JudgeStudy(Operator):
             self.mistakes.append(str(error))
 
     def _judge(self) -> None:
-        items, about = sort_entries(self._dicom_entries(), self.study), self.predictor.description
+        studies, description = find_studies(self._dicom_entries(), self.study), self.predictor.description
         with run.claim(self.output, (run.PREDICTIONS, run.SCANS)):
-            parts = [answer_all([item for item in items if isinstance(item, Entry)], self.predictor)]
-            others = []
-            for study in (item for item in items if isinstance(item, Study)):
-                answer = answer_study(study, self.predictor)
-                parts.append(write_answer(answer, about.classes, self.output))
+            parts, others = [], []
+            for answer in answer_all(studies, self.predictor):
+                parts.append(write_answer(answer, description.classes, self.output))
                 others.append(self._other_series(answer))
-                for case in answer.cases:
+                for case in answer.cases if not answer.study.is_slice else ():
                     write_key_image(case, self.output)
             rows = Rows.join(parts)
-            table = Rows.join([rows, *others]).predictions(about.classes).table
+            log_unreadable(rows.unreadable)
+            table = Rows.join([rows, *others]).predictions(description.classes).table
             headers = {path: dicom_headers.read_source(Path(path)) for path in set(table.get("path", []))}
             modalities = {path: str(header.get("Modality")) for path, header in headers.items()}
             if "MR" not in modalities.values():
                 held = ", ".join(sorted(set(modalities.values()))) or "nothing that can be judged"
                 raise CalfuseError(f"The input has no MR series. It holds: {held}.")
-            rows.predictions(about.classes).write(self.output / run.PREDICTIONS)
-            write_tables(rows, about.classes, self.output)
+            rows.predictions(description.classes).write(self.output / run.PREDICTIONS)
+            write_tables(rows, description.classes, self.output)
             unreadable = {row["path"]: row["problem"] for row in rows.unreadable}
             of_mr = table[table["path"].map(modalities) == "MR"]
             for uid, own in of_mr.groupby(of_mr["path"].map(lambda path: headers[path].SeriesInstanceUID)):
                 self._write_slices(str(uid), own, headers, unreadable)
-        print(printable("\n".join(closing_lines(rows, about.absent))))
+        print(printable("\n".join(closing_lines(rows, description.absent))))
 
     def _other_series(self, answer: Answer) -> Rows:
         """The rows of the series that did not give the study its verdict."""
-        judged = [case.volume for case in answer.outranked]
-        rest = replace(answer.study, volumes=[one for one in answer.passed_over if one not in judged], problem="")
-        return Rows.join([Rows.of(Answer(answer.study, answer.outranked)), answer_all([rest], self.predictor, "all")])
+        judged = [case.acquisition for case in answer.outranked]
+        rest = [one for one in answer.passed_over if one not in judged and one.series]
+        others = answer_all([replace(answer.study, acquisitions=rest)] if rest else [], self.predictor, "all")
+        return Rows.join(map(Rows.of, [Answer(answer.study, answer.outranked), *others]))
 
     def _dicom_entries(self) -> list[Entry]:
         entries = find_unlabelled(self.study)

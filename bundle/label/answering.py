@@ -13,18 +13,17 @@ from fastapi import HTTPException
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 
 from calfuse import CalfuseError
-from calfuse.datasets.sources import find_unlabelled
-from calfuse.datasets.studies import Study, sort_entries
+from calfuse.catalog.sources import find_unlabelled
+from calfuse.catalog.studies import find_studies
 from calfuse.export.masks import nifti_mask
-from calfuse.inference.answering import Answer, answer_study
 from calfuse.inference.finding import Finding
-from calfuse.inference.judging import judge
-from calfuse.inference.picked import answer_slice
+from calfuse.inference.judge import judge
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.tables import Rows, records
+from calfuse.inference.studies import Answer, answer_all
 from calfuse.networks.folding import for_prediction
 from calfuse.processes import choose_device
 from calfuse.reading.reader import read_scan
+from calfuse.results.rows import Rows, records
 from calfuse.runs import load_model
 
 # Neither plug-in shows an answer's flags, so the label's own name must.
@@ -53,10 +52,10 @@ class Served:
 
     def answer(self, image: str) -> Answer:
         """For a volume file, or the folder of a DICOM series."""
-        studies = [item for item in sort_entries(find_unlabelled(Path(image))) if isinstance(item, Study)]
+        studies = [study for study in find_studies(find_unlabelled(Path(image))) if not study.is_slice]
         if not studies:
             raise CalfuseError("The image gets no outline: it is a single slice.")
-        answer = answer_study(studies[0], self.predictor)
+        (answer,) = answer_all(studies[:1], self.predictor)
         if not answer.cases:
             reasons = [*(f"it {problem}" for problem in answer.failed.values()), *answer.passed_over.values()]
             raise CalfuseError(f"The image gets no outline: {reasons[0]}.")
@@ -83,12 +82,9 @@ class ClassifySlices(InferTask):
 
     def _rows(self, request: Data) -> pd.DataFrame:
         scan, wanted = read_scan(Path(request["image"]), request.get("frame")), request.get("slice")
-        if wanted is None and len(scan.slices) > 1:
-            return judge(scan, self.served.predictor).slices
-        numbers = [number for number in scan.slices if wanted is None or str(number) == str(wanted)]
-        if not numbers:
-            raise CalfuseError(f"has slices 0 to {len(scan.slices) - 1}, and no slice {wanted}")
-        return answer_slice(self.served.predictor, scan, numbers[0]).assign(slice=numbers[0])
+        if wanted is not None:
+            scan = scan.pick(int(wanted) if str(wanted).isdigit() else wanted)
+        return judge(scan, self.served.predictor).slices
 
     def _answer(self, row: Data) -> Data:
         scores = [{"idx": k, "label": name, "score": row[f"p_{name}"]} for k, name in self.labels.items()]
@@ -100,8 +96,8 @@ class OutlineTumor(InferTask):
     """3D Slicer and OHIF list a model of this type. Each lesion has its own type's value in the mask."""
 
     def __init__(self, served: Served) -> None:
-        about = "A verdict for a contrast T1 scan, and the outline of each tumor."
-        super().__init__(InferType.SEGMENTATION, served.labels, 3, about)
+        text = "A verdict for a contrast T1 scan, and the outline of each tumor."
+        super().__init__(InferType.SEGMENTATION, served.labels, 3, text)
         self.served = served
 
     def is_valid(self) -> bool:

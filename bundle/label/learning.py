@@ -15,10 +15,10 @@ from monailabel.interfaces.tasks.strategy import Strategy
 from monailabel.interfaces.tasks.train import TrainTask
 
 from calfuse import CalfuseError
-from calfuse.datasets.tables import read_table, write_table
 from calfuse.files import atomic_file
 from calfuse.reading.reader import read_scan
 from calfuse.runs.checkpoint import read_description
+from calfuse.tables import read_table, write_table
 
 
 class MostUncertain(Strategy):

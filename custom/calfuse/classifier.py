@@ -8,21 +8,19 @@ from typing import Any
 import pandas as pd
 
 from calfuse import processes
-from calfuse.datasets.choosing import check_wanted
-from calfuse.datasets.entries import Entry
-from calfuse.datasets.loading import check_some_read
-from calfuse.datasets.sources import find_unlabelled
-from calfuse.datasets.studies import Study, sort_entries
+from calfuse.catalog.choosing import check_wanted
+from calfuse.catalog.sources import find_unlabelled
+from calfuse.catalog.studies import Study, find_studies
+from calfuse.datasets.loading import check_some_read, log_unreadable
 from calfuse.errors import CalfuseError
-from calfuse.inference.answering import answer_study
 from calfuse.inference.finding import Finding
-from calfuse.inference.judging import judge
+from calfuse.inference.judge import judge
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.tables import answer_all
+from calfuse.inference.studies import answer_all
 from calfuse.networks.folding import for_prediction
 from calfuse.reading.images import scan_of
-from calfuse.reading.reader import read_scan
+from calfuse.results.rows import Rows
 from calfuse.runs.checkpoint import Checkpoints, load_model
 
 Paths = str | Path | Iterable[str | Path]
@@ -49,19 +47,13 @@ class Classifier:
         """One scan: a file, the folder of one study, a nibabel or SimpleITK image, or a `MetaTensor`."""
         if not isinstance(image, str | os.PathLike):
             return judge(scan_of(image), self._predictor)
-        items = _items(Path(image))
-        items = [item for item in items if isinstance(item, Study) and item.volumes] or items
-        if len(items) > 1:
-            raise CalfuseError(f"{image} holds {len(items)} studies or pictures. Name one, or use predict_scans.")
-        if isinstance(item := items[0], Entry):
-            try:
-                return judge(read_scan(item.path, item.frame), self._predictor)
-            except CalfuseError as error:
-                raise CalfuseError(f"{item.path} {error}.") from error
-        answer = answer_study(item, self._predictor)
+        studies = _studies(Path(image))
+        studies = [study for study in studies if not study.is_slice and _has_scan(study)] or studies
+        if len(studies) > 1:
+            raise CalfuseError(f"{image} holds {len(studies)} studies or pictures. Name one, or use predict_scans.")
+        (answer,) = answer_all(studies, self._predictor)
         if not answer.cases:
-            reasons = [f"{path} {problem}" for path, problem in answer.failed.items()] + [*answer.passed_over.values()]
-            raise CalfuseError(f"{image} gets no verdict: {reasons[0]}.")
+            raise CalfuseError(f"{image} gets no verdict: {answer.why_none}.")
         return answer.cases[0].finding
 
     def predict(self, paths: Paths) -> pd.DataFrame:
@@ -69,25 +61,35 @@ class Classifier:
 
         Unreadable files have no row. They are logged, and `attrs["unreadable"]` maps each to its cause.
         """
-        rows = answer_all(_items(paths), self._predictor, "all")
+        rows = self._rows(_studies(paths), "all")
         if not rows.slices:
-            check_some_read(pd.DataFrame(rows.unreadable))
+            check_some_read(rows.unreadable)
         table = rows.predictions(self.classes).table
         table.attrs["unreadable"] = {row["path"]: row["problem"] for row in rows.unreadable}
         return table
 
     def predict_scans(self, paths: Paths, series: str = "auto") -> pd.DataFrame:
-        """A row for each scan, as in `scans.csv`. `mask` is empty, since no file is written; `judge` gives one."""
-        studies = [item for item in _items(paths) if isinstance(item, Study)]
+        """A row for each study, as in `scans.csv`. `mask` is empty, since no file is written; `judge` gives one."""
+        studies = _studies(paths)
         check_wanted(studies, series)
-        return answer_all(studies, self._predictor, series).scans_table(self.classes)
+        return self._rows(studies, series).scans_table(self.classes)
+
+    def _rows(self, studies: list[Study], series: str) -> Rows:
+        by_study = {answer.study: Rows.of(answer) for answer in answer_all(studies, self._predictor, series)}
+        rows = Rows.join(by_study[study] for study in studies)
+        log_unreadable(rows.unreadable)
+        return rows
 
 
-def _items(paths: Any) -> list[Entry | Study]:
+def _has_scan(study: Study) -> bool:
+    return any(one.series for one in study.acquisitions)
+
+
+def _studies(paths: Any) -> list[Study]:
     given = [paths] if isinstance(paths, str | os.PathLike) or hasattr(paths, "affine") else paths
     sources: list[Any] = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", 1) == 1 else [given]
     if not sources:
         raise CalfuseError("predict was given no paths.")
     if others := [source for source in sources if not isinstance(source, str | os.PathLike)]:
         raise CalfuseError(f"This takes paths, and was given a {type(others[0]).__name__}. Use judge for an image.")
-    return sort_entries([entry for source in sources for entry in find_unlabelled(Path(source), must_exist=False)])
+    return find_studies([entry for source in sources for entry in find_unlabelled(Path(source), must_exist=False)])

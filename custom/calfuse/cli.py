@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 
 from calfuse import __version__
 from calfuse.errors import CalfuseError, printable, unknown, users_mistake
-from calfuse.settings.commands import AUTOMATIC, COMMANDS, accepted_settings
-from calfuse.settings.rules import convert
+from calfuse.settings.chosen import Setting, plain
+from calfuse.settings.commands import COMMANDS
+from calfuse.settings.ranges import FLAG, PATH
 
-_ABOUT = (
+_SUMMARY = (
     "Find, outline and type brain tumors in MRI, and learn whether the confidence holds. For research, not diagnosis."
 )
-_SEVERAL = ("predictions", "masks", "checkpoint")
+_OVERLAY = Setting(None, PATH, "A config to lay over this command's own, such as a run's config.yaml.")
 # MONAI imports these wherever it finds them. `predict` needs none, unless it runs the user's own parts.
 _UNUSED_BY_PREDICT = ("tensorboard", "sklearn", "scipy.signal", "matplotlib.pyplot")
 
@@ -65,38 +66,36 @@ class _Parser(argparse.ArgumentParser):
 def _parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
         raise unknown("command", arguments[0], COMMANDS)
-    parser = _Parser(prog="calfuse", description=_ABOUT)
+    parser = _Parser(prog="calfuse", description=_SUMMARY)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
-        about = command.summary()
-        options = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        job = command.record.__doc__
+        options = commands.add_parser(name, help=job, description=job, allow_abbrev=False)
         options.usage = f"calfuse {name} [--setting VALUE ...]"
-        _add_settings(options, name)
+        for key, setting in _flags(name).items():
+            _add_flag(options, key, setting)
     known, rest = parser.parse_known_args(arguments or ["--help"])
     given = vars(known)
     name = given.pop("command")
     if rest and rest[0].startswith("-"):
-        raise unknown("setting", rest[0].lstrip("-").partition("=")[0], accepted_settings(name))
+        raise unknown("setting", rest[0].lstrip("-").partition("=")[0], _flags(name))
     if rest:
         raise CalfuseError(f"Unexpected {rest[0]!r}. Give it as --setting VALUE, and quote a value that has spaces.")
-    for several in _SEVERAL:
-        if len(given.get(several, ())) == 1:
-            (given[several],) = given[several]  # It may still list several, with commas.
-    return name, {setting: convert(setting, value) for setting, value in given.items()}
+    # A single value may still list several, with commas.
+    given = {key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in given.items()}
+    return name, {key: _flags(name)[key].convert(key, value) for key, value in given.items()}
 
 
-def _add_settings(options: argparse.ArgumentParser, command: str) -> None:
-    settings = accepted_settings(command)
-    for name, setting in settings.items():
-        default = "" if setting.default in (None, "") else f" Default: {str(setting.default).lower()}."
-        how: dict[str, Any] = (
-            {"nargs": "?", "const": True} if isinstance(setting.default, bool) or AUTOMATIC.get(name) is False else {}
-        )
-        if name in _SEVERAL:
-            how = {"nargs": "+"}
-        about = (setting.help + default).replace("%", "%%")
-        options.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="VALUE", help=about, **how)
-    if "overlay" not in settings:
-        about = "A config to lay over this command's own, such as a run's config.yaml."
-        options.add_argument("--overlay", default=argparse.SUPPRESS, metavar="FILE", help=about)
+def _flags(command: str) -> dict[str, Setting]:
+    accepted = COMMANDS[command].accepted()
+    return accepted | {"overlay": accepted.get("overlay", _OVERLAY)}
+
+
+def _add_flag(options: argparse.ArgumentParser, name: str, setting: Setting) -> None:
+    default = "" if setting.default in (None, "") else f" Default: {str(plain(setting.default)).lower()}."
+    how: dict[str, Any] = {"nargs": "+"} if setting.range.several else {}
+    if setting.range.expected == FLAG.expected or setting.default is True:
+        how = {"nargs": "?", "const": True}
+    text = (setting.explanation + default).replace("%", "%%")
+    options.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="VALUE", help=text, **how)

@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import Image, ImageOps
 
 from calfuse.cli import main
-from calfuse.datasets.phantoms import write_phantoms
+from calfuse.phantoms import write_phantoms
 
 NOTE = "Demonstration on generated phantoms, not MRI. These figures say nothing about real scans."
 

@@ -19,6 +19,14 @@ def users_mistake(error: BaseException | None) -> CalfuseError | None:
     return error
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """PyTorch, ITK and OpenVINO each raise a RuntimeError of their own wording."""
+    if error is None:
+        return False
+    worded = isinstance(error, RuntimeError) and re.search(r"(?i)allocat|bad_alloc|out of memory", str(error))
+    return isinstance(error, MemoryError) or bool(worded) or is_out_of_memory(error.__cause__)
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -10,8 +10,8 @@ from calfuse.audit import cells, similarity
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
 from calfuse.audit.similarity import COPY, close_pairs
-from calfuse.datasets.phantoms import CLASSES, phantom
 from calfuse.datasets.thumbnails import thumbnail
+from calfuse.phantoms import CLASSES, phantom
 from commands import calfuse
 from scans import dicom, save, write_nifti
 

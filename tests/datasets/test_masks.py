@@ -7,8 +7,8 @@ from nibabel.affines import from_matvec
 from PIL import Image
 
 from calfuse import CalfuseError
+from calfuse.catalog.sources import find_labelled, find_unlabelled
 from calfuse.datasets.loading import for_fitting, load_slices
-from calfuse.datasets.sources import find_labelled, find_unlabelled
 from scans import head, lesion_stack, write_nifti, write_series
 
 VALUES, MASK = head((24, 19))
@@ -82,13 +82,13 @@ def test_a_tumor_free_volume_needs_no_mask_and_a_tumor_does(tmp_path):
 def test_one_nifti_mask_covers_a_dicom_series(tmp_path):
     values, masks = lesion_stack()
     write_series(tmp_path / "series", values)
-    nibabel.save(nibabel.Nifti1Image(masks.T, np.diag([-1, -1, 5, 1])), tmp_path / "outline.nii")
+    nibabel.save(nibabel.Nifti1Image(masks.T, np.diag([-3, -3, 15, 1])), tmp_path / "outline.nii")
     (tmp_path / "t.csv").write_text("path,label,mask\nseries,glioma,outline.nii")
     assert loaded(tmp_path / "t.csv").field("area").tolist() == masks.sum((1, 2)).tolist()
 
 
 def areas(folder, mask, affine, **options):
-    write_nifti(folder / "a.nii", lesion_stack()[0])
+    write_nifti(folder / "a.nii", lesion_stack()[0], np.diag([1, 1, 5, 1]))
     nibabel.save(nibabel.Nifti1Image(mask, affine), folder / "a_mask.nii")
     return load_slices(find_labelled(folder, "all", **options), 8, absent="no_tumor").field("area").tolist()
 

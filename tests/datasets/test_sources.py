@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 from calfuse import CalfuseError
+from calfuse.catalog.classes import class_names
+from calfuse.catalog.sources import find_labelled, find_unlabelled
 from calfuse.datasets import decoding
-from calfuse.datasets.classes import class_names
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.sources import find_labelled, find_unlabelled
 from calfuse.reading.reader import resize
 from scans import asymmetric, dicom, save, write_nifti, write_series
 

@@ -19,12 +19,12 @@ from pydicom.uid import generate_uid
 from scipy.spatial.transform import Rotation
 
 from calfuse import CalfuseError, Classifier
-from calfuse.datasets.sources import find_unlabelled
-from calfuse.datasets.studies import sort_entries
+from calfuse.catalog.sources import find_unlabelled
+from calfuse.catalog.studies import find_studies
 from calfuse.export.answers import write_answer
 from calfuse.export.masks import nifti_mask
-from calfuse.inference.answering import answer_study
 from calfuse.inference.predictor import Predictor
+from calfuse.inference.studies import answer_all
 from calfuse.reading.reader import read_scan
 from calfuse.report.terminal import describe_answer
 from calfuse.runs import load_model
@@ -34,7 +34,7 @@ VALUES, MASKS = lesion_stack()
 TURNS = st.tuples(*[st.floats(-20, 20)] * 3).map(
     lambda angles: Rotation.from_euler("xyz", angles, degrees=True).as_matrix()
 )
-SPACINGS = st.tuples(st.floats(0.9, 1.1), st.floats(0.9, 1.1), st.floats(4, 7))
+SPACINGS = st.tuples(st.floats(2.7, 3.3), st.floats(2.7, 3.3), st.floats(12, 21))
 UNITS = {"mm": 1, "meter": 1000, "micron": 0.001}
 
 
@@ -45,8 +45,8 @@ def predictor(locator):
 
 def predicted(source, predictor, folder):
     """The scan's row, and its mask's path."""
-    (study,) = sort_entries(find_unlabelled(source))
-    (row,) = write_answer(answer_study(study, predictor), predictor.description.classes, folder).scans
+    (study,) = find_studies(find_unlabelled(source))
+    (row,) = write_answer(*answer_all([study], predictor), predictor.description.classes, folder).scans
     return row, folder / row["mask"]
 
 
@@ -66,7 +66,7 @@ def dcmqi(program, *arguments):
     subprocess.run([Path(sys.executable).with_name(program), *arguments], check=True, capture_output=True)
 
 
-def write_placed(folder, positions, turn=None, spacing=(1, 1), stack=VALUES, **attributes):
+def write_placed(folder, positions, turn=None, spacing=(3, 3), stack=VALUES, **attributes):
     cosines = AXIAL if turn is None else turn[:, :2].T.ravel().round(8).tolist()
     common = {
         "SeriesInstanceUID": generate_uid(),
@@ -99,8 +99,8 @@ def test_a_nifti_mask_lies_on_its_scan(tmp_path, predictor, turn, spacing, unit,
     row, mask = predicted(tmp_path / "scan.nii", predictor, tmp_path / "out")
     (centre, millilitres), (true_centre, true_millilitres) = in_itk(mask), in_itk(tmp_path / "truth.nii")
     assert row["prediction"] == "glioma" and row["volume_ml"] == pytest.approx(millilitres, abs=0.01)
-    assert np.linalg.norm(centre - true_centre) < 4 and 0.5 < millilitres / true_millilitres < 3
-    assert np.linalg.norm(in_nibabel(mask) - in_nibabel(tmp_path / "truth.nii")) * UNITS[unit] < 4
+    assert np.linalg.norm(centre - true_centre) < 12 and 0.5 < millilitres / true_millilitres < 3
+    assert np.linalg.norm(in_nibabel(mask) - in_nibabel(tmp_path / "truth.nii")) * UNITS[unit] < 12
 
 
 @pytest.mark.parametrize("attributes", [{}, {"SpacingBetweenSlices": 1}, {"SliceThickness": None}])
@@ -122,13 +122,13 @@ def test_a_dicom_mask_lies_on_its_scan(tmp_path_factory, predictor, attributes, 
         "seg",
     )
     (centre, millilitres), (seg_centre, seg_millilitres) = in_itk(mask), in_itk(*folder.glob("seg*.nrrd"))
-    assert np.linalg.norm(centre - origin - turn @ ([19 * spacing[1], 24 * spacing[0], 5.5 * spacing[2]])) < 4
+    assert np.linalg.norm(centre - origin - turn @ ([19 * spacing[1], 24 * spacing[0], 5.5 * spacing[2]])) < 12
     np.testing.assert_allclose([seg_centre, in_nibabel(mask)], [centre, centre], atol=0.05)
     assert [millilitres, seg_millilitres] == pytest.approx([row["volume_ml"]] * 2, abs=0.01)
 
 
 def test_dcmqi_reads_each_lesions_measures_and_its_segment_from_the_report(tmp_path, predictor):
-    row = predicted(write_placed(tmp_path / "in", {k: (0, 0, 5 * k) for k in range(11)}), predictor, tmp_path)[0]
+    row = predicted(write_placed(tmp_path / "in", {k: (0, 0, 15 * k) for k in range(11)}), predictor, tmp_path)[0]
     dcmqi("tid1500reader", "--inputDICOM", *tmp_path.glob("dicom/*sr.dcm"), "--outputMetadata", tmp_path / "sr.json")
     report = json.loads((tmp_path / "sr.json").read_text())
     group = report["Measurements"][0]
@@ -140,11 +140,11 @@ def test_dcmqi_reads_each_lesions_measures_and_its_segment_from_the_report(tmp_p
 
 def test_missing_slices_leave_the_mask_in_place_and_are_reported(tmp_path, predictor):
     whole, gapped = (
-        predicted(write_placed(tmp_path / name, {k: (0, 0, 5 * k) for k in kept}), predictor, tmp_path / "out")
+        predicted(write_placed(tmp_path / name, {k: (0, 0, 15 * k) for k in kept}), predictor, tmp_path / "out")
         for name, kept in (("whole", range(11)), ("gapped", [0, 3, 4, 5, 6, 7, 8, 9, 10]))
     )
-    assert gapped[0]["defer"] and "gap of 15 mm" in gapped[0]["reason"] and "gap" not in whole[0]["reason"]
-    assert in_itk(gapped[1])[0] == pytest.approx([19, 24, 27.5], abs=3)
+    assert gapped[0]["defer"] and "gap of 45 mm" in gapped[0]["reason"] and "gap" not in whole[0]["reason"]
+    assert in_itk(gapped[1])[0] == pytest.approx([57, 72, 82.5], abs=9)
 
 
 def test_unevenly_spaced_slices_keep_their_places(tmp_path):
@@ -157,8 +157,8 @@ def test_unevenly_spaced_slices_keep_their_places(tmp_path):
 
 def test_a_gantry_tilt_or_a_shear_keeps_the_volume_and_opens_in_itk(tmp_path, predictor):
     plain = predicted(write_nifti(tmp_path / "plain.nii", VALUES), predictor, tmp_path)[0]["volume_ml"]
-    write_placed(tmp_path / "tilted", {k: (0, 5 * k * np.tan(np.radians(20)), 5 * k) for k in range(11)})
-    sheared = from_matvec([[1, 0, 0], [0, 1, 5 * np.tan(np.radians(25))], [0, 0, 5]])
+    write_placed(tmp_path / "tilted", {k: (0, 15 * k * np.tan(np.radians(20)), 15 * k) for k in range(11)})
+    sheared = from_matvec([[3, 0, 0], [0, 3, 15 * np.tan(np.radians(25))], [0, 0, 15]])
     nibabel.save(nibabel.Nifti1Image(VALUES[:, ::-1, ::-1].T, sheared), tmp_path / "sheared.nii")
     for name in ("tilted", "sheared.nii"):
         row, mask = predicted(tmp_path / name, predictor, tmp_path)
@@ -168,7 +168,7 @@ def test_a_gantry_tilt_or_a_shear_keeps_the_volume_and_opens_in_itk(tmp_path, pr
 
 def test_nrrd_in_centimetres_gives_the_same_size_and_a_mask_that_itk_lays_on_it(tmp_path, locator):
     image = SimpleITK.ReadImage(write_nifti(tmp_path / "mm.nii", VALUES))
-    image.SetSpacing([0.1, 0.1, 0.5])
+    image.SetSpacing([0.3, 0.3, 1.5])
     SimpleITK.WriteImage(image, path := tmp_path / "cm.nrrd")
     path.write_bytes(
         path.read_bytes().replace(b"\nspace directions", b'\nspace units: "cm" "cm" "cm"\nspace directions', 1)
@@ -186,7 +186,7 @@ def test_a_size_that_no_unit_explains_is_refused(tmp_path):
 
 
 def test_enhanced_mr_with_one_sagittal_frame_gives_the_axial_stack_and_its_seg(tmp_path, predictor):
-    dataset = enhanced([VALUES[0], *VALUES], heights=[0, *range(0, 55, 5)])
+    dataset = enhanced([VALUES[0], *VALUES], heights=[0, *range(0, 165, 15)])
     axial = dataset.SharedFunctionalGroupsSequence[0].pop("PlaneOrientationSequence").value
     for frame in dataset.PerFrameFunctionalGroupsSequence:
         frame.PlaneOrientationSequence = copy.deepcopy(axial)
@@ -203,7 +203,7 @@ def test_a_rescale_slope_is_applied_to_each_slice(tmp_path):
     for k in range(11):
         write_placed(
             tmp_path,
-            {k: (0, 0, 5 * k)},
+            {k: (0, 0, 15 * k)},
             stack=VALUES.astype("u2") * (1 + k % 2),
             RescaleSlope=1 / (1 + k % 2),
             RescaleIntercept=0,
@@ -216,12 +216,12 @@ def test_a_rescale_slope_is_applied_to_each_slice(tmp_path):
 @pytest.mark.parametrize("kind", ["dicom", "nrrd"])
 def test_a_scan_with_no_pixel_spacing_gets_no_millilitres_and_the_reason(tmp_path, predictor, kind):
     if kind == "dicom":
-        write_placed(tmp_path / "in", {k: (0, 0, 5 * k) for k in range(11)}, PixelSpacing=None)
+        write_placed(tmp_path / "in", {k: (0, 0, 15 * k) for k in range(11)}, PixelSpacing=None)
     else:
         (tmp_path / "in").mkdir()
         header = "NRRD0004\ntype: uint8\ndimension: 3\nsizes: 56 64 11\nencoding: raw\n\n"
         (tmp_path / "in" / "a.nrrd").write_bytes(header.encode() + VALUES.tobytes())
-    (study,) = sort_entries(find_unlabelled(tmp_path / "in"))
-    (row,) = write_answer(answer_study(study, predictor), predictor.description.classes, tmp_path).scans
+    (study,) = find_studies(find_unlabelled(tmp_path / "in"))
+    (row,) = write_answer(*answer_all([study], predictor), predictor.description.classes, tmp_path).scans
     assert row["volume_ml"] is None and row["defer"] and "spacing" in row["reason"]
     assert "ml" not in describe_answer(row).split()

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from calfuse.cli import main
-from calfuse.datasets.phantoms import write_phantoms
+from calfuse.phantoms import write_phantoms
 from commands import COMMAND, ROOT, TINY, flags, python
 from scans import lesion_stack, write_heads, write_nifti, write_studies
 

@@ -24,7 +24,7 @@ def test_an_installed_copy_trains_evaluates_and_predicts_elsewhere(tmp_path, pha
     python("-m", "pip", "install", "--no-deps", requirement, **inside)
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    where = python("-c", "from calfuse.datasets import public; print(public.BUNDLE, len(public._patients()))", **inside)
+    where = python("-c", "from calfuse.catalog import public; print(public.BUNDLE, len(public._patients()))", **inside)
     assert where.stdout.split() == [str(packages / "calfuse" / "shipped" / "bundle"), "4715"]
 
     command = tmp_path / "env" / "bin" / "calfuse"

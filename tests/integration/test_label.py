@@ -170,7 +170,7 @@ def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path,
 
 def test_one_scan_gets_the_same_probabilities_in_all_six_places(tmp_path, locator):
     values, masks = lesion_stack()
-    scan = save(enhanced(values.astype("uint16") * 7, heights=range(0, 55, 5)), tmp_path / "study" / "scan.dcm")
+    scan = save(enhanced(values.astype("uint16") * 7, heights=range(0, 165, 15)), tmp_path / "study" / "scan.dcm")
     labels = np.where(masks.any((1, 2)), "glioma", "no_tumor")
     rows = pd.DataFrame({"path": scan, "slice": range(11), "label": labels, "split": "validation"})
     others = pd.read_csv(locator / "split.csv")[["path", "label"]].head(60).assign(split="train")

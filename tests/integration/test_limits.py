@@ -5,10 +5,12 @@ import sys
 import nibabel
 import numpy as np
 import openpyxl
+import pandas as pd
 import pytest
 from PIL import Image
 
-from commands import python
+from commands import flags, python
+from scans import lesion_stack, write_nifti
 
 pytestmark = [pytest.mark.integration, pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")]
 
@@ -75,3 +77,22 @@ def test_a_table(tmp_path):
         *(tmp_path / name for name in ("under.csv", "long.csv", "large.csv", "stray.xlsx"))
     )
     assert under == "500000" and "500,000 rows" in long and "50 MB" in large and "XFD1048576" in stray
+
+
+CAPPED = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (6_000_000 * 1024,) * 2)
+from calfuse.cli import main
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_a_scan_too_large_for_the_memory_costs_only_its_own_row(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    large = np.zeros((700, 700, 700), np.int16)
+    large[100:600, 100:600, 100:600] = np.arange(500, 1000)
+    nibabel.save(nibabel.Nifti1Image(large, np.diag([0.3, 0.3, 0.3, 1])), folder / "a_large.nii")
+    write_nifti(folder / "b_small.nii", lesion_stack()[0])
+    python("-c", CAPPED, "predict", *flags(dataset_dir=folder, output_dir=tmp_path / "out", runtime="torch"))
+    large, small = pd.read_csv(tmp_path / "out" / "scans.csv").itertuples()
+    assert "needs more memory" in large.reason and small.confidence > 0

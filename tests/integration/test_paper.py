@@ -25,6 +25,15 @@ def row(text, name):
     return [cell.strip() for cell in line.split("|")[2:-1]]
 
 
+def test_a_recipe_is_tested_on_held_out_patients_and_under_shift(tmp_path, phantoms):
+    make_paper(**TINY, dataset_dir=phantoms, output_dir=tmp_path, recipe="calibrated", results=tmp_path / "kept")
+    held_out = pd.read_csv(tmp_path / "calibrated" / "split.csv").query("split == 'test'")
+    assert pd.read_csv(tmp_path / "kept" / "held_out" / "fusion-seed43.csv")["patient"].tolist() == [
+        *held_out["patient"]
+    ]
+    assert len(pd.read_csv(tmp_path / "kept" / "shift" / "fusion-seed43.csv")) == 20
+
+
 def test_make_paper_continues_and_sets_its_tables_beside_the_published_ones(tmp_path, phantoms, other_phantoms):
     others = pd.read_csv(other_phantoms).assign(site="north", sequence="T1C")
     others["path"] = [other_phantoms.parent / path for path in others["path"]]

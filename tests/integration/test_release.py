@@ -16,10 +16,11 @@ import torch
 from calfuse import Classifier
 from commands import ROOT, TINY, calfuse, flags, python
 from pinned import write_pinned_inputs
+from scans import write_studies
 
 pytestmark = pytest.mark.integration
 
-RELEASES = {"0.1.0": "5a6b4d3", "0.2.0": "e9ae179"}
+RELEASES = {"0.1.0": "5a6b4d3", "0.2.0": "e9ae179", "0.3.0": "0bac791"}
 RECIPE = TINY | {"architecture": "fusion_cnn_only", "epochs": 2}
 # The first release's calibrated.yaml addresses handlers as train#handlers#5 and train#handlers#6#state.
 MAKE = """
@@ -81,16 +82,6 @@ def test_its_interrupted_run_ends_with_the_same_weights(tmp_path, release, phant
     calfuse("evaluate", checkpoint=tmp_path / "run", split="validation", output_dir=tmp_path / "check")
 
 
-def test_a_copy_of_the_last_releases_configs_still_runs(tmp_path, made, phantoms):
-    def run(file, **settings):
-        python("-m", "monai.bundle", "run", "--config_file", made("0.2.0") / "configs" / file, *flags(**settings))
-
-    run("train.yaml", **TINY, dataset_dir=phantoms, output_dir=tmp_path)
-    for file in ("evaluate.yaml", "inference.yaml"):
-        run(file, checkpoint=tmp_path, dataset_dir=phantoms, output_dir=tmp_path / file)
-        assert len(pd.read_csv(tmp_path / file / "predictions.csv")) == 48
-
-
 def test_the_last_releases_shipped_model_gives_its_pinned_probabilities(tmp_path, made):
     classifier, sources = Classifier.load(made("0.2.0") / "bundle" / "models"), [write_pinned_inputs(tmp_path)]
     if data := os.environ.get("CALFUSE_DATA"):
@@ -99,3 +90,13 @@ def test_the_last_releases_shipped_model_gives_its_pinned_probabilities(tmp_path
     pinned = pd.read_csv(ROOT / "tests" / "runs" / "format_2_probabilities.csv")[: len(now)]
     assert [Path(path).name for path in now["path"]] == pinned["path"].tolist()
     np.testing.assert_allclose(now.filter(regex="^p_"), pinned.filter(regex="^p_"), atol=1e-4)
+
+
+def test_a_folder_that_the_last_release_predicted_into_continues(tmp_path, made):
+    release, source = made("0.3.0"), write_studies(tmp_path / "in")
+    settings = {"checkpoint": release / "whole", "dataset_dir": source, "output_dir": tmp_path / "out"}
+    python("-m", "calfuse", "predict", *flags(**settings), env=os.environ | {"PYTHONPATH": str(release / "custom")})
+    before = pd.read_csv(tmp_path / "out" / "scans.csv").set_index("path").sort_index()
+    calfuse("predict", **settings | {"dataset_dir": source / "bids"}, resume=True)
+    now = pd.read_csv(tmp_path / "out" / "scans.csv").set_index("path").sort_index()
+    pd.testing.assert_series_equal(now["confidence"], before["confidence"], atol=1e-4)

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from calfuse import CalfuseError
 from calfuse.inference.finding import Finding, Lesion
-from calfuse.inference.placing import placed
+from calfuse.inference.localize import localize
 from calfuse.measuring.atlas import Atlas
 from calfuse.measuring.change import direction, new_lesions
 from calfuse.measuring.coarse import STEP_MM, Coarse
@@ -23,8 +23,8 @@ LESIONS = [(LEFT_FRONTAL, 14), (RIGHT_PARIETAL, 10), ((0, 10, 50), 10)]
 def place(image, numbers, atlas=LOBES):
     scan = as_scan(image.get_fdata(), image.affine)
     lesions = [Lesion(number, "glioma", 1, 1, 0) for number in range(1, numbers.max() + 1)]
-    finding = Finding("glioma", {}, False, False, (), 0, lesions, numbers, scan.grid, None)
-    return placed(finding, scan.voxels, atlas)
+    finding = Finding("glioma", {}, False, False, (), 0, lesions, numbers, scan.grid, None, None)
+    return localize(finding, scan.voxels, atlas)
 
 
 @pytest.mark.parametrize("spacing", [(1, 1, 1), (0.5, 0.8, 5)])

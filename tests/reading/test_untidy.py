@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from calfuse import CalfuseError
+from calfuse.catalog.sources import find_labelled, find_unlabelled
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.sources import find_labelled, find_unlabelled
 from calfuse.reading.kinds import kind_from_name
 from calfuse.reading.reader import read_scan, resize
 from calfuse.reading.series import find_series

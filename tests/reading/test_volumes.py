@@ -11,8 +11,8 @@ from pydicom.uid import JPEG2000Lossless, JPEGExtended12Bit, JPEGLosslessSV1, JP
 from scipy.spatial.transform import Rotation
 
 from calfuse import CalfuseError
+from calfuse.catalog.sources import find_unlabelled
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.sources import find_unlabelled
 from scans import asymmetric, dicom, enhanced, grey_slices, save, write_nifti, write_series
 
 GREY = asymmetric()

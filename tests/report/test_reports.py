@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from calfuse.cli import main
 from calfuse.metrics import negative_log_likelihood
-from calfuse.predictions import Predictions
+from calfuse.results.predictions import Predictions
 from commands import calfuse, flags, refusal
 
 

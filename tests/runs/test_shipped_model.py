@@ -5,9 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from scipy import ndimage
 
 from calfuse import Classifier
-from calfuse.datasets.public import public_patient
+from calfuse.catalog.public import public_patient
 from calfuse.runs.checkpoint import read_description
 from commands import ROOT, calfuse
 
@@ -114,3 +115,21 @@ def test_a_thick_sliced_scan_with_a_bright_scalp_gets_its_regions(clinical):
     lesions = Classifier.load().judge(nibabel.Nifti1Image(*clinical[:2])).lesions
     assert {lesion.side for lesion in lesions} == {"left"}
     assert {lesion.region for lesion in lesions} == {"temporal", "parietal"}
+
+
+def test_an_identity_affine_is_deferred_with_no_size_or_side(real_data):
+    values = nibabel.load(real_data / "clinical" / "t1c-lesion.nii.gz").get_fdata()
+    finding = Classifier.load().judge(nibabel.Nifti1Image(values, np.eye(4)))
+    assert finding.defer and finding.volume_ml is None and "header cannot be right" in " ".join(finding.reasons)
+    assert finding.lesions and not any(lesion.side or lesion.volume_ml for lesion in finding.lesions)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("air", ["NaN", "0 among z-scores"])
+def test_blanked_air_changes_the_volume_little_or_defers_the_scan(clinical, air):
+    values, affine, _ = clinical
+    head = np.stack([ndimage.binary_fill_holes(plane > 0.15 * np.percentile(values, 99)) for plane in values.T]).T
+    scores = (values - values[head].mean()) / values[head].std()
+    blanked = np.where(head, values, np.nan) if air == "NaN" else np.where(head, scores, 0)
+    plain, finding = (Classifier.load().judge(nibabel.Nifti1Image(one, affine)) for one in (values, blanked))
+    assert finding.volume_ml == pytest.approx(plain.volume_ml, rel=0.1) or finding.defer

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -5,8 +6,8 @@ import yaml
 from monai.bundle import ConfigWorkflow
 
 from calfuse.cli import main
+from calfuse.errors import users_mistake
 from calfuse.settings.commands import COMMANDS
-from calfuse.settings.rules import convert
 from commands import ROOT, TINY, bundle_run, python, refusal
 
 
@@ -15,10 +16,20 @@ def test_help_lists_every_setting_and_each_default_is_valid(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     shown = capsys.readouterr().out
-    config = yaml.safe_load(COMMANDS[command].config.read_text())
+    text = COMMANDS[command].config.read_text()
+    assert text.startswith(COMMANDS[command].top_of_config()), "Run scripts/write_configs.py"
+    config, declared = yaml.safe_load(text), COMMANDS[command].record.declared()
     for name in list(config)[: list(config).index("bundle_root")]:
         assert f"--{name} " in shown
-        assert convert(name, config[name]) == config[name]
+        assert declared[name].convert(name, config[name]) == config[name]
+
+
+def test_a_copy_of_an_earlier_releases_config_is_told_how_to_upgrade(tmp_path):
+    config = yaml.safe_load(COMMANDS["predict"].config.read_text())
+    (tmp_path / "old.yaml").write_text(yaml.safe_dump({key: config[key] for key in config if key != "cache_dir"}))
+    with pytest.raises(RuntimeError) as raised:
+        ConfigWorkflow(str(tmp_path / "old.yaml"), workflow_type=None).initialize()
+    assert re.search("lacks cache_dir.*--overlay", str(users_mistake(raised.value)))
 
 
 def test_help_imports_nothing_heavy():

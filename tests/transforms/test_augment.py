@@ -4,12 +4,13 @@ import pytest
 import torch
 from PIL import Image
 
-from calfuse.datasets.batches import PrepareSlices, SliceDataset, collate, normalise
+from calfuse.catalog.sources import find_unlabelled
+from calfuse.datasets.batches import PrepareSlices, SliceDataset, collate
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.sources import find_unlabelled
 from calfuse.transforms import LoadSliced
 from calfuse.transforms.augment import Affine, BiasField, Blur, Gamma, Jitter, Mirror, RicianNoise
 from calfuse.transforms.shifts import simulated_changes
+from calfuse.transforms.steps import normalise
 from scans import asymmetric
 
 GREY = torch.from_numpy(asymmetric()[16:112])[None] / 255

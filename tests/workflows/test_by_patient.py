@@ -10,7 +10,7 @@ from scipy.ndimage import rotate
 
 from calfuse.runs.checkpoint import read_description
 from commands import TINY, calfuse, refusal
-from scans import lesion_stack, write_nifti
+from scans import AFFINE, lesion_stack, write_nifti
 
 VALUES, MASKS = lesion_stack()
 
@@ -120,7 +120,7 @@ def test_mask_labels_choose_values_of_any_mask_but_calfuses_own(tmp_path):
     assert "--reference" in refusal("report", masks=tmp_path / "tool", output_dir=tmp_path / "no")
 
 
-def test_calibrate_fits_the_rule_for_scans_and_its_margin(tmp_path, locator, table):
+def test_calibrate_fits_the_rule_for_scans_and_its_margin(tmp_path, locator, table, evaluated):
     printed = calfuse(
         "calibrate", checkpoint=locator, dataset_dir=table, output_dir=tmp_path / "scans", scans_only=True
     )
@@ -129,6 +129,12 @@ def test_calibrate_fits_the_rule_for_scans_and_its_margin(tmp_path, locator, tab
     assert (
         after.rule.even_at != before.rule.even_at and after.rule.defer_below >= 0.8 and 0 < after.rule.change_margin < 1
     )
+    ours, theirs = (
+        pd.read_csv(tmp_path / "scans" / "scans.csv").query("stage == 'before'"),
+        pd.read_csv(evaluated / "scans.csv"),
+    )
+    np.testing.assert_array_equal(ours["dice"], theirs["dice"])
+    assert ours["right"].sum() == metrics(evaluated)["by_scan"]["right"]["hits"]
     calfuse("calibrate", checkpoint=locator, dataset_dir=table, output_dir=tmp_path / "both")
     both = read_description(tmp_path / "both" / "model.pt")
     assert both.rule.fitted_on == 11 and both.class_shifts
@@ -168,7 +174,7 @@ def write_layout(root, layout):
         if layout == "decathlon":
             (root / "imagesTr").mkdir(exist_ok=True)
             stacked = np.stack([one[:, ::-1, ::-1].T for one in channels], -1)
-            nibabel.save(nibabel.Nifti1Image(stacked, np.diag([1, 1, 5, 1])), root / "imagesTr" / f"c_{k}.nii.gz")
+            nibabel.save(nibabel.Nifti1Image(stacked, AFFINE), root / "imagesTr" / f"c_{k}.nii.gz")
     if layout in ("nnunet", "decathlon"):
         (root / "dataset.json").write_text(json.dumps({"channel_names" if layout == "nnunet" else "modality": names}))
     return root

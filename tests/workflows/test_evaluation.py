@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from sklearn import metrics as reference
 
 from calfuse import Classifier
-from calfuse.datasets.phantoms import CLASSES, phantom
+from calfuse.phantoms import CLASSES, phantom
 from calfuse.report.wording import overlap
 from calfuse.runs import load_model
 from calfuse.runs.folder import lock

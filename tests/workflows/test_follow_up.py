@@ -1,10 +1,14 @@
 from dataclasses import replace
 
+import nibabel
 import numpy as np
 import pandas as pd
+import pytest
+from scipy import ndimage
 
 from calfuse.runs.checkpoint import load_model, save_model
 from commands import calfuse
+from heads import whole_head
 from scans import lesion_stack, write_series, write_visits
 
 
@@ -39,3 +43,33 @@ def test_dicom_studies_go_by_date_and_an_unmeasured_model_calls_no_change(tmp_pa
     (row,) = changes(locator, tmp_path / "in", tmp_path / "out").itertuples()
     assert (row.earlier, row.later, row.days, row.change) == ("2024-01-01", "2024-03-01", 60, "")
     assert row.later_ml > row.earlier_ml and "never measured" in row.reason
+
+
+def test_labels_that_differ_in_more_than_a_number_give_no_order_until_bids_dates_them(tmp_path, locator):
+    source = write_visits(tmp_path / "in", {"6mo": (), "1yr": range(4, 7)})
+    printed = calfuse("predict", checkpoint=locator, dataset_dir=source, output_dir=tmp_path / "out")
+    assert not (tmp_path / "out" / "changes.csv").exists()
+    assert all(
+        "nothing gives their order" in text for text in (printed, (tmp_path / "out" / "report.html").read_text())
+    )
+    for session, day in (("6mo", "2023-07-01"), ("1yr", "2024-01-01")):
+        rows = f"filename\tacq_time\nanat/sub-01_ses-{session}_ce-gad_T1w.nii.gz\t{day}T10:00:00\n"
+        (source / "sub-01" / f"ses-{session}" / f"sub-01_ses-{session}_scans.tsv").write_text(rows)
+    (row,) = changes(with_margin(locator, tmp_path / "m.pt", 0.3), source, tmp_path / "dated").itertuples()
+    assert (row.days, row.change) == (184, "larger")
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_a_guessed_patients_visits_are_compared_only_if_the_heads_match(tmp_path, locator, same):
+    (folder := tmp_path / "in" / "smith").mkdir(parents=True)
+    first, second = whole_head()[0], whole_head(turn=(6, 0, -5), shift=(8, 0, 4))[0]
+    if not same:  # The same outline, around other folds.
+        warp = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(3, *second.shape)), (0, 4, 4, 4))
+        places = np.indices(second.shape) + 2 * warp / warp.std()
+        second = nibabel.Nifti1Image(ndimage.map_coordinates(second.get_fdata(), places, order=1), second.affine)
+    for name, image in (("visit1", first), ("visit2", second)):
+        nibabel.save(image.slicer[:, :, ::2], folder / f"{name}_t1c.nii")
+    printed = calfuse(
+        "predict", checkpoint=locator, dataset_dir=folder.parent, output_dir=tmp_path / "out", show_images=False
+    )
+    assert (tmp_path / "out" / "changes.csv").exists() == same == ("heads do not match" not in printed)

@@ -13,7 +13,7 @@ from PIL import Image
 
 from calfuse import Classifier
 from calfuse.cli import main
-from calfuse.datasets.phantoms import write_phantoms
+from calfuse.phantoms import write_phantoms
 from calfuse.runs import load_model
 from commands import ROOT, TINY, calfuse, refusal
 from scans import write_heads

@@ -4,11 +4,14 @@ import os
 import shutil
 import signal
 
+import pandas as pd
+import pydicom
 import pytest
 from PIL import Image
 
 from calfuse import CalfuseError
-from calfuse.workflows import prediction
+from calfuse.runs.checkpoint import load_model, save_model
+from calfuse.workflows import loop
 from commands import calfuse, flags, python, refusal
 from scans import lesion_stack, write_nifti, write_series
 
@@ -16,14 +19,15 @@ TABLES = ("scans.csv", "lesions.csv", "predictions.csv")
 KILLED = """
 import os, signal, sys
 from calfuse.cli import main
-from calfuse.workflows import prediction
-write, count = prediction.write_pictures, []
+from calfuse.workflows import loop
+write, count = loop.write_pictures, []
 def die(*arguments):
-    write(*arguments)
+    names = write(*arguments)
     count.append(1)
-    if len(count) == 2:
+    if len(count) == 3:
         os.kill(os.getpid(), signal.SIGKILL)
-prediction.write_pictures = die
+    return names
+loop.write_pictures = die
 main(sys.argv[1:])
 """
 
@@ -45,25 +49,25 @@ def assert_same_results(one, other):
 
 
 def test_after_a_full_disk_it_skips_what_is_done_and_takes_up_what_is_new(tmp_path, locator, studies, monkeypatch):
-    settings, write, written = {"checkpoint": locator, "dataset_dir": studies}, prediction.write_answer, []
+    settings, write, written = {"checkpoint": locator, "dataset_dir": studies}, loop.write_answer, []
 
     def fill_the_disk(answer, *rest):
-        written.append(answer.study.entries[0].path.name)
-        if len(written) == 2:
+        written.append(answer.study.acquisitions[0].entry.path.name)
+        if len(written) == 3:
             raise CalfuseError("No space left on device.")
         return write(answer, *rest)
 
-    monkeypatch.setattr(prediction, "write_answer", fill_the_disk)
+    monkeypatch.setattr(loop, "write_answer", fill_the_disk)
     assert "No space" in refusal("predict", **settings, output_dir=tmp_path / "out")
     assert "--resume" in refusal("predict", **settings, output_dir=tmp_path / "out")
     assert "series was auto" in refusal("predict", **settings, output_dir=tmp_path / "out", resume=True, series="all")
     write_nifti(studies / "p1_t1c.nii", lesion_stack((), 1)[0])
     assert "2 of 5 inputs are done" in calfuse("predict", **settings, output_dir=tmp_path / "out", resume=True)
-    assert written == ["p2_t1c.nii", "p3_t1c.nii", "p1_t1c.nii", "p3_t1c.nii", "p4"]
+    assert written == ["picture.png", "p2_t1c.nii", "p3_t1c.nii", "p1_t1c.nii", "p3_t1c.nii", "p4"]
 
     write_nifti(studies / "p2_t1c.nii", lesion_stack((), 9)[0])
     calfuse("predict", **settings, output_dir=tmp_path / "out", resume=True)
-    assert written[5:] == ["p2_t1c.nii"]
+    assert written[6:] == ["p2_t1c.nii"]
     calfuse("predict", **settings, output_dir=tmp_path / "unbroken")
     assert_same_results(tmp_path / "out", tmp_path / "unbroken")
 
@@ -78,6 +82,41 @@ def test_a_killed_run_continues_and_leaves_no_picture_elsewhere(tmp_path, locato
     assert "2 of 4 inputs are done" in calfuse("predict", **settings, output_dir=tmp_path / "out", resume=True)
     calfuse("predict", **settings, output_dir=tmp_path / "unbroken")
     assert_same_results(tmp_path / "out", tmp_path / "unbroken")
+
+
+def resumed(locator, source, folder):
+    calfuse("predict", checkpoint=locator, dataset_dir=source, output_dir=folder, resume=True)
+    return pd.read_csv(folder / "scans.csv", dtype={"patient": str})
+
+
+def test_a_corrected_patient_id_replaces_that_studys_files_and_a_lost_mask_is_made_again(tmp_path, locator, studies):
+    lost = tmp_path / "out" / resumed(locator, studies, tmp_path / "out").set_index("patient")["mask"]["p2"]
+    lost.unlink()
+    for path in (studies / "p4").iterdir():
+        dataset = pydicom.dcmread(path)
+        dataset.PatientID = "008"
+        dataset.save_as(path)
+    scans = resumed(locator, studies, tmp_path / "out")
+    assert [pydicom.dcmread(path).PatientID for path in tmp_path.glob("out/dicom/*")] == ["008", "008"]
+    assert lost.exists() and sorted(scans["mask"]) == sorted(f"masks/{name}" for name in os.listdir(lost.parent))
+
+
+def test_fewer_inputs_or_another_folder_keep_the_earlier_rows(tmp_path, locator, studies):
+    first = resumed(locator, studies, tmp_path / "out")
+    assert sorted(resumed(locator, studies / "p4", tmp_path / "out")["path"]) == sorted(first["path"])
+    (other := tmp_path / "other").mkdir()
+    write_nifti(other / "p2_t1c.nii", lesion_stack((), 1)[0])
+    scans = resumed(locator, other, tmp_path / "out")
+    assert sorted(scans["path"]) == sorted([*first["path"], str(other / "p2_t1c.nii")]) and scans["mask"].is_unique
+
+
+def test_other_weights_under_the_same_description_are_refused(tmp_path, locator, studies):
+    resumed(locator, studies / "picture.png", tmp_path / "out")
+    model = load_model(locator)
+    model.network.map.bias.data += 1
+    save_model(model, tmp_path / "other.pt")
+    settings = {"dataset_dir": studies, "output_dir": tmp_path / "out", "resume": True}
+    assert "weights was" in refusal("predict", checkpoint=tmp_path / "other.pt", **settings)
 
 
 def test_a_second_run_does_not_read_the_firsts_output(locator, studies, monkeypatch):

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import subprocess
+from dataclasses import replace
 
 import highdicom
 import nibabel
@@ -20,9 +21,11 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from calfuse import CalfuseError, Classifier
+from calfuse.inference.predictor import Predictor
 from calfuse.reading import volumes
+from calfuse.runs.checkpoint import load_model
 from commands import calfuse, flags, python, refusal
-from scans import enhanced, lesion_stack, save, write_nifti, write_series, write_studies
+from scans import AFFINE, VOXEL_ML, enhanced, lesion_stack, save, write_nifti, write_series, write_studies
 
 VALUES, MASKS = lesion_stack()
 RAS = VALUES[:, ::-1, ::-1].T
@@ -46,7 +49,7 @@ def classifier(locator):
 @pytest.fixture(scope="module")
 def outline(classifier):
     """Of the plain scan, in the order of `RAS`."""
-    return classifier.judge(nibabel.Nifti1Image(RAS, np.diag([1, 1, 5, 1]))).mask
+    return classifier.judge(nibabel.Nifti1Image(RAS, AFFINE)).mask
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +73,7 @@ def test_each_study_gets_one_verdict_and_a_damaged_scan_only_its_own_row(predict
     ]
     assert scans["key_slice"][2] in range(4, 8) and "cannot be read" in scans["reason"][1]
     mask = nibabel.load(predicted / scans["mask"][2])
-    assert scans["volume_ml"][2] == pytest.approx(mask.get_fdata().sum() * 5 / 1000, abs=0.06)
+    assert scans["volume_ml"][2] == pytest.approx(mask.get_fdata().sum() * VOXEL_ML, abs=0.06)
     assert dice(mask.get_fdata(), MASKS.T) > 0.6
 
 
@@ -123,6 +126,30 @@ def test_a_lone_picture_is_a_scan_of_one_slice(tmp_path, classifier):
     assert dice(finding.mask[..., 0].T, MASKS[5]) > 0.6 and finding.volume_ml is None
 
 
+def test_a_folder_of_pictures_takes_the_same_loop_in_batches_and_has_no_patient(
+    tmp_path, locator, classifier, monkeypatch
+):
+    (folder := tmp_path / "in" / "pictures").mkdir(parents=True)
+    for number, values in enumerate(VALUES[:10]):
+        Image.fromarray(values).save(folder / f"{number}.jpg", quality=95)
+    sizes, outputs = [], Predictor.outputs
+    monkeypatch.setattr(Predictor, "outputs", lambda self, grey: sizes.append(len(grey)) or outputs(self, grey))
+    scans = run(locator, tmp_path / "in", tmp_path / "out", batch_size=4)
+    assert sizes == [4, 4, 2] and set(scans["patient"]) == {""}
+    assert scans["prediction"].tolist() == ["glioma" if mask.any() else "no_tumor" for mask in MASKS[:10]]
+    assert dice(np.asarray(Image.open(tmp_path / "out" / scans["mask"][5])), MASKS[5]) > 0.6
+
+
+def test_a_picture_gets_one_answer_even_where_no_class_has_half_of_the_probability(tmp_path, trained):
+    Image.fromarray(VALUES[5]).save(tmp_path / "a.png")
+    model, shares = load_model(trained), np.array([0.05, 0.2, 0.4, 0.35])
+    own = Classifier(model).predict(tmp_path / "a.png").filter(regex="^p_").to_numpy()[0]
+    split = Classifier(model.described_as(replace(model.describe(), class_shifts=np.log(shares / own).tolist())))
+    finding, row = split.judge(tmp_path / "a.png"), split.predict(tmp_path / "a.png").iloc[0]
+    assert finding.prediction == row["prediction"] == "no_tumor"
+    assert list(finding.probabilities.values()) == pytest.approx(shares, abs=1e-4)
+
+
 def test_each_lesion_has_its_row_its_number_and_its_segment(tmp_path, locator):
     values = np.where(lesion_stack(range(2), place=(40, 36))[1], 230, VALUES).astype(np.uint8)
     write_series(tmp_path / "in", values)
@@ -133,7 +160,7 @@ def test_each_lesion_has_its_row_its_number_and_its_segment(tmp_path, locator):
     )
     assert lesions[["lesion", "side"]].to_numpy().tolist() == [[1, "right"], [2, "left"]] and scan["lesions"] == 2
     assert (mask[19, 24, 5], mask[36, 40, 1]) == (1, 2)
-    assert lesions["volume_ml"].tolist() == pytest.approx([(mask == k).sum() * 0.005 for k in (1, 2)], abs=0.006)
+    assert lesions["volume_ml"].tolist() == pytest.approx([(mask == k).sum() * VOXEL_ML for k in (1, 2)], abs=0.006)
     assert scan["volume_ml"] == pytest.approx(lesions["volume_ml"].sum(), abs=0.011)
     assert highdicom.seg.segread(*tmp_path.glob("out/dicom/*seg.dcm")).number_of_segments == 2
 
@@ -153,7 +180,7 @@ def test_a_setting_chooses_the_series(tmp_path, locator, classifier, predicted):
 def test_a_nifti_outline_lands_on_the_same_voxels_however_it_is_stored(
     tmp_path, classifier, outline, order, flips, tilt
 ):
-    affine = nibabel.affines.from_matvec(tilt.as_matrix() * (1, 1, 5), (3, -20, 7))
+    affine = nibabel.affines.from_matvec(tilt.as_matrix() * (3, 3, 15), (3, -20, 7))
     scan, expected = (nibabel.Nifti1Image(one, affine).as_reoriented(np.c_[order, flips]) for one in (RAS, outline))
     nibabel.save(scan, tmp_path / "a.nii")
     assert outline.any() and dice(classifier.judge(tmp_path / "a.nii").mask, expected.get_fdata()) > 0.99
@@ -163,7 +190,7 @@ def test_a_nifti_outline_lands_on_the_same_voxels_however_it_is_stored(
 def test_a_dicom_outline_lands_on_the_same_places(tmp_path, locator, outline, stored):
     upright = outline.T[:, ::-1, ::-1]
     if stored == "multi-frame":
-        dataset = enhanced(VALUES[::-1], heights=range(50, -1, -5))
+        dataset = enhanced(VALUES[::-1], heights=range(150, -1, -15))
         files, expected = [save(dataset, tmp_path / "in" / "a.dcm")], upright[::-1]
     else:  # Rows run to the patient's right, and columns to the back.
         files = write_series(tmp_path / "in", VALUES.mT[:, ::-1], ImageOrientationPatient=[0, 1, 0, -1, 0, 0])

@@ -15,8 +15,8 @@ from sklearn.metrics import log_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from calfuse import Classifier
-from calfuse.datasets.phantoms import phantom, write_phantoms
 from calfuse.export.bundle import write_bundle
+from calfuse.phantoms import phantom, write_phantoms
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
 from commands import TINY, bundle_run, calfuse, refusal

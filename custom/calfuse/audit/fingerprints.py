@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from calfuse.datasets.public import public_patient
+from calfuse.catalog.public import public_patient
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import atomic_file

@@ -8,7 +8,7 @@ import pandas as pd
 
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.similarity import COPY
-from calfuse.datasets.classes import class_key
+from calfuse.catalog.classes import class_key
 
 
 def find_problems(

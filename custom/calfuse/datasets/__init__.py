@@ -1,1 +1,1 @@
-"""Folders and tables to the image table: labels, patients, masks and splits. Nothing here knows a model."""
+"""What training needs: slice sets with their caches, views and splits."""

@@ -25,7 +25,7 @@ from calfuse.reading.side_files import stem
 logger = logging.getLogger(__name__)
 
 # Raise this when a change to the reader, a step or the thumbnails makes stored pixels stale.
-_VERSION = 4
+_VERSION = 5
 _SCANS_AT_ONCE = 32
 
 

@@ -1,6 +1,5 @@
 """One file, or the files of one series, to records of preprocessed slices."""
 
-import hashlib
 import threading
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -9,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from calfuse.datasets.entries import Entry
-from calfuse.datasets.outlines import mask_for
+from calfuse.catalog.entries import Entry
 from calfuse.datasets.thumbnails import THUMBNAIL_SHAPE, thumbnail
 from calfuse.errors import CalfuseError
 from calfuse.reading.kinds import kind_from_pixels
-from calfuse.reading.reader import PICTURES, file_format, read_scan, voxel_files
+from calfuse.reading.masks import mask_for
+from calfuse.reading.reader import PICTURES, file_digest, file_format, read_scan
 from calfuse.reading.scan import Scan, to_8_bit
 from calfuse.transforms.head import Survey
 from calfuse.transforms.pipeline import Pipeline, onto_square
@@ -51,18 +50,15 @@ class Decoded:
 class Decoder:
     pipeline: Pipeline
     masks: bool = False
-    thumbnails: bool = True
 
     @property
     def record(self) -> np.dtype:
         """`affine` leads from `pixels` to the slice as read. `area` is the number of its own pixels in its mask."""
         square = (self.pipeline.size,) * 2
         fields: list[Any] = [("pixels", "u1" if self.pipeline.eight_bit else "f4", square), ("affine", "f8", (2, 3))]
-        fields += [("shows_head", "?"), ("area", "i4")]
+        fields += [("shows_head", "?"), ("area", "i4"), ("thumbnail", "u1", THUMBNAIL_SHAPE)]
         if self.masks:
             fields.append(("mask", "u1", square))
-        if self.thumbnails:
-            fields.append(("thumbnail", "u1", THUMBNAIL_SHAPE))
         return np.dtype(fields)
 
     def __call__(self, request: Request) -> tuple[Decoded, bytes]:
@@ -84,20 +80,19 @@ class Decoder:
             grey, row["affine"] = self.pipeline(values, survey, scan.grid.spacing)
             row["pixels"] = np.rint(grey * 255) if self.pipeline.eight_bit else grey
             row["shows_head"] = survey.shows_head(values)
-            if self.thumbnails:
-                row["thumbnail"] = thumbnail(to_8_bit(values))
+            row["thumbnail"] = thumbnail(to_8_bit(values))
             if outlines:
                 row["area"] = outlines[number].sum()
                 row["mask"] = onto_square(outlines[number] * np.uint8(255), row["affine"], self.pipeline.size)
-        about, digests = scan.about, digests_of(scan)
+        metadata, digests = scan.metadata, digests_of(scan)
         decoded = Decoded(
             numbers=kept,
             digests=[digests[number] for number in kept],
             depth=len(scan.slices),
-            patient=about.patient,
-            study=about.study,
-            kind=about.kind or kind_from_pixels(survey.sample),
-            warning=about.warning,
+            patient=metadata.patient,
+            study=metadata.study,
+            kind=metadata.kind or kind_from_pixels(survey.sample),
+            warning=metadata.warning,
             problems={str(path): problem for path, problem in scan.unreadable.items()},
         )
         return decoded, records.tobytes()
@@ -106,13 +101,5 @@ class Decoder:
 def digests_of(scan: Scan) -> dict[int, str]:
     """The SHA-256 of each slice's file."""
     sources = [source for source in scan.sources if source and source.path]
-    by_path = {path: _digest(path) for path in {source.path for source in sources} if path}
+    by_path = {path: file_digest(path) for path in {source.path for source in sources} if path}
     return {source.number: by_path[source.path] for source in sources if source.path}
-
-
-def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    for part in (path, *voxel_files(path)):
-        with part.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)
-    return digest.hexdigest()

@@ -2,23 +2,24 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from calfuse.catalog.entries import Entry
+from calfuse.catalog.identity import Fact, patient_of
+from calfuse.catalog.studies import Study
 from calfuse.datasets.cache import decode
 from calfuse.datasets.decoding import Decoded, Decoder, Request
-from calfuse.datasets.entries import Entry
-from calfuse.datasets.patients import UNKNOWN, identify
 from calfuse.datasets.slices import SliceSet
-from calfuse.datasets.tables import encoding_hint
 from calfuse.errors import CalfuseError
 from calfuse.reading.kinds import kind_from_name
 from calfuse.reading.reader import PICTURES, file_format
+from calfuse.reading.scan import Metadata
+from calfuse.tables import encoding_hint
 from calfuse.transforms.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
@@ -35,20 +36,18 @@ def load_slices(
     *,
     masks: bool = False,
     absent: str | None = None,
-    thumbnails: bool = True,
-    required: bool = True,
 ) -> SliceSet:
     """Decode every entry, stretched to `size` or through a pipeline. Unreadable files are listed and left out.
 
     A volume needs `whole_volumes` or a slice, unless each of its slices' classes is known: it is of the class `absent`,
-    or it has a mask, outside which it is. If some slice is `required`, it is an error that none can be read.
+    or it has a mask, outside which it is. It is an error that none can be read.
     """
     by_scan: dict[object, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_scan[entry.files, entry.frame].append(entry)
     requests = [_request(same, masks, absent) for same in by_scan.values()]
     pipeline = size if isinstance(size, Pipeline) else Pipeline.stretch(size)
-    files, store = decode(requests, Decoder(pipeline, any(one.masks for one in requests), thumbnails), cache_dir)
+    files, store = decode(requests, Decoder(pipeline, any(one.masks for one in requests)), cache_dir)
     starts = accumulate((len(file.numbers) for file in files), initial=0)
     decoded = dict(zip(by_scan, zip(requests, files, starts, strict=False), strict=True))
 
@@ -65,8 +64,8 @@ def load_slices(
         lacking = {str(entry.path): f"has no slice {entry.slice}; its slices are numbered 0 to {file.depth - 1}"}
         problems += [(path, entry.label, why) for path, why in (file.problems or ({} if found else lacking)).items()]
     unreadable = pd.DataFrame(problems, columns=["path", "label", "problem"])
-    if required and not rows:
-        check_some_read(unreadable)
+    if not rows:
+        check_some_read(unreadable.to_dict("records"))
     extra = list(dict.fromkeys(name for entry in entries for name, _ in entry.extra))
     table = pd.DataFrame(rows, columns=_COLUMNS + extra).astype({"slice": "Int64", "frame": "Int64", "whole": bool})
     _log(table, unreadable, {one.entry.path: file.warning for one, file in zip(requests, files, strict=True)})
@@ -74,11 +73,8 @@ def load_slices(
 
 
 def for_fitting(slices: SliceSet) -> SliceSet:
-    """Without the air of whole volumes, and with a table's `sequence` column outranking what a file says of itself."""
-    table = slices.table
-    stated = table.get("sequence", pd.Series("", table.index)).fillna("").map(kind_from_name)
-    slices = replace(slices, table=table.assign(kind=stated.where(stated != "", table["kind"])))
-    return slices.where(slices.field("shows_head") | ~table["whole"])
+    """Without the air of whole volumes."""
+    return slices.where(slices.field("shows_head") | ~slices.table["whole"])
 
 
 def check_labelled_volume(entry: Entry, absent: str | None) -> None:
@@ -90,26 +86,30 @@ def check_labelled_volume(entry: Entry, absent: str | None) -> None:
         )
 
 
-def check_some_read(unreadable: pd.DataFrame) -> None:
-    """For a set of which nothing could be read."""
-    if len(unreadable):
-        path, problem = unreadable[["path", "problem"]].iloc[0]
+def check_labelled(studies: Sequence[Study], absent: str | None) -> None:
+    for one in (one for study in studies for one in study.acquisitions if one.series and not one.is_slice):
+        check_labelled_volume(one.entry, absent)
+
+
+def check_some_read(unreadable: Sequence[Mapping[str, str]]) -> None:
+    """For a set of which nothing could be read. Each row has a `path` and a `problem`."""
+    if unreadable:
+        path, problem = unreadable[0]["path"], unreadable[0]["problem"]
         raise CalfuseError(f"No image could be read ({len(unreadable)} tried): {path} {problem}.{_hint(path, problem)}")
 
 
-def log_unreadable(path: str, problem: str) -> None:
-    logger.warning("Left out: %s %s.%s", path, problem, _hint(path, problem))
+def log_unreadable(unreadable: Sequence[Mapping[str, str]]) -> None:
+    for row in unreadable:
+        logger.warning("Left out: %s %s.%s", row["path"], row["problem"], _hint(row["path"], row["problem"]))
 
 
 def _log(table: pd.DataFrame, unreadable: pd.DataFrame, warnings: dict[Path, str]) -> None:
-    for lost in unreadable.itertuples():
-        log_unreadable(lost.path, lost.problem)
-    if len(table):
-        logger.info("Read %d slices. Unreadable files: %d.", len(table), len(unreadable))
+    log_unreadable(unreadable.to_dict("records"))
+    logger.info("Read %d slices. Unreadable files: %d.", len(table), len(unreadable))
     for path, warning in warnings.items():
         if warning:
             logger.warning("Warning: %s %s.", path, warning)
-    if set(sources := table["patient_from"]) - {UNKNOWN}:
+    if set(sources := table["patient_from"]) - {Fact().source}:
         counted = ", ".join(f"{count:,} from {source}" for source, count in sources.value_counts().items())
         logger.info("The slices' patients: %s.", counted)
 
@@ -132,15 +132,14 @@ def _request(entries: list[Entry], masks: bool, absent: str | None) -> Request:
 
 def _rows(entry: Entry, file: Decoded, start: int, request: Request, more: dict[str, Any]) -> list[dict[str, Any]]:
     shared = dict(entry.extra) | more | {name: getattr(entry, name) for name in ("label", "split", "frame")}
-    shared |= {"volume": entry.volume if file.depth > 1 else "", "kind": kind_from_name(entry.sequence) or file.kind}
+    kind = kind_from_name(entry.stated.sequence) or kind_from_name(entry.channel) or file.kind
+    shared |= {"volume": entry.volume if file.depth > 1 else "", "kind": kind}
     rows = []
     for record, (number, digest) in enumerate(zip(file.numbers, file.digests, strict=True), start):
         if entry.slice in (None, number):
-            patient, source = identify(
-                entry.patient, file.patient, digest, entry.patient_folder or entry.case, file.study
-            )
+            patient = patient_of(entry, Metadata(file.patient, file.study), digest)
             mask = request.masks[number if len(request.masks) > 1 else 0] if request.masks else None
             row = {"path": str(entry.files[number] if entry.series else entry.path), "mask": str(mask or "")}
-            row |= {"patient": patient, "patient_from": source, "digest": digest}
+            row |= {"patient": patient.value, "patient_from": patient.source, "digest": digest}
             rows.append(shared | row | {"slice": number if file.depth > 1 else None, "record": record})
     return rows

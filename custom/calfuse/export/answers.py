@@ -1,20 +1,21 @@
 """One study's answer as files for the user's own tools, and the tables of all of them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from calfuse.datasets.outputs import STUDY_FOLDERS
-from calfuse.datasets.tables import write_table
+from calfuse.catalog.listing import STUDIES
+from calfuse.catalog.outputs import STUDY_FOLDERS
 from calfuse.errors import first_line
-from calfuse.export.masks import nifti_mask, save_nifti
-from calfuse.inference.answering import Answer, Case
-from calfuse.inference.tables import Row, Rows
+from calfuse.export.masks import save_mask
+from calfuse.inference.studies import Answer, Case
 from calfuse.report.pictures import key_slice
+from calfuse.results.rows import Row, Rows
 from calfuse.runs import folder as run
+from calfuse.tables import write_table
 
 logger = logging.getLogger(__name__)
 
@@ -23,17 +24,23 @@ _INCOMPLETE_HEADER = (AttributeError, KeyError, RuntimeError, TypeError, ValueEr
 
 
 def write_answer(answer: Answer, classes: Sequence[str], folder: Path) -> Rows:
-    """Fill `masks/` and `dicom/`, in place of any earlier files of this study. The rows returned name the masks."""
-    for stale in (path for name in STUDY_FOLDERS for path in (folder / name).glob(f"{answer.study.key}*")):
-        stale.unlink()
+    """Fill `masks/` and `dicom/`. The rows returned name those files."""
     rows = Rows.of(answer)
-    for case, row in zip(answer.cases, rows.scans, strict=False):
-        if case.finding.mask is not None:
-            row["mask"] = f"masks/{case.name}.nii.gz"
-            save_nifti(nifti_mask(case.finding.mask, case.scan), folder / row["mask"])
-    if dicom := [(case, row) for case, row in zip(answer.cases, rows.scans, strict=False) if case.volume.series.dicom]:
-        _write_dicom(dicom, classes, folder / "dicom", answer.study.key)
+    judged = list(zip(answer.cases, rows.scans, strict=False))
+    for case, row in judged:
+        if case.finding.mask is not None and not case.scan.context:
+            row["mask"] = save_mask(case.finding.mask, case.scan, folder, f"masks/{case.name}")
+            rows.files.append(row["mask"])
+    dicom = [(case, row) for case, row in judged if (series := case.acquisition.series) and series.dicom]
+    if dicom and not answer.study.is_slice:
+        rows.files.extend(_write_dicom(dicom, classes, folder, answer.study.key))
     return rows
+
+
+def remove_files(key: str, folder: Path) -> None:
+    """Whatever was written for the study that has this key."""
+    for path in (path for name in STUDY_FOLDERS for path in (folder / name).glob(f"{key}*")):
+        path.unlink()
 
 
 def write_key_image(case: Case, folder: Path) -> None:
@@ -51,8 +58,9 @@ def write_tables(rows: Rows, classes: Sequence[str], folder: Path) -> None:
     """All but predictions.csv. One that has no rows is not written, and an earlier one goes."""
     tables = {
         run.SCANS: rows.scans_table(classes) if rows.scans else None,
-        run.LESIONS: rows.lesions_table() if any(row.get("mask") for row in rows.scans) else None,
+        run.LESIONS: rows.lesions_table() if any(row.get("lesions") is not None for row in rows.scans) else None,
         run.PASSED_OVER: pd.DataFrame(rows.passed_over) if rows.passed_over else None,
+        STUDIES: rows.studies_table() if rows.studies else None,
         run.UNREADABLE: pd.DataFrame(rows.unreadable) if rows.unreadable else None,
     }
     for name, table in tables.items():
@@ -62,8 +70,8 @@ def write_tables(rows: Rows, classes: Sequence[str], folder: Path) -> None:
             write_table(table, folder / name)
 
 
-def _write_dicom(cases: list[tuple[Case, Row]], classes: Sequence[str], folder: Path, study: str) -> None:
-    """A SEG for each series that has a lesion, and one report for the study."""
+def _write_dicom(cases: list[tuple[Case, Row]], classes: Sequence[str], folder: Path, study: str) -> Iterator[str]:
+    """A SEG for each series that has a lesion, and one report for the study. Yields their names."""
     # highdicom needs pydicom 3, which MONAI Label's environment lacks.
     from calfuse.export import dicom_headers, dicom_images, dicom_reports
 
@@ -75,14 +83,16 @@ def _write_dicom(cases: list[tuple[Case, Row]], classes: Sequence[str], folder: 
         except _INCOMPLETE_HEADER as error:
             _note(row, "SEG", error)
         if made:
-            dicom_headers.save(made, folder / f"{case.name}-seg.dcm")
+            dicom_headers.save(made, folder / (name := f"dicom/{case.name}-seg.dcm"))
+            yield name
         judged.append(dicom_reports.Judged(case.scan, case.finding, headers, made))
     try:
         report = dicom_reports.study_report(judged, classes)
     except _INCOMPLETE_HEADER as error:
         _note(cases[0][1], "SR", error)
     else:
-        dicom_headers.save(report, folder / f"{study}-sr.dcm")
+        dicom_headers.save(report, folder / (name := f"dicom/{study}-sr.dcm"))
+        yield name
 
 
 def _note(row: Row, kind: str, error: Exception) -> None:

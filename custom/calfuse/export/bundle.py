@@ -13,6 +13,7 @@ import yaml
 from calfuse.inference.description import Description
 from calfuse.locations import CONFIGS, PACKAGE, ROOT
 from calfuse.settings.commands import COMMANDS
+from calfuse.settings.records import Training
 
 # MONAI Label takes a bundle's task from its folder's name.
 BUNDLE_NAME = "calfuse_classification"
@@ -31,7 +32,7 @@ def write_bundle(checkpoint: Path, description: Description, folder: Path, trust
     inference = yaml.safe_load(COMMANDS["predict"].config.read_bytes()) | {"trust_code": trust_code}
     for name, content in (("inference", inference), ("metadata", _metadata(description))):
         (folder / "configs" / f"{name}.json").write_text(json.dumps(content, indent=4) + "\n")
-    training = COMMANDS["train"].settings()
+    training = Training.declared()
     recipe = {name: value for name, value in description.recipe.items() if name in training}
     header = "# The settings that this model was trained with. Lay them over train.yaml.\n"
     if wiring := description.recipe.get("changed_wiring"):

@@ -20,8 +20,8 @@ from calfuse.reading.scan import Scan
 
 def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset]) -> seg.Segmentation:
     assert finding.mask is not None
-    if not (scan.grid.placed and scan.grid.sized):
-        raise ValueError(f"its files state no {'spacing' if scan.grid.placed else 'positions'}")
+    if not (scan.grid.placed and finding.grid.sized):
+        raise ValueError(f"its files state no {'sound spacing' if scan.grid.placed else 'positions'}")
     sources, places = list(headers.values()), {k: source for k, source in enumerate(scan.sources) if source}
     planes = finding.mask.T[list(places)]
     if is_multi_frame(sources[0]):

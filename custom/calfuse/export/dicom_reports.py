@@ -69,7 +69,7 @@ def study_report(scans: Sequence[Judged], classes: Sequence[str]) -> Dataset:
         total = (
             [sr.Measurement(codes.SCT.Volume, round(finding.volume_ml, 2), _MILLILITRE)] if finding.volume_ml else []
         )
-        groups.append(_answer_group(place, answer, classes, meaning(one.scan.about.series), total))
+        groups.append(_answer_group(place, answer, classes, meaning(one.scan.metadata.series), total))
     images = [header for one in scans for header in one.headers.values()]
     return _report(images, [one.segmentation for one in scans if one.segmentation], groups, 9003, "calfuse verdict")
 

@@ -12,9 +12,9 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from calfuse.datasets.phantoms import CLASSES, phantom
 from calfuse.errors import CalfuseError, first_line
 from calfuse.inference.model import Model
+from calfuse.phantoms import CLASSES, phantom
 from calfuse.transforms.steps import normalise
 
 TOLERANCE = 1e-4

@@ -6,9 +6,10 @@ from typing import Any
 
 import nibabel
 import numpy as np
+from PIL import Image
 
-from calfuse.datasets.outlines import OWN_MASK
 from calfuse.files import atomic_file
+from calfuse.reading.masks import OWN_MASK
 from calfuse.reading.scan import Scan
 
 
@@ -35,9 +36,15 @@ def nifti_mask(mask: np.ndarray, scan: Scan) -> nibabel.Nifti1Image:
     return nibabel.Nifti1Image(mask, header.get_best_affine() if sform[1] or qform[1] else None, header)
 
 
-def save_nifti(image: nibabel.Nifti1Image, path: Path) -> None:
-    with atomic_file(path) as file:
-        file.write(gzip.compress(image.to_bytes(), 1, mtime=0))
+def save_mask(mask: np.ndarray, scan: Scan, folder: Path, stem: str) -> str:
+    """A single slice's is a PNG of the upright slice. Returns the file's name."""
+    name = f"{stem}.png" if scan.grid.depth == 1 else f"{stem}.nii.gz"
+    with atomic_file(folder / name) as file:
+        if scan.grid.depth == 1:
+            Image.fromarray(scan.grid.stack(mask)[0]).save(file, "PNG")
+        else:
+            file.write(gzip.compress(nifti_mask(mask, scan).to_bytes(), 1, mtime=0))
+    return name
 
 
 def _without_shear(affine: np.ndarray, slice_axis: int) -> np.ndarray:

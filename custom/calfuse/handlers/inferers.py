@@ -2,10 +2,15 @@
 
 from typing import Any
 
+import torch
 from monai.inferers import Inferer
 from torch import Tensor
 
-from calfuse.inference.predictor import Outputs, autocast, without_maps
+from calfuse.inference.predictor import Outputs
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
 
 
 class AutocastInferer(Inferer):
@@ -21,7 +26,7 @@ class AutocastInferer(Inferer):
 
 
 class FeatureInferer(AutocastInferer):
-    """Gives a `Model`'s logits, and keeps the latest batch's other `outputs`, less the maps."""
+    """Gives a `Model`'s logits, and keeps the latest batch's `outputs`, maps and features too."""
 
     outputs: Outputs
 
@@ -29,6 +34,6 @@ class FeatureInferer(AutocastInferer):
         # An idle process's empty batch has no size to run on, and still needs outputs of the right widths.
         images = inputs if len(inputs) else inputs.new_zeros(1, 3, *[network.describe().image_size] * 2)
         with autocast(inputs.device, self.precision):
-            outputs = without_maps(network.outputs(images), images.shape[3])
+            outputs = network.outputs(images)
         self.outputs = {name: values[: len(inputs)] for name, values in outputs.items()}
         return self.outputs["logits"]

@@ -21,17 +21,14 @@ class Recorder:
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._add)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._gather)
 
-    @property
-    def latest(self) -> Outputs:
-        """During a pass, this process's last batch, with its slices' `row` numbers."""
-        return {name: values.cpu() for name, values in self._batches[-1].items()}
-
     def _start(self) -> None:
         self._batches: list[Outputs] = []
 
     def _add(self, engine: Any) -> None:
         known = {name: engine.state.batch[name] for name in ("row", "label")}
-        self._batches.append(engine.inferer.outputs | known | {"logits": engine.state.output["pred"]})
+        self._batches.append(
+            known | {"logits": engine.state.output["pred"], "features": engine.inferer.outputs["features"]}
+        )
 
     def _gather(self) -> None:
         everything = joined(processes.gather({name: values.cpu() for name, values in joined(self._batches).items()}))

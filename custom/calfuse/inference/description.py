@@ -1,5 +1,6 @@
 """What a checkpoint says about itself."""
 
+import functools
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field, fields
@@ -91,6 +92,7 @@ class Description:
         return json.dumps(asdict(self)).encode()
 
     @classmethod
+    @functools.lru_cache(8)  # A model asks for its own with every slice.
     def from_json(cls, data: bytes) -> "Description":
         stored = json.loads(data)
         check_format(stored["format_version"])

@@ -23,7 +23,7 @@ class _Members(nn.Module):
         each = [member.outputs(image) for member in self.members]  # type: ignore[operator]
         logits = torch.stack([one["logits"].log_softmax(1) for one in each]).logsumexp(0) - math.log(len(each))
         found = {"logits": logits, "features": torch.cat([one["features"] for one in each], 1)}
-        for name in ("map", "kinds") if all("map" in one for one in each) else ():
+        for name in ("map", "types") if all("map" in one for one in each) else ():
             found[name] = torch.stack([one[name] for one in each]).mean(0)
         return found
 

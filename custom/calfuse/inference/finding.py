@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+from calfuse.inference.infer import Inference
+from calfuse.measuring.extent import Extent
 from calfuse.reading.grid import Grid
 
 
@@ -34,7 +36,7 @@ class Finding:
     """`lesions` are largest first, and the first gives the scan its type. `reasons` explain the flags.
 
     `mask` holds each lesion's number, on `grid`, which is the scan's. A model that draws no map has no mask and no
-    lesions. `slices` has the answer for each slice, as in predictions.csv.
+    lesions. `slices` has the answer for each slice, as in predictions.csv, and `inference` what the network saw.
     """
 
     prediction: str
@@ -47,6 +49,16 @@ class Finding:
     mask: np.ndarray | None = field(repr=False)
     grid: Grid = field(repr=False)
     slices: pd.DataFrame = field(repr=False)
+    inference: Inference = field(repr=False)
+
+    @property
+    def extent(self) -> Extent:
+        return self.inference.extent
+
+    @property
+    def coverage(self) -> float | None:
+        """The share of the brain that the scan shows."""
+        return self.extent.coverage
 
     @property
     def confidence(self) -> float:

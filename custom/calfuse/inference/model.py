@@ -48,7 +48,7 @@ class Model(nn.Module):
         if self.mirror_average:
             mirrored = outputs_of(self.network, image.flip(3))
             found["logits"] = (found["logits"] + mirrored["logits"]) / 2
-            for name in found.keys() & {"map", "kinds"}:
+            for name in found.keys() & {"map", "types"}:
                 found[name] = (found[name] + mirrored[name].flip(3)) / 2
         return found | {"logits": self.calibrate(found["logits"])}
 
@@ -57,8 +57,11 @@ class Model(nn.Module):
 
     def strangeness(self, features: Tensor) -> Tensor:
         """The distance to the nearest of the sets that it and its earlier models knew, on its own set's scale."""
-        about = self.describe()
-        scales = [limit and about.unfamiliar_above and about.unfamiliar_above / limit for limit in about.earlier_limits]
+        description = self.describe()
+        scales = [
+            limit and description.unfamiliar_above and description.unfamiliar_above / limit
+            for limit in description.earlier_limits
+        ]
         earlier = [scale * distance(features) for scale, distance in zip(scales, self.earlier, strict=True) if scale]
         return torch.stack([self.distance(features), *earlier]).amin(0)
 
@@ -72,7 +75,7 @@ class Model(nn.Module):
         )
 
     def describe(self) -> Description:
-        return Description.from_json(bytes(self.description.tolist()))
+        return Description.from_json(self.description.cpu().numpy().tobytes())
 
     def described_as(self, description: Description) -> "Model":
         """The same weights and fitted layers, for a description that differs in nothing that they depend on."""

@@ -1,14 +1,15 @@
 """A scan's slices in one plane, read by the network as they are asked for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from scipy import special
 
 from calfuse.inference.predictor import Outputs, Predictor, joined
-from calfuse.inference.verdict import NOTHING
+from calfuse.inference.regions import NOTHING
 from calfuse.reading.grid import Grid
+from calfuse.reading.scan import Scan
 from calfuse.transforms.head import Survey
 from calfuse.transforms.pipeline import cells_to_slice
 
@@ -16,25 +17,27 @@ from calfuse.transforms.pipeline import cells_to_slice
 class Plane:
     """Positions count along `grid.stack`. `present` says which of them the files hold, where a series has gaps."""
 
-    def __init__(self, voxels: np.ndarray, grid: Grid, predictor: Predictor, present: np.ndarray | None = None) -> None:
+    def __init__(
+        self,
+        voxels: np.ndarray,
+        grid: Grid,
+        predictor: Predictor,
+        present: np.ndarray | None = None,
+        context: Scan | None = None,
+    ) -> None:
         self.grid, self.predictor, self.stack = grid, predictor, grid.stack(voxels)
         self.present = np.ones(grid.depth, bool) if present is None else present
-        self.survey = Survey([self.stack[position] for position in np.flatnonzero(self.present)])
-        self.head = np.array([self.survey.shows_head(values) for values in self.stack])
+        self.survey = Survey(
+            [*context.slices.values()] if context else [self.stack[k] for k in self.present.nonzero()[0]]
+        )
+        self.head = np.array([grid.depth == 1 or self.survey.shows_head(values) for values in self.stack])
         self.affines: dict[int, np.ndarray] = {}
-        self._batches: list[Outputs] = []
+        self.answers: dict[int, Outputs] = {}
 
     def read(self, wanted: Iterable[int]) -> None:
         """Run the network on those of these slices that it has not seen."""
         new = sorted({int(one) for one in wanted if 0 <= one < self.grid.depth and self.present[one]} - {*self.affines})
-        for start in range(0, len(new), self.predictor.batch_size):
-            squares = []
-            for position in new[start : start + self.predictor.batch_size]:
-                square, affine = self.predictor.pipeline(self.stack[position], self.survey, self.grid.spacing)
-                self.affines[position] = affine
-                squares.append(square)
-            outputs = self.predictor.outputs(torch.from_numpy(np.stack(squares))[:, None])
-            self._batches.append(outputs | {"probabilities": self.predictor.probabilities(outputs["logits"])})
+        read_slices([(self, position) for position in new], self.predictor)
 
     @property
     def positions(self) -> np.ndarray:
@@ -44,8 +47,7 @@ class Plane:
     @property
     def outputs(self) -> Outputs:
         """In the order of `positions`, with the `probabilities` too."""
-        order = np.argsort(list(self.affines))
-        return {name: values[order] for name, values in joined(self._batches).items()}
+        return joined(self.answers[position] for position in sorted(self.answers))
 
     def every(self, millimetres: float) -> int:
         return max(1, round(millimetres / self.grid.thickness))
@@ -67,18 +69,33 @@ class Plane:
         return dense
 
 
+def read_slices(slices: Sequence[tuple[Plane, int]], predictor: Predictor) -> None:
+    """Each plane keeps the network's outputs for its position. One batch may hold slices of several scans."""
+    for start in range(0, len(slices), predictor.batch_size):
+        batch, squares = slices[start : start + predictor.batch_size], []
+        for plane, position in batch:
+            square, plane.affines[position] = predictor.pipeline(
+                plane.stack[position], plane.survey, plane.grid.spacing
+            )
+            squares.append(square)
+        outputs = predictor.outputs(torch.from_numpy(np.stack(squares))[:, None])
+        outputs["probabilities"] = predictor.probabilities(outputs["logits"])
+        for row, (plane, position) in enumerate(batch):
+            plane.answers[position] = {name: values[row : row + 1] for name, values in outputs.items()}
+
+
 def _slice_logits(outputs: Outputs, predictor: Predictor) -> np.ndarray:
-    about, probabilities = predictor.description, outputs["probabilities"].numpy() + 1e-300
-    absent = about.classes.index(about.absent) if about.absent in about.classes else None
+    description, probabilities = predictor.description, outputs["probabilities"].numpy() + 1e-300
+    absent = description.classes.index(description.absent) if description.absent in description.classes else None
     types = probabilities if absent is None else np.delete(probabilities, absent, 1)
     odds = types.sum(1) / (1e-300 if absent is None else probabilities[:, absent])
     present = np.log(odds).clip(NOTHING, -NOTHING)[:, None, None, None]
     types = np.log(types / types.sum(1, keepdims=True))[..., None, None]
     if "map" not in outputs:
         return np.concatenate([present, present, types], 1).astype(np.float32)
-    maps, kinds = outputs["map"].numpy(), outputs["kinds"].numpy()
+    maps, places = outputs["map"].numpy(), outputs["types"].numpy()
     # The slice's calibrated type is that under its whole map. Each place differs from it as the network says.
     weights = special.softmax(special.log_expit(maps), (2, 3))
-    local = (kinds - (kinds * weights).sum((2, 3), keepdims=True)) / about.temperature
+    local = (places - (places * weights).sum((2, 3), keepdims=True)) / description.temperature
     tumor = maps - maps.max((2, 3), keepdims=True) + present
     return np.concatenate([maps, tumor, types + local], 1).astype(np.float32)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,17 +15,15 @@ from calfuse.calibration.sets import name_sets, prediction_sets
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
+from calfuse.inference.rule import ONE_SLICE, Rule
 from calfuse.measuring.atlas import Atlas
+from calfuse.reading.scan import Scan
 from calfuse.transforms.pipeline import Pipeline, Step
 from calfuse.transforms.steps import normalise
 
-# `logits` (N, C), `features` (N, D) and, from a locating network, `map` (N, 1, h, w) and `kinds` (N, C - 1, h, w).
+# `logits` (N, C), `features` (N, D) and, from a locating network, `map` (N, 1, h, w) and `types` (N, C - 1, h, w).
 Outputs = dict[str, Tensor]
 FAR = "unlike the images that it was calibrated on"
-
-
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -35,17 +32,17 @@ class Predictor:
 
     A config may give its own `preprocessing`, from a file to the network's input, and `postprocessing`, from logits to
     probabilities. `runner` stands in for the model's `outputs`, and `change` alters each grey slice (1, H, W) first.
+    With no `atlas`, lesions get no place.
     """
 
     model: Model
     preprocessing: Step | None = None
     postprocessing: Step | None = None
-    runner: Any = None
+    runner: Callable[[Tensor], Outputs] | None = None
     change: Callable[[Tensor], Tensor] | None = None
-    precision: str = "float32"
     batch_size: int = 16
     coverage: float | None = None
-    atlas: Atlas = Atlas()
+    atlas: Atlas | None = Atlas()
 
     @cached_property
     def description(self) -> Description:
@@ -61,6 +58,9 @@ class Predictor:
     def pipeline(self) -> Pipeline:
         return self._steps[0]
 
+    def rule_for(self, scan: Scan) -> Rule:
+        return self.description.rule if scan.grid.depth > 1 else ONE_SLICE
+
     @torch.no_grad()
     def outputs(self, grey: Tensor) -> Outputs:
         """For one batch (B, 1, H, W) from the pipeline. The results are on the CPU."""
@@ -71,10 +71,8 @@ class Predictor:
             image = torch.stack([last_steps({"image": MetaTensor(one)})["image"].as_tensor() for one in grey])
         else:
             image = normalise(grey.to(device))
-        with autocast(device, self.precision):
-            return {
-                name: values.cpu() for name, values in (self.runner or self.model).outputs(image.to(device)).items()
-            }
+        outputs = (self.runner or self.model.outputs)(image.to(device))
+        return {name: values.cpu() for name, values in outputs.items()}
 
     def probabilities(self, logits: Tensor) -> Tensor:
         if self.postprocessing is None:
@@ -87,34 +85,36 @@ class Predictor:
 
     def answers(self, probabilities: Tensor) -> pd.DataFrame:
         """What follows from the probabilities alone: the prediction, `defer`, and with a coverage the `set`."""
-        about = self.description
+        description = self.description
         confidence, predicted = probabilities.max(1)
-        table = pd.DataFrame(probabilities.numpy(), columns=[f"p_{name}" for name in about.classes])
-        table.insert(0, "prediction", np.array(about.classes)[predicted.numpy()])
+        table = pd.DataFrame(probabilities.numpy(), columns=[f"p_{name}" for name in description.classes])
+        table.insert(0, "prediction", np.array(description.classes)[predicted.numpy()])
         table.insert(1, "confidence", confidence.numpy())
-        if about.defer_below is not None:
+        if description.defer_below is not None:
             # The threshold is one validation slice's own confidence, which rounding must not push under it.
-            table["defer"] = table["confidence"] < about.defer_below - 1e-6
+            table["defer"] = table["confidence"] < description.defer_below - 1e-6
         if self.coverage:
-            members = prediction_sets(probabilities, about.set_scores, about.classes, self.coverage)
-            table["set"] = name_sets(members, about.classes)
+            members = prediction_sets(probabilities, description.set_scores, description.classes, self.coverage)
+            table["set"] = name_sets(members, description.classes)
         return table
 
     @torch.no_grad()
     def familiarity(self, features: Tensor, kinds: Sequence[str]) -> pd.DataFrame:
         """`unfamiliar`, if a threshold was fitted or a kind is foreign, with its `distance` and `reason`."""
-        about, features = self.description, features.to(self.model.description.device)
+        description, features = self.description, features.to(self.model.description.device)
         distance = self.model.strangeness(features).cpu().double().numpy()
         reasons = []
         for stated, seen, apart in zip(kinds, self.model.recognise(features), distance, strict=True):
-            if about.foreign_kind(stated):
+            if description.foreign_kind(stated):
                 reasons.append(f"not the model's kind of image: {stated}")
-            elif about.foreign_kind(seen):
+            elif description.foreign_kind(seen):
                 reasons.append(f"not the model's kind of image: looks like {seen}")
             else:
-                reasons.append(FAR if about.unfamiliar_above is not None and apart > about.unfamiliar_above else "")
+                reasons.append(
+                    FAR if description.unfamiliar_above is not None and apart > description.unfamiliar_above else ""
+                )
         table = pd.DataFrame({"unfamiliar": np.array(reasons) != "", "distance": distance.round(3), "reason": reasons})
-        return table if about.unfamiliar_above is not None or any(reasons) else table.drop(columns="unfamiliar")
+        return table if description.unfamiliar_above is not None or any(reasons) else table.drop(columns="unfamiliar")
 
 
 def joined(batches: Iterable[Outputs]) -> Outputs:
@@ -124,7 +124,7 @@ def joined(batches: Iterable[Outputs]) -> Outputs:
 
 def without_maps(outputs: Outputs, size: int) -> Outputs:
     """For sets too large to keep maps of. `peak` is the row and column of the map's highest point in the input."""
-    kept = {name: values for name, values in outputs.items() if name not in ("map", "kinds")}
+    kept = {name: values for name, values in outputs.items() if name not in ("map", "types")}
     if "map" in outputs:
         place = F.interpolate(outputs["map"].cpu(), size, mode="bicubic").flatten(1).argmax(1)
         kept["peak"] = torch.stack([place // size, place % size], 1)

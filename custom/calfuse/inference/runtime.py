@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from calfuse.datasets.phantoms import phantom
 from calfuse.errors import CalfuseError, first_line
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Outputs
+from calfuse.phantoms import phantom
 from calfuse.transforms.steps import normalise
 
 logger = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ import pandas as pd
 from nibabel.affines import apply_affine
 from scipy.spatial import KDTree
 
-from calfuse.datasets.tables import read_table
 from calfuse.errors import CalfuseError
 from calfuse.locations import in_package
 from calfuse.reading.reader import read_scan
 from calfuse.reading.side_files import stem
+from calfuse.tables import read_table
 
 # A place further than this from every region has none.
 _REACH_MM = 25

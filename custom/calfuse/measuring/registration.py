@@ -21,6 +21,8 @@ _NODS = (-30, -15, 0, 15, 30)
 _INNER_MM = 50
 # An alignment has failed if it leaves a lower correlation, or scales the head beyond these.
 _LEAST_LIKENESS, _SCALES = 0.3, (0.6, 1.25)
+# The least correlation of their detail at which two heads count as one person's.
+_SAME_HEAD = 0.7
 
 
 class NotAligned(CalfuseError):
@@ -64,6 +66,18 @@ def to_other_visit(head: Coarse, other: Coarse) -> np.ndarray:
     rigid = SimpleITK.VersorRigid3DTransform(best.GetVersor(), best.GetTranslation(), best.GetCenter())
     _optimise(head, other, rigid, inside)
     return _checked(head, other, rigid, inside)
+
+
+def is_same_head(head: Coarse, other: Coarse, motion: np.ndarray) -> bool:
+    """Any two heads agree in their broad shape once aligned. Only one person's agree in their detail too."""
+    inside = ndimage.binary_erosion(ndimage.binary_fill_holes(np.nan_to_num(head.values) > 0.2), iterations=2)
+    return bool(inside.any()) and _likeness(_detail(head), _detail(other), motion, inside) >= _SAME_HEAD
+
+
+def _detail(head: Coarse) -> Coarse:
+    values = np.nan_to_num(head.values)
+    detail = ndimage.gaussian_filter(values, 0.6) - ndimage.gaussian_filter(values, 1.5)
+    return Coarse(np.where(np.isnan(head.values), np.nan, detail), head.origin)
 
 
 def _without_fat(head: Coarse, middle: np.ndarray) -> Coarse:

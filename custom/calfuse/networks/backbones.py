@@ -136,13 +136,13 @@ def _from_timm(name: str, pretrained: Pretrained, image_size: int, **options: Se
     if not timm.is_model(name):
         raise unknown("architecture", name, ["fusion", "fusion_cnn_only", "swin_t", *timm.list_models()])
     try:
-        about = timm.get_pretrained_cfg(name)
+        card = timm.get_pretrained_cfg(name)
     except RuntimeError as error:
         raise CalfuseError(f"timm has no weights called {name}. Leave out the part after the dot.") from error
-    settings: dict[str, Any] = {**options, **({"img_size": image_size} if about and about.fixed_input_size else {})}
+    settings: dict[str, Any] = {**options, **({"img_size": image_size} if card and card.fixed_input_size else {})}
     if not pretrained:
         return timm.create_model(name, **settings)
-    repository = about and about.hf_hub_id
+    repository = card and card.hf_hub_id
     if not repository:
         raise CalfuseError(f"timm has no pretrained weights for {name}. Pass --pretrained false for a random start.")
     with _weights_file(repository, pretrained) as file:

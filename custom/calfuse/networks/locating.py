@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 def class_logits(present: Tensor, kind: Tensor, absent: int) -> Tensor:
     """Log-probabilities (B, C), from the logit of a tumor (B, 1) and the logits of its type (B, C - 1)."""
-    kinds = F.logsigmoid(present) + kind.log_softmax(1)
-    return torch.cat([kinds[:, :absent], F.logsigmoid(-present), kinds[:, absent:]], 1)
+    types = F.logsigmoid(present) + kind.log_softmax(1)
+    return torch.cat([types[:, :absent], F.logsigmoid(-present), types[:, absent:]], 1)
 
 
 class Locator(nn.Module):
@@ -46,9 +46,9 @@ class Locator(nn.Module):
         present = tumor.flatten(1).topk(2).values.mean(1, keepdim=True)
         weights = F.logsigmoid(tumor.detach()).flatten(2).softmax(2)
         logits = class_logits(present, self.kind((mixed.flatten(2) * weights).sum(2)).float(), self.absent)
-        kinds = self.kind(mixed.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).float()
+        types = self.kind(mixed.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).float()
         features = torch.cat([level.mean((2, 3)) for level in levels], 1)
-        return {"logits": logits, "features": features, "map": tumor, "kinds": kinds}
+        return {"logits": logits, "features": features, "map": tumor, "types": types}
 
     def forward(self, image: Tensor) -> Tensor:
         return self.outputs(image)["logits"]

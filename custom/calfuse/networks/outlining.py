@@ -41,7 +41,7 @@ class Outliner(nn.Module):
         M       = alpha C + beta A + gamma S, at S's cells; `fusion` keeps both terms of S, one, or none
         map     = a decoder from M through C's finer stages
         present = mean of the map's eight largest logits
-        kinds   = conv(M), each place's logits for the type of tumor
+        types   = conv(M), each place's logits for the type of tumor
     """
 
     def __init__(
@@ -90,11 +90,11 @@ class Outliner(nn.Module):
         for step, refine in enumerate(self.decoder):
             decoded = refine(decoded, stages[2 - step])
         tumor = self.map(decoded).float()
-        kinds = self.kind(fused.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).float()
-        kinds = F.interpolate(kinds, tumor.shape[2:], mode="bilinear")
-        kind = (kinds.flatten(2) * F.logsigmoid(tumor.detach()).flatten(2).softmax(2)).sum(2)
+        types = self.kind(fused.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).float()
+        types = F.interpolate(types, tumor.shape[2:], mode="bilinear")
+        kind = (types.flatten(2) * F.logsigmoid(tumor.detach()).flatten(2).softmax(2)).sum(2)
         logits = class_logits(_presence(tumor), kind, self.absent)
-        return {"logits": logits, "features": tokens.mean((2, 3)), "map": tumor, "kinds": kinds}
+        return {"logits": logits, "features": tokens.mean((2, 3)), "map": tumor, "types": types}
 
     def forward(self, image: Tensor) -> Tensor:
         return self.outputs(image)["logits"]
@@ -128,7 +128,7 @@ class OutliningLoss(nn.Module):
 
         present = F.binary_cross_entropy_with_logits(_presence(tumor)[:, 0], has_tumor.float(), reduction="none")
         under = torch.where(outlined[:, None], mask, tumor.detach().sigmoid()) + 1e-9
-        kind = (outputs["kinds"].flatten(2) * under[:, None]).sum(2) / under.sum(1, keepdim=True)
+        kind = (outputs["types"].flatten(2) * under[:, None]).sum(2) / under.sum(1, keepdim=True)
         true_kind = (label - (label > self.absent).long()) * has_tumor
         typed = F.cross_entropy(kind, true_kind, reduction="none") * has_tumor
         by_class = 0.3 * present + 0.5 * typed

@@ -13,7 +13,7 @@ from calfuse.errors import CalfuseError
 from calfuse.reading.compressed import frames_of
 from calfuse.reading.kinds import colourful, kind_from_header, shows_elsewhere
 from calfuse.reading.orientation import Axes, by_plane, slice_normal
-from calfuse.reading.scan import About, check_size, luma
+from calfuse.reading.scan import Metadata, check_size, luma
 
 # MONAI Label needs pydicom 2, which keeps these elsewhere and leaves YBR colour unconverted.
 _PYDICOM_2 = pydicom.__version__.startswith("2.")
@@ -39,7 +39,8 @@ class Header:
     """`volume` is alike for the files of one volume. `axes` point down and to the right in a frame as it is stored.
 
     Directions and `positions`, one for each frame, are in DICOM's patient axes, and None where the file has none.
-    `in_plane` lists the frames that lie as most do. `rescales` holds every slope and intercept that the file states.
+    `in_plane` lists the magnitude frames that lie as most do.
+    `rescales` holds every slope and intercept that the file states.
     """
 
     path: Path
@@ -54,7 +55,7 @@ class Header:
     positions: list[np.ndarray | None]
     in_plane: list[int]
     rescales: set[tuple[float, float]]
-    about: About
+    metadata: Metadata
 
     def height(self, frame: int = 0) -> float | None:
         """A frame's position along the slice axis, in millimetres."""
@@ -72,7 +73,9 @@ def read_header(path: Path) -> Header:
     pixel_bytes = (dataset.get("BitsAllocated") or 8) / 8 * (dataset.get("SamplesPerPixel") or 1)
     check_size(dataset.Rows, dataset.Columns, count, pixel_bytes)
     axes = [_axes(dataset, frame) for frame in range(count)]
-    in_plane = max(by_plane(axes), key=len)
+    parts = [_lookup(dataset, frame, "MRImageFrameTypeSequence", "ComplexImageComponent") for frame in range(count)]
+    frames = [frame for frame, part in enumerate(parts) if part == "MAGNITUDE"] or list(range(count))
+    in_plane = [frames[index] for index in max(by_plane([axes[frame] for frame in frames]), key=len)]
     return Header(
         path=path,
         uid=str(dataset.get("SOPInstanceUID") or path),
@@ -86,7 +89,7 @@ def read_header(path: Path) -> Header:
         positions=[_position(dataset, frame) for frame in range(count)],
         in_plane=in_plane,
         rescales={_rescale(dataset, frame) for frame in in_plane},
-        about=_about(dataset, path),
+        metadata=_metadata(dataset, path),
     )
 
 
@@ -103,7 +106,7 @@ def read_frames(path: Path, frames: list[int], rescale: bool) -> tuple[list[np.n
     return [_as_displayed(dataset, frame, stored[frame], rescale) for frame in frames], rgb and colourful(stored[0])
 
 
-def _about(dataset: pydicom.Dataset, path: Path) -> About:
+def _metadata(dataset: pydicom.Dataset, path: Path) -> Metadata:
     series = str(dataset.get("SeriesDescription") or dataset.get("ProtocolName") or "")
     stated = {name: dataset.get(name) for name in _PLAIN.split()}
     stated |= {name: dataset.get(name) or _lookup(dataset, 0, *place) for name, place in _GROUPED.items()}
@@ -111,13 +114,14 @@ def _about(dataset: pydicom.Dataset, path: Path) -> About:
         stated["ContrastBolusAgent"] = "coded"
     kind, contrast = kind_from_header(stated, series, *([] if series else [path.name]))
     date = re.fullmatch(r"(\d{4})(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", str(dataset.get("StudyDate")))
-    return About(
+    return Metadata(
         patient=str(dataset.get("PatientID") or "").strip(),
         study=str(dataset.get("StudyInstanceUID") or ""),
         date="-".join(date.groups()) if date else "",
         series=series,
         kind=kind,
         contrast=contrast,
+        kind_by_name=kind != kind_from_header(stated, series)[0],
         elsewhere=shows_elsewhere(str(dataset.get("BodyPartExamined") or ""), series),
     )
 

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from calfuse.errors import CalfuseError, first_line
 
+TOO_LARGE = "needs more memory than calfuse can get"
+
 
 @contextmanager
 def explained() -> Iterator[None]:
@@ -15,5 +17,7 @@ def explained() -> Iterator[None]:
         raise
     except FileNotFoundError as error:
         raise CalfuseError("does not exist") from error
+    except MemoryError as error:
+        raise CalfuseError(TOO_LARGE) from error
     except Exception as error:  # Each decoder fails in its own way on a damaged file.
         raise CalfuseError(f"cannot be read: {first_line(error)}") from error

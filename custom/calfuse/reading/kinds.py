@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import yaml
 
-T1, CONTRAST_T1 = "T1", "contrast T1"
+T1, CONTRAST_T1, NO_IMAGE = "T1", "contrast T1", "file with no image"
 # These are no image of a head in any sequence, so they never get a verdict.
-NOT_SCANS = ("localizer", "mask", "screenshot")
+NOT_SCANS = ("localizer", "mask", "screenshot", NO_IMAGE)
 WORDS = yaml.safe_load(Path(__file__).with_name("names.yaml").read_bytes())
 
 _IMAGE_TYPES = {
     "LOCALIZER": "localizer",
     "SCREEN SAVE": "screenshot",
     "DIFFUSION": "diffusion",
-    r"SUB(TRACTION)?|\w*MIP\w*|PROJECTION IMAGE": "another sequence",
+    r"SUB(TRACTION)?|\w*MIP\w*|PROJECTION IMAGE|P|PHASE|IMAGINARY|FAT": "another sequence",
 }
 _ACQUISITION_CONTRASTS = {"T1": T1, "T2": "T2", "FLUID_ATTENUATED": "FLAIR", "DIFFUSION": "diffusion"}
 

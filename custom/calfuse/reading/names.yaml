@@ -8,6 +8,9 @@ kinds:
   - screenshot: ['screen ?(shot|save|capture)']
   - diffusion: ['[de]?dwi', 'dw', 'dti', '[de]?adc', 'diff', 'diffusion', 'trace\w?']
   - another sequence: ['t[12]w? ?(map\w*|rho)', '(?<!^)sub(?! \d)', 'subtract\w*', 'mip', 'r?cb[vf]', 'perfusion']
+  - another sequence: ['another sequence', 'part (phase|imag)']
+  - another modality: ['another modality']
+  - file with no image: ['no image']
   - T2: ['t\d t2w?$']  # The first is a time point.
   - T1: ['(\d+ )?([23]d|[sec]|uni)?(ax|sag|cor)?t1(?!\d)[a-z]*', '(3d)?mp2?rage', 'mp rage', '[if]?r?spgr', 'bravo']
   - FLAIR: ['([23]d)?(t2)?flair', 't2f', 'tirm', 'dark ?fluid']
@@ -20,7 +23,7 @@ contrast:
   - UNKNOWN: ['(w|with) (and )?(wo|without)', 'pre (and )?post']
   - DENIED:
       - '\w*(pre|non?|without|wo|ohne|sans|sin|senza|un) ?(contrast\w*|enhanced|gd|gad\w*|km|ce|c|mdc|inj\w*)'
-      - 'ce (none|no|false)'
+      - 'ce (none|no|false|nativ\w*|plain|pre)'
       - 't1n'
   - STATED: ['t1w? ?(c|ce|gd|gad)', 'ct1', '\w*contrast\w*', 'gd', 'gad\w*', 'ce', 'km', 'wks', 'mdc', 'enhanced']
   - DENIED: ['(t1w?)?pre(reg)?(?! ?op)', 'nativ\w*', 'without', 'wo', 'plain']
@@ -31,9 +34,16 @@ elsewhere: ['neck', '([ctl]|cervical|thoracic|lumbar)? ?spine', 'cervical', 'che
 # Words that describe a sequence, and so do not tell one study's files from another's. Ahead of the word that names
 # the kind only the first line counts, since there a short word is more likely a patient.
 technique:
-  - 'ax|axial|tra|cor|coronal|sag|sagittal|[23]d|mr|mri|pre|post|(pre|post|non)?contrast|gd|gad|ce|ep2d|fse|tse'
+  - 'ax|axial|tra|cor|coronal|sag|sagittal|[23]d|mr|mri|((pre|post|non).?)?(contrast|gd|gad|km)|ce|ep2d|fse|tse'
   - 'iso|mpr|ns|fs|fatsat|spair|ir|se|gre|tfe|ffe|epi|space|cube|vista|vibe|blade|propeller|dark|fluid|weighted'
-  - 'bias|reg|map|eddy|fa|[cw]|with|without|wo|km|nativ|ohne'
+  - 'bias|reg|map|eddy|fa|[cw]|with|without|wo|pre|post|nativ|ohne'
 
-# Words that tell one patient's visits apart, earliest first where they have an order.
-visits: ['baseline|bl|pre|preop', 'post|postop|followup|fu', '(ses|visit|scan|tp|time|week|month|day|fu|followup|[tv])\d*']
+# Words that tell one patient's visits apart. Those of the second line may number patients instead.
+visits:
+  - 'baseline|bl|pre|preop|post|postop|(ses|visit|tp|week|month|day|fu|followup|v)\d*'
+  - '(scan|time|t)\d*'
+
+# Folders that name no patient.
+collections:
+  - 'ax(ial)?|cor(onal)?|sag(ittal)?|anat|images?(tr|ts)?|scans?|data|raw|dicoms?|nifti|jpe?g|png|aug\w*'
+  - 'stud(y|ies)|patients|subjects|cases|cohort|dataset|volumes|mri|derivatives|(batch|part|fold)[\W_]?\d*'

@@ -1,5 +1,6 @@
 """The one way from a file to a scan. A file's content decides its format, never its name."""
 
+import hashlib
 import re
 from pathlib import Path
 
@@ -48,6 +49,15 @@ def voxel_files(header: Path) -> list[Path]:
     return [path for end in _DETACHED.get(header.suffix.lower(), ()) if (path := header.with_suffix(end)).is_file()]
 
 
+def file_digest(path: Path) -> str:
+    """The SHA-256 of a file, with that of its voxels if they lie beside it."""
+    digest = hashlib.sha256()
+    for part in (path, *voxel_files(path)):
+        with part.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()
+
+
 def read_scan(path: Path, frame: int | None = None) -> Scan:
     """Read any supported file. The error's message is the cause alone, worded to follow the file's name."""
     with explained():
@@ -69,7 +79,9 @@ def describe(path: Path, frame: int | None = None) -> Series:
         if not path.stat().st_size:
             raise CalfuseError("is empty")
         if path.is_file():
-            path.open("rb").close()  # Let a lack of permission speak for itself.
+            with path.open("rb") as file:  # A lack of permission speaks for itself.
+                if file.read(4) == b"PK\x03\x04":
+                    raise CalfuseError("is a zip archive. Unzip it, and give calfuse the folder")
     raise CalfuseError("is not a JPEG, PNG, TIFF, BMP, WebP, DICOM, NIfTI, Analyze, MGZ, NRRD or MetaImage file")
 
 

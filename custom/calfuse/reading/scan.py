@@ -1,7 +1,7 @@
 """A volume as its headers describe it, the same with its voxels, and the limits that every reader keeps."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,11 @@ MAX_SLICES = 10_000
 
 
 @dataclass(frozen=True)
-class About:
+class Metadata:
     """What a header says. `series` is a description for people, and `kind` one of `reading.kinds`.
 
-    `date` is YYYY-MM-DD. `elsewhere` means that it shows another part of the body. `warning` follows the file's name.
+    `date` is YYYY-MM-DD. With `kind_by_name`, only the file's name gave the kind. `elsewhere` means that it shows
+    another part of the body. `warning` follows the file's name.
     """
 
     patient: str = ""
@@ -32,6 +33,7 @@ class About:
     series: str = ""
     kind: str = ""
     contrast: Contrast = Contrast.UNKNOWN
+    kind_by_name: bool = False
     elsewhere: bool = False
     warning: str = ""
 
@@ -51,26 +53,29 @@ class Scan:
 
     `sources` has an item for each slice of `stack`, which is None where a gap was filled from the nearest slice.
     `unreadable` maps the files that left such gaps to their causes. `header` is the NIfTI header that a mask copies.
+    A slice that was picked from a volume has that as its `context`.
     """
 
     voxels: np.ndarray = field(repr=False)
     grid: Grid
-    about: About
+    metadata: Metadata
     sources: tuple[Source | None, ...] = field(repr=False)
     unreadable: Mapping[Path, str] = field(default_factory=dict)
     header: Any = field(default=None, repr=False)
+    context: "Scan | None" = field(default=None, repr=False)
 
     @classmethod
     def of_volume(
-        cls, voxels: np.ndarray, grid: Grid, about: About, path: Path | None = None, header: Any = None
+        cls, voxels: np.ndarray, grid: Grid, metadata: Metadata, path: Path | None = None, header: Any = None
     ) -> "Scan":
         """Its slices are numbered as they are stored."""
-        return cls(voxels, grid, about, tuple(Source(index, path) for index in grid.indices), header=header)
+        voxels = with_air_lowest(voxels) if grid.depth > 1 else voxels
+        return cls(voxels, grid, metadata, tuple(Source(index, path) for index in grid.indices), header=header)
 
     @classmethod
     def of_picture(cls, values: np.ndarray, path: Path | None = None, kind: str = "") -> "Scan":
-        grid = Grid((*values.shape[::-1], 1), FROM_LPS, acquired=2, placed=False)
-        return cls.of_volume(values.T[..., None], grid, About(kind=kind), path)
+        grid = Grid((*values.shape[::-1], 1), FROM_LPS, acquired=2, placed=False, sized=False)
+        return cls.of_volume(values.T[..., None], grid, Metadata(kind=kind), path)
 
     @property
     def stack(self) -> np.ndarray:
@@ -80,6 +85,17 @@ class Scan:
     def slices(self) -> dict[int, np.ndarray]:
         """The upright slices that the files hold, by number and in order of position."""
         return self.by_number(self.voxels)
+
+    def pick(self, number: int) -> "Scan":
+        """One of its slices, as a scan of its own."""
+        if number not in self.slices:
+            raise CalfuseError(f"has no slice {number}; its slices are numbered 0 to {len(self.slices) - 1}")
+        position, source = next((k, one) for k, one in enumerate(self.sources) if one and one.number == number)
+        axis, index = self.grid.axis, self.grid.indices[position]
+        voxels, affine = self.voxels.take([index], axis), self.grid.affine.copy()
+        affine[:, 3] += index * affine[:, axis]
+        grid = replace(self.grid, shape=voxels.shape, affine=affine, acquired=axis)
+        return Scan(voxels, grid, self.metadata, (source,), context=self)
 
     def by_number(self, values: np.ndarray) -> dict[int, np.ndarray]:
         """The same slices of any array on this grid, such as a mask."""
@@ -93,7 +109,7 @@ class Series:
 
     files: tuple[Path, ...]
     grid: Grid
-    about: About
+    metadata: Metadata
     read: Callable[[], Scan] = field(repr=False)
     dicom: bool = False
 
@@ -127,6 +143,17 @@ def chosen_frame(frame: int | None, volumes: int) -> int:
             f"is 4D, with {volumes} volumes; name one from 0 to {volumes - 1} with --frame or a frame column"
         )
     return frame
+
+
+def with_air_lowest(voxels: np.ndarray) -> np.ndarray:
+    """A pipeline may have blanked the air: with NaN, or with a 0 that lies in the middle of a head's z-scores."""
+    sample = voxels[::4, ::4, ::2]
+    blank, known = ~np.isfinite(sample), np.isfinite(sample) & (sample != 0)
+    if blank.any():
+        return np.nan_to_num(voxels, nan=(air := sample[known].min(initial=0)), posinf=air, neginf=air)
+    if (sample == 0).mean() > 0.2 and known.any() and 0.2 < (sample[known] < 0).mean() < 0.8:
+        return np.where(voxels == 0, voxels.min(), voxels)
+    return voxels
 
 
 def luma(colour: np.ndarray) -> np.ndarray:

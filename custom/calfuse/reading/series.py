@@ -79,4 +79,4 @@ def _completes(part: dict[float | None, Header], whole: dict[float | None, Heade
     ours, theirs = next(iter(part.values())), next(iter(whole.values()))
     shared = part.keys() & whole.keys()
     same_images = all(part[height].uid == whole[height].uid for height in shared)
-    return bool(ours.about.study) and parallel(ours.axes, theirs.axes) and same_images and len(shared) < len(part)
+    return bool(ours.metadata.study) and parallel(ours.axes, theirs.axes) and same_images and len(shared) < len(part)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from calfuse.reading.kinds import kind_from_header, shows_elsewhere
-from calfuse.reading.scan import About
+from calfuse.reading.scan import Metadata
 
 logger = logging.getLogger(__name__)
 
+BIDS_NAME = re.compile(r"sub-[^\W_]+(_[a-z]+-[^_]+)*_[^\W_]+")
 _MOST_BYTES = 10_000_000
 
 
@@ -29,25 +30,26 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
 
 
-def about_file(path: Path) -> About:
+def file_metadata(path: Path) -> Metadata:
     name = stem(path)
     fields = read_json(path.with_name(f"{name}.json"))
     for time in ("EchoTime", "RepetitionTime", "InversionTime"):  # BIDS gives them in seconds.
         fields[time] = 1000 * fields[time] if isinstance(fields.get(time), int | float) else None
     described = str(fields.get("SeriesDescription") or fields.get("ProtocolName") or "")
-    kind, contrast = kind_from_header(fields, name, described)
-    date = re.search(
-        r"(?<!\d)((?:19|20)\d\d)-?(0[1-9]|1[0-2])-?(0[1-9]|[12]\d|3[01])(?:\d{6})?(?!\d)", _when(fields, name)
-    )
-    return About(
+    # BIDS states the kind in the name. Any other name is a guess, which the side file outranks.
+    names = (name, described) if BIDS_NAME.fullmatch(name) else (described, name)
+    kind, contrast = kind_from_header(fields, *names)
+    if not kind and BIDS_NAME.fullmatch(name) and path.parent.name in ("dwi", "fmap", "func", "perf"):
+        kind = "another sequence"
+    when = str(fields.get("AcquisitionDateTime") or fields.get("AcquisitionDate") or fields.get("StudyDate"))
+    date = re.match(r"((?:19|20)\d\d)-?(0[1-9]|1[0-2])-?(0[1-9]|[12]\d|3[01])", when)
+    return Metadata(
+        patient=str(fields.get("PatientID") or "").strip(),
         study=str(fields.get("StudyInstanceUID") or ""),
         date="-".join(date.groups()) if date else "",
         series=name,
         kind=kind,
         contrast=contrast,
+        kind_by_name=kind != kind_from_header(fields, described)[0],
         elsewhere=shows_elsewhere(str(fields.get("BodyPartExamined") or fields.get("BodyPart") or ""), name),
     )
-
-
-def _when(fields: dict[str, Any], name: str) -> str:
-    return str(fields.get("AcquisitionDateTime") or fields.get("AcquisitionDate") or fields.get("StudyDate") or name)

@@ -13,7 +13,7 @@ from calfuse.reading.dicom import Header, read_frames
 from calfuse.reading.failures import explained
 from calfuse.reading.grid import FROM_LPS, Grid
 from calfuse.reading.orientation import slice_normal
-from calfuse.reading.scan import About, Scan, Series, Source, check_grid, chosen_frame
+from calfuse.reading.scan import Metadata, Scan, Series, Source, check_grid, chosen_frame
 
 GAP = "has a gap"
 _AXIAL = np.array([0.0, 1.0, 0.0]), np.array([1.0, 0.0, 0.0])
@@ -55,7 +55,7 @@ def even_places(heights: np.ndarray) -> np.ndarray:
 
 def _series(header: Header, frames: list[_Frame]) -> Series:
     down, right = header.axes or _AXIAL
-    first, last, about = frames[0].position, frames[-1].position, header.about
+    first, last, metadata = frames[0].position, frames[-1].position, header.metadata
     places, step = np.arange(len(frames)), slice_normal(down, right) * (header.thickness or 1)
     measured = all(frame.height is not None for frame in frames)
     if measured and first is not None and last is not None and len(frames) > 1:
@@ -64,8 +64,8 @@ def _series(header: Header, frames: list[_Frame]) -> Series:
         step = (last - first) / places[-1]
         if places[-1] >= len(frames):
             widest, usual = np.diff(heights).max(), np.diff(heights).min()
-            about = replace(
-                about, warning=f"{GAP} of {widest:.3g} mm between slices that are else {usual:.3g} mm apart"
+            metadata = replace(
+                metadata, warning=f"{GAP} of {widest:.3g} mm between slices that are else {usual:.3g} mm apart"
             )
     rows, columns = header.spacing or (1, 1)
     sized = bool(header.spacing and (measured or header.thickness))
@@ -74,14 +74,14 @@ def _series(header: Header, frames: list[_Frame]) -> Series:
     grid = Grid((*header.size[::-1], int(places[-1]) + 1), affine, acquired=2, placed=measured, sized=sized)
     sources = dict(zip(places.tolist(), (frame.source for frame in frames), strict=True))
     files = tuple(dict.fromkeys(source.path for source in sources.values() if source.path))
-    return Series(files, grid, about, partial(_read, sources, grid, about, header), dicom=True)
+    return Series(files, grid, metadata, partial(_read, sources, grid, metadata, header), dicom=True)
 
 
 def _read_volume(header: Header, stacks: list[list[_Frame]], volume: int | None) -> Scan:
     return _series(header, stacks[chosen_frame(volume, len(stacks))]).read()
 
 
-def _read(sources: dict[int, Source], grid: Grid, about: About, header: Header) -> Scan:
+def _read(sources: dict[int, Source], grid: Grid, metadata: Metadata, header: Header) -> Scan:
     """A file that cannot be decoded leaves a gap, unless all do."""
     rescale = len(header.rescales) > 1
     check_grid(grid, 4 if rescale else header.pixel_bytes)
@@ -98,9 +98,11 @@ def _read(sources: dict[int, Source], grid: Grid, about: About, header: Header) 
             unreadable[path] = str(error)
             continue
         planes.update(zip(places, frames, strict=True))
-        about = replace(about, kind="screenshot") if screenshot and not about.kind else about
+        metadata = replace(metadata, kind="screenshot") if screenshot and not metadata.kind else metadata
     if not planes:
         raise CalfuseError(next(iter(unreadable.values())))
     read = np.array(sorted(planes))
     voxels = np.stack([planes[read[np.abs(read - place).argmin()]] for place in range(grid.depth)]).T
-    return Scan(voxels, grid, about, tuple(sources[k] if k in planes else None for k in range(grid.depth)), unreadable)
+    return Scan(
+        voxels, grid, metadata, tuple(sources[k] if k in planes else None for k in range(grid.depth)), unreadable
+    )

@@ -17,8 +17,8 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from calfuse.errors import CalfuseError
 from calfuse.reading.failures import explained
 from calfuse.reading.grid import FROM_LPS, Grid
-from calfuse.reading.scan import About, Scan, Series, check_grid, chosen_frame, luma
-from calfuse.reading.side_files import about_file
+from calfuse.reading.scan import Metadata, Scan, Series, check_grid, chosen_frame, luma
+from calfuse.reading.side_files import file_metadata
 
 _NO_ORIENTATION = "states no orientation, so its slices may be turned or mirrored"
 _MILLIMETRES = {"meter": 1000, "m": 1000, "cm": 10, "micron": 0.001, "um": 0.001, "µm": 0.001}
@@ -33,8 +33,8 @@ def describe_nibabel(path: Path, form: str, frame: int | None) -> Series:
         grid, warning = nibabel_grid(image)
         scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0)
         check_grid(grid, image.dataobj.dtype.itemsize + (4 if scaled else 0))
-    about = replace(about_file(path), warning=warning)
-    return Series((path,), grid, about, partial(_read_nibabel, path, form, frame, grid, about))
+    metadata = replace(file_metadata(path), warning=warning)
+    return Series((path,), grid, metadata, partial(_read_nibabel, path, form, frame, grid, metadata))
 
 
 def describe_itk(path: Path, form: str, frame: int | None) -> Series:
@@ -51,8 +51,8 @@ def describe_itk(path: Path, form: str, frame: int | None) -> Series:
     volumes = math.prod(reader.GetSize()[3:]) * reader.GetNumberOfComponents()
     sample = SimpleITK.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent()
     check_grid(grid, 2 * sample * volumes)  # ITK's copy and ours.
-    about = replace(about_file(path), warning=warning)
-    return Series((path,), grid, about, partial(_read_itk, path, form, frame, grid, about, stated))
+    metadata = replace(file_metadata(path), warning=warning)
+    return Series((path,), grid, metadata, partial(_read_itk, path, form, frame, grid, metadata, stated))
 
 
 def nibabel_grid(image: Any) -> tuple[Grid, str]:
@@ -96,10 +96,10 @@ def _opened(path: Path, form: str) -> Iterator[Any]:
         elif start[:4] == b"\0\0\0\1":
             yield nibabel.MGHImage.from_stream(stream)  # type: ignore[arg-type]
         else:
-            raise CalfuseError("is compressed, and is not a NIfTI or MGZ file")
+            raise CalfuseError("is compressed, and is not a NIfTI or MGZ file; unpack it if it is an archive")
 
 
-def _read_nibabel(path: Path, form: str, frame: int | None, grid: Grid, about: About) -> Scan:
+def _read_nibabel(path: Path, form: str, frame: int | None, grid: Grid, metadata: Metadata) -> Scan:
     with explained(), _opened(path, form) as image:
         volume = chosen_frame(frame, math.prod(image.shape[3:]))
         proxy, chosen = image.dataobj, np.unravel_index(volume, image.shape[3:], "F")
@@ -112,10 +112,10 @@ def _read_nibabel(path: Path, form: str, frame: int | None, grid: Grid, about: A
             values = values.astype(np.float32)
             values *= proxy.slope
             values += proxy.inter
-        return Scan.of_volume(values, grid, about, path, image.header if _is_nifti(image) else None)
+        return Scan.of_volume(values, grid, metadata, path, image.header if _is_nifti(image) else None)
 
 
-def _read_itk(path: Path, form: str, frame: int | None, grid: Grid, about: About, stated: Grid) -> Scan:
+def _read_itk(path: Path, form: str, frame: int | None, grid: Grid, metadata: Metadata, stated: Grid) -> Scan:
     import SimpleITK
 
     with explained():
@@ -127,12 +127,14 @@ def _read_itk(path: Path, form: str, frame: int | None, grid: Grid, about: About
         # ITK and the viewers built on it ignore NRRD's units, so a mask lies on the scan only in the file's numbers.
         header = nibabel.Nifti1Image(np.zeros((1, 1, 1), np.uint8), stated.affine).header
     volumes = values.reshape(-1, *grid.shape[::-1])
-    return Scan.of_volume(volumes[chosen_frame(frame, len(volumes))].T, grid, about, path, header)
+    return Scan.of_volume(volumes[chosen_frame(frame, len(volumes))].T, grid, metadata, path, header)
 
 
 def _itk_reader(path: Path, form: str) -> Any:
     import SimpleITK
 
+    if re.search("[\ud800-\udfff]", str(path)):  # SimpleITK would end the process.
+        raise CalfuseError("has a path that is not UTF-8, which its format's reader cannot open; rename it")
     reader = SimpleITK.ImageFileReader()
     reader.SetImageIO({"nrrd": "NrrdImageIO", "metaimage": "MetaImageIO"}[form])
     reader.SetFileName(str(path))

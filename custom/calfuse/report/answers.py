@@ -5,28 +5,32 @@ from pathlib import Path
 
 import pandas as pd
 
-from calfuse.datasets.columns import column_named
+from calfuse.catalog.columns import column_named
 from calfuse.inference.description import Description
-from calfuse.inference.tables import Rows
 from calfuse.report.cases import cases_section
 from calfuse.report.changes import Change, changes_section
 from calfuse.report.evaluation import MOST_ROWS, unreadable_section
 from calfuse.report.page import Section, write_report
 from calfuse.report.pictures import Gallery
 from calfuse.report.wording import count
+from calfuse.results.rows import Rows
 
 
 def write_prediction_report(
     folder: Path,
     rows: Rows,
     changes: Sequence[Change],
+    notes: Sequence[str],
     model: Description,
-    about: str,
+    subtitle: str,
     gallery: Gallery | None,
     by: str | None,
 ) -> Path:
-    """With no `gallery`, the page names no file, patient or series either."""
-    scans, singles = pd.DataFrame([row for row in rows.scans if "prediction" in row]), pd.DataFrame(rows.single_slices)
+    """With no `gallery`, the page names no file, patient or series either. `notes` say what was not compared."""
+    scans, singles = (
+        pd.DataFrame(rows.whole_scans.scans),
+        pd.DataFrame([row for row in rows.scans if row.get("_single")]),
+    )
     findings = [_counts(table, noun) for table, noun in ((scans, "scan"), (singles, "single slice")) if len(table)]
     left_out = [f"Series passed over: {len(rows.passed_over):,}."] if rows.passed_over else []
     left_out += [f"{count(len(rows.unreadable), 'file')} could not be read."] if rows.unreadable else []
@@ -34,6 +38,8 @@ def write_prediction_report(
         " ".join([*left_out, "There are no labels here, so nothing shows whether these answers are right."])
     )
     named = gallery is not None
+    if notes:
+        findings += notes[:10] if named else [f"Not compared: the studies of {count(len(notes), 'patient')}."]
     sections = [
         cases_section(rows, model, folder, gallery, changes),
         changes_section(changes, model.rule.change_margin, named),
@@ -41,7 +47,7 @@ def write_prediction_report(
         _passed_over(pd.DataFrame(rows.passed_over), named),
         unreadable_section(pd.DataFrame(rows.unreadable), named),
     ]
-    return write_report(folder, "Predictions", about, findings, sections, model.note)
+    return write_report(folder, "Predictions", subtitle, findings, sections, model.note)
 
 
 def _counts(rows: pd.DataFrame, noun: str) -> str:
@@ -61,5 +67,5 @@ def _passed_over(series: pd.DataFrame, named: bool) -> Section | None:
     if not len(series):
         return None
     shown = series[["patient", "series", "reason"] if named else ["kind", "reason"]].head(MOST_ROWS)
-    text = "passed_over.csv lists them all, and --series chooses otherwise."
+    text = "passed_over.csv lists them all, and a corrected studies.csv or --series chooses otherwise."
     return Section("Series passed over", text, [shown.rename(columns=str.capitalize)])

@@ -39,7 +39,7 @@ def audit_findings(table: pd.DataFrame, has_reference: bool) -> list[str]:
 
 
 def write_audit_report(
-    folder: Path, table: pd.DataFrame, has_reference: bool, about: str, gallery: Gallery | None
+    folder: Path, table: pd.DataFrame, has_reference: bool, subtitle: str, gallery: Gallery | None
 ) -> Path:
     cards = gallery.pairs(linked_examples(table), describe_link) if gallery else []
     problems = table[table["problem"] != ""]
@@ -54,4 +54,4 @@ def write_audit_report(
         Section("Linked pairs", "From the closest match to the loosest of each kind.", cards=cards) if cards else None,
         Section("Problems", text, [listed.head(MOST_ROWS // 4)]) if len(problems) else None,
     ]
-    return write_report(folder, "Audit", about, audit_findings(table, has_reference), sections)
+    return write_report(folder, "Audit", subtitle, audit_findings(table, has_reference), sections)

@@ -18,9 +18,8 @@ import pandas as pd
 from PIL import Image
 
 from calfuse.files import atomic_file, write_text
-from calfuse.inference.answering import Case
 from calfuse.inference.description import Description
-from calfuse.inference.tables import Row, Rows
+from calfuse.inference.studies import Case
 from calfuse.locations import in_package
 from calfuse.measuring.coarse import places_of
 from calfuse.reading.scan import Scan
@@ -29,11 +28,11 @@ from calfuse.report.changes import Change
 from calfuse.report.page import Section
 from calfuse.report.pictures import Gallery, image_name, key_slice, short
 from calfuse.report.wording import without_names
+from calfuse.results.rows import Row, Rows
 from calfuse.transforms.head import Survey, finite
 
-# The viewer's copy of a scan has at most so many voxels a side. Single slices past the second count get no picture.
+# The viewer's copy of a scan has at most so many voxels a side. So many single slices get Grad-CAM.
 _MOST_VOXELS, _MOST_PICTURES = 320, 100
-_MOST_SINGLES = 5000
 _LESION = [
     "lesion",
     "prediction",
@@ -46,14 +45,19 @@ _LESION = [
 ]
 
 
-def write_pictures(case: Case, folder: Path, reference: np.ndarray | None = None) -> None:
-    """The viewer's copy of the scan, and a key slice for each lesion, or one for a scan that has none."""
+def write_pictures(case: Case, folder: Path) -> list[str]:
+    """A key slice for each lesion, or else one, and the viewer's copy of a whole scan. Returns their names."""
     scan, finding = case.scan, case.finding
-    keys = {lesion.number: lesion.key_slice for lesion in finding.lesions} or {0: finding.key_slice}
-    for number, key in keys.items():
-        outline = finding.mask == number if number and finding.mask is not None else None
-        _save(key_slice(scan, outline, key), folder / "key_slices" / f"{case.name}-{number}.png")
-    overlays = {"outline": finding.mask, "reference": reference}
+    keys = {0: finding.key_slice}
+    if finding.lesions and scan.grid.depth > 1:
+        keys = {lesion.number: lesion.key_slice for lesion in finding.lesions}
+    names = [f"key_slices/{case.name}-{number}.png" for number in keys]
+    for name, (number, key) in zip(names, keys.items(), strict=True):
+        outline = np.equal(finding.mask, number) if number and finding.mask is not None else finding.mask
+        _save(key_slice(scan, outline, key), folder / name)
+    if scan.grid.depth == 1:
+        return names
+    overlays = {"outline": finding.mask, "reference": case.reference}
     content = {
         "scan": _encoded(_in_8_bits(scan), scan),
         "overlays": {
@@ -68,10 +72,11 @@ def write_pictures(case: Case, folder: Path, reference: np.ndarray | None = None
         "placed": scan.grid.placed,
     }
     write_text(folder / "cases" / f"{case.name}.js", f"caseLoaded({json.dumps(case.name)}, {json.dumps(content)});\n")
+    return [*names, f"cases/{case.name}.js"]
 
 
 def cases_section(
-    rows: Rows, about: Description, folder: Path, gallery: Gallery | None, changes: Sequence[Change] = ()
+    rows: Rows, description: Description, folder: Path, gallery: Gallery | None, changes: Sequence[Change] = ()
 ) -> Section | None:
     """With no `gallery`, the page has no picture, and names each case only by its row in its table."""
     lesions = defaultdict(list)
@@ -82,55 +87,54 @@ def cases_section(
         | {"lesions": lesions[row.get("study"), row["path"], row.get("series")]}
         for number, row in enumerate(rows.scans, 1)
     ]
-    cases += _singles(rows, about.absent, folder, gallery)
     if not cases:
         return None
     if gallery and any(case["volumes"] for case in cases):
         with atomic_file(folder / "cases" / "niivue.js") as file:
             file.write(in_package("nilearn", "_assets/js/niivue.umd.js").read_bytes())
     _link_visits(cases, rows.scans, changes)
+    cases.sort(key=lambda case: _urgency(case, description.absent))
+    if gallery:
+        _explain_singles([case for case in cases if case["picture"]], folder, gallery)
     viewer = {
-        "cases": sorted(cases, key=lambda case: _urgency(case, about.absent)),
-        "classes": about.classes,
-        "absent": about.absent,
+        "cases": cases,
+        "classes": description.classes,
+        "absent": description.absent,
         "shown": gallery is not None,
         # Reviews are kept under this, so that they stay with this folder and this model.
-        "store": hashlib.sha256(ascii((folder, about.identity())).encode()).hexdigest()[:16],
+        "store": hashlib.sha256(ascii((folder, description.identity())).encode()).hexdigest()[:16],
     }
-    more = f" The first {_MOST_SINGLES:,} single slices are listed." if len(rows.single_slices) > _MOST_SINGLES else ""
-    return Section("Cases", more.strip(), viewer=viewer)
+    return Section("Cases", viewer=viewer)
 
 
 def _case(row: Row, anonymous: str, named: bool) -> dict[str, Any]:
+    single = bool(row.get("_single"))
     case: dict[str, Any] = {
-        "id": row.get("name")
-        or hashlib.sha256(ascii(image_name(row) if named else anonymous).encode()).hexdigest()[:12],
+        "id": row.get("name") or hashlib.sha256(ascii(row["path"] if named else anonymous).encode()).hexdigest()[:12],
         "patient": anonymous,
         "prediction": row.get("prediction") or "not read",
         "flags": ", ".join(flag for flag in ("defer", "unfamiliar") if row.get(flag)),
         "reason": (row.get("reason") or "") if named else without_names(row.get("reason") or ""),
-        "volumes": named and "name" in row,
-        "lesions": [],
+        "volumes": named and "name" in row and not single,
+        "picture": named and single,
         **{name: row.get(name) for name in ("confidence", "volume_ml", "label", "dice")},
     }
     if named:
-        patient = row.get("patient") or (stem(Path(row["path"])) if "name" in row else short(image_name(row)))
-        series = (row.get("series") or "") if "name" in row else short(image_name(row))
+        file = short(image_name(row))
+        patient = row.get("patient") or (stem(Path(row["path"])) if case["volumes"] else file)
+        series = row["series"] if case["volumes"] else file
         case |= {"patient": patient, "series": series.removeprefix(patient).lstrip("_- "), "date": row.get("date")}
         case["source"] = {name: row.get(name) for name in ("path", "patient", "slice", "frame", "mask")}
     return case
 
 
-def _singles(rows: Rows, absent: str, folder: Path, gallery: Gallery | None) -> list[dict[str, Any]]:
-    numbered = [(number, row) for number, row in enumerate(rows.slices, 1) if "estimated" not in row]
-    pairs = [(_case(row, f"Slice {number}", gallery is not None), row) for number, row in numbered]
-    pairs = sorted(pairs, key=lambda pair: _urgency(pair[0], absent))[:_MOST_SINGLES]
-    if gallery:
-        for case, row in pairs[:_MOST_PICTURES]:
-            for card in gallery.explained(pd.DataFrame([row]).convert_dtypes(), str):
+def _explain_singles(cases: list[dict[str, Any]], folder: Path, gallery: Gallery) -> None:
+    """Each gets its picture's legend. A model that draws no outline gets Grad-CAM on the first ones."""
+    for place, case in enumerate(cases):
+        case["picture"] = gallery.legend if gallery.outlines or place < _MOST_PICTURES else "The slice, as it was read."
+        if not gallery.outlines and place < _MOST_PICTURES:
+            for card in gallery.explained(pd.DataFrame([case["source"]]).convert_dtypes(), str):
                 _save(card.pictures[-1], folder / "key_slices" / f"{case['id']}-0.png")
-                case["picture"] = gallery.legend
-    return [case for case, _ in pairs]
 
 
 def _urgency(case: dict[str, Any], absent: str) -> tuple[float, ...]:

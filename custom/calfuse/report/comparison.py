@@ -8,16 +8,16 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from calfuse.datasets.columns import column_named
-from calfuse.datasets.tables import write_table
+from calfuse.catalog.columns import column_named
 from calfuse.errors import CalfuseError
 from calfuse.metrics.intervals import headline_intervals, paired_difference
 from calfuse.metrics.tally import HEADLINE, Tally
-from calfuse.predictions import Predictions
 from calfuse.report import figures
 from calfuse.report.page import Plot, Section, write_report
 from calfuse.report.summary import headline, noise_floor, split_by, summarise, write_summary
 from calfuse.report.wording import NAMES, chance_fault, count, overlap, show, span
+from calfuse.results.predictions import Predictions
+from calfuse.tables import write_table
 
 # For each model, its runs.
 Models = Mapping[str, Sequence[Predictions]]
@@ -26,7 +26,7 @@ _PAIRED = ("accuracy", "brier", "nll")
 
 
 def write_comparison(
-    folder: Path, models: Models, about: str, note: str = "", by: str | None = None
+    folder: Path, models: Models, subtitle: str, note: str = "", by: str | None = None
 ) -> tuple[list[str], Path]:
     """Write `summary.csv`, `differences.csv`, `metrics.json` and the report. Returns its findings and path."""
     first = next(iter(models.values()))[0]
@@ -70,7 +70,7 @@ def write_comparison(
         parts = {name: [split_by(run, by or "")[value] for run in runs] for name, runs in models.items()}
         table = pd.DataFrame([_summary_row(name, runs, runs[0]) for name, runs in parts.items()])
         sections.append(replace(_results(table), title=f"{by}: {value}", name=f"by_{number}_{value}"))
-    return findings, write_report(folder, "Comparison", about, findings, sections, note)
+    return findings, write_report(folder, "Comparison", subtitle, findings, sections, note)
 
 
 def _aligned(run: Predictions, first: Predictions, name: str) -> Predictions:

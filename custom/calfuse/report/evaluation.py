@@ -6,7 +6,6 @@ from pathlib import Path
 import pandas as pd
 
 from calfuse.metrics.tally import HEADLINE
-from calfuse.predictions import Predictions
 from calfuse.report import figures
 from calfuse.report.clinical import (
     curves_plot,
@@ -19,6 +18,7 @@ from calfuse.report.page import Plot, Section, write_report
 from calfuse.report.pictures import Gallery, short
 from calfuse.report.summary import Summary, split_by
 from calfuse.report.wording import LINK_NAMES, NAMES, chance, findings, show, span, without_names
+from calfuse.results.predictions import Predictions
 
 MOST_ROWS = 200
 
@@ -27,7 +27,7 @@ def write_evaluation_report(
     folder: Path,
     predictions: Predictions,
     summary: Summary,
-    about: str,
+    subtitle: str,
     gallery: Gallery | None,
     unreadable: pd.DataFrame | None = None,
     note: str = "",
@@ -49,7 +49,7 @@ def write_evaluation_report(
         unreadable_section(unreadable, named=gallery is not None),
         Section("Methods", methods) if methods else None,
     ]
-    return write_report(folder, "Evaluation", about, findings(predictions, summary), sections, note)
+    return write_report(folder, "Evaluation", subtitle, findings(predictions, summary), sections, note)
 
 
 def unreadable_section(unreadable: pd.DataFrame | None, named: bool) -> Section | None:

@@ -2,9 +2,9 @@
 
 from calfuse import __version__
 from calfuse.inference.description import Description
-from calfuse.measuring.overlap import LEAST_DICE, SMALLEST_ML, SURFACE_TOLERANCE_MM
 from calfuse.metrics.intervals import DRAWS
 from calfuse.report.summary import Summary
+from calfuse.scoring.overlap import LEAST_DICE, SMALLEST_ML, SURFACE_TOLERANCE_MM
 
 _HEADS = {
     "calfuse.networks.build_locator": " under a locating head",

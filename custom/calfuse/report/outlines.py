@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from calfuse.datasets.columns import column_named
-from calfuse.datasets.tables import write_table
+from calfuse.catalog.columns import column_named
 from calfuse.report.clinical import with_interval
 from calfuse.report.evaluation import MOST_ROWS
 from calfuse.report.methods import scan_methods
@@ -16,6 +15,7 @@ from calfuse.report.patient_sections import RULES, figures_table, outline_plots
 from calfuse.report.patients import estimate, patient_groups, summarise_outlines
 from calfuse.report.summary import values_of, write_summary
 from calfuse.report.wording import count, outline_sentence
+from calfuse.tables import write_table
 
 _PAIRED = {
     "dice": ("Dice", "thousandths"),

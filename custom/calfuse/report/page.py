@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from calfuse import __version__
-from calfuse.datasets.tables import write_table
 from calfuse.files import atomic_file, write_text
+from calfuse.tables import write_table
 
 REPORT = "report.html"
 _LATEX = str.maketrans(
@@ -59,7 +59,7 @@ class Section:
 
 
 def write_report(
-    folder: Path, title: str, about: str, findings: Sequence[str], sections: Sequence[Section | None], note: str = ""
+    folder: Path, title: str, subtitle: str, findings: Sequence[str], sections: Sequence[Section | None], note: str = ""
 ) -> Path:
     present = [section for section in sections if section]
     plots = {plot.name: _save(plot, folder / "figures") for section in present for plot in section.plots}
@@ -74,7 +74,7 @@ def write_report(
     environment.filters["jpeg"] = _jpeg
     template = environment.get_template("page.html")
     page = template.render(
-        title=title, about=about, note=note, findings=findings, sections=present, plots=plots, version=__version__
+        title=title, subtitle=subtitle, note=note, findings=findings, sections=present, plots=plots, version=__version__
     )
     write_text(folder / REPORT, page)
     return folder / REPORT

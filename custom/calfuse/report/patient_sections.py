@@ -7,12 +7,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, PercentFormatter
 
-from calfuse.measuring.overlap import LEAST_DICE, SURFACE_TOLERANCE_MM
 from calfuse.report.clinical import with_interval
 from calfuse.report.figures import BLUE, GREY, literal
 from calfuse.report.page import Plot, Section
 from calfuse.report.summary import Summary
 from calfuse.report.wording import show
+from calfuse.scoring.overlap import LEAST_DICE, SURFACE_TOLERANCE_MM
 
 FIGURES = {
     "right": ("Verdict right", "share"),

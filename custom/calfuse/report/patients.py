@@ -9,18 +9,18 @@ import scipy
 import torch
 from torch import Tensor
 
-from calfuse.datasets.columns import column_named
+from calfuse.catalog.columns import column_named
 from calfuse.metrics.intervals import headline_intervals, statistic_interval
-from calfuse.predictions import Predictions
 from calfuse.report.summary import Summary, headline, noise_floor, share, values_of
+from calfuse.results.predictions import Predictions
+from calfuse.scoring.cases import is_found, is_right
 
 
 def summarise_scans(scans: pd.DataFrame, classes: Sequence[str], absent: str, by: str | None = None) -> Summary:
-    """From `evaluate`'s scans table. Where the model outlines, a tumor is found only if a true lesion is."""
+    """From `evaluate`'s scans table."""
     groups, tumor, called = patient_groups(scans), scans["label"] != absent, scans["prediction"] != absent
-    found = scans["found"].gt(0).astype(bool) if "found" in scans else called
+    found, right = is_found(scans, absent), is_right(scans, classes, absent)
     typed = tumor & scans["label"].isin(classes)
-    right = found.where(tumor, ~called) & (~typed | (scans["label"] == scans["prediction"]))
     unflagged = ~(scans["defer"] | scans["unfamiliar"]).astype(bool)
     key, every = scans.get("key_slice_in_mask", pd.Series(None, scans.index)), pd.Series(True, scans.index)
     shares = {

@@ -9,15 +9,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from matplotlib import colormaps
 from PIL import Image, ImageOps
 from scipy.ndimage import binary_dilation
 
 from calfuse.errors import CalfuseError
+from calfuse.inference.judge import judge
+from calfuse.inference.predictor import Predictor
+from calfuse.networks.gradcam import grad_cam
 from calfuse.reading.reader import read_scan
 from calfuse.reading.scan import Scan, to_8_bit
 from calfuse.report.page import Card
 from calfuse.transforms.head import Survey, finite
+from calfuse.transforms.pipeline import onto_slice
+from calfuse.transforms.steps import normalise
 
 _SIZE = 224
 
@@ -35,19 +41,23 @@ def short(name: str) -> str:
 
 @dataclass(frozen=True)
 class Gallery:
-    """Relative paths start at `base`. `mark` takes a scan and a slice's number, and gives a Grad-CAM map on that
-    slice's grid, or with `outlines` a mask."""
+    """Relative paths start at `base`. With a `predictor`, a slice is shown with its outline, or else with Grad-CAM."""
 
     base: Path = Path()
-    mark: Callable[[Scan, int], np.ndarray] | None = None
-    outlines: bool = False
+    predictor: Predictor | None = None
+
+    @property
+    def outlines(self) -> bool:
+        return bool(self.predictor and self.predictor.model.locates())
 
     @property
     def legend(self) -> str:
         if self.outlines:
             return "The outline is where the model sees a tumor. It is no segmentation to plan by."
         return (
-            "Grad-CAM marks the regions that raised the predicted class. It is no tumor outline." if self.mark else ""
+            "Grad-CAM marks the regions that raised the predicted class. It is no tumor outline."
+            if self.predictor
+            else ""
         )
 
     @cached_property
@@ -71,8 +81,8 @@ class Gallery:
         for _, row in rows.iterrows():
             if loaded := self._load(image_name(row)):
                 pictures = [_small(to_8_bit(loaded[0].slices[loaded[1]]))]
-                if self.mark:
-                    marked = _small((255 * self.mark(*loaded)).astype(np.uint8))
+                if self.predictor:
+                    marked = _small((255 * _mark(loaded[0].pick(loaded[1]), self.predictor)).astype(np.uint8))
                     pictures.append((outlined if self.outlines else _heated)(pictures[0], np.asarray(marked)))
                 cards.append(Card(pictures, [describe(row), short(image_name(row))]))
         return cards
@@ -86,6 +96,18 @@ class Gallery:
             return None
         number = int(number) if len(scan.slices) > 1 else 0
         return (scan, number) if number in scan.slices else None
+
+
+def _mark(scan: Scan, predictor: Predictor) -> np.ndarray:
+    """On a single slice: its outline, or for a model that draws none, Grad-CAM's heat."""
+    finding, device = judge(scan, predictor), predictor.model.description.device
+    if finding.mask is not None:
+        return scan.grid.stack(finding.mask)[0] > 0
+    survey = Survey(list((scan.context or scan).slices.values()))
+    square, affine = predictor.pipeline(scan.stack[0], survey, scan.grid.spacing)
+    predicted = torch.tensor([predictor.description.classes.index(finding.prediction)], device=device)
+    heat = grad_cam(predictor.model.network, normalise(torch.from_numpy(square)[None, None].to(device)), predicted)
+    return onto_slice(heat[0].cpu().numpy(), affine, len(square), scan.stack.shape[1:])
 
 
 def key_slice(scan: Scan, mask: np.ndarray | None, number: int, side: int = 512) -> Image.Image:

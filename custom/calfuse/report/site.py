@@ -8,12 +8,12 @@ import pandas as pd
 
 from calfuse.calibration.sets import patients_needed
 from calfuse.inference.description import Description
-from calfuse.predictions import Predictions
 from calfuse.report import figures
 from calfuse.report.methods import methods
 from calfuse.report.page import Plot, Section, write_report
 from calfuse.report.summary import Summary, summarise, write_summary
 from calfuse.report.wording import NAMES, chance, deferral_sentence, overlap, show, span
+from calfuse.results.predictions import Predictions
 
 _ENOUGH_PATIENTS = 10
 _POOR_AUROC = 0.7
@@ -24,7 +24,7 @@ class _Part:
     summary: Summary
     sentences: list[str]
     sections: list[Section]
-    about: str
+    subtitle: str
 
 
 def write_calibration_report(
@@ -38,8 +38,8 @@ def write_calibration_report(
     parts += [_by_slice(*slices, model)] if slices else []
     write_summary({name: value for part in parts for name, value in part.summary.items()}, folder)
     sentences, sections = ([one for part in parts for one in getattr(part, name)] for name in ("sentences", "sections"))
-    about = " ".join(part.about for part in parts)
-    return sentences, write_report(folder, "Calibration", about, sentences, sections, model.note)
+    subtitle = " ".join(part.subtitle for part in parts)
+    return sentences, write_report(folder, "Calibration", subtitle, sentences, sections, model.note)
 
 
 def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:

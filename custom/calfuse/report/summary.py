@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from calfuse.audit.links import LINKS
-from calfuse.datasets.columns import column_named
+from calfuse.catalog.columns import column_named
 from calfuse.errors import CalfuseError
 from calfuse.files import write_text
 from calfuse.metrics import curves
@@ -20,7 +20,7 @@ from calfuse.metrics.binary import binary
 from calfuse.metrics.intervals import headline_intervals, ratio_interval
 from calfuse.metrics.scores import tally
 from calfuse.metrics.tally import HEADLINE
-from calfuse.predictions import Predictions
+from calfuse.results.predictions import Predictions
 
 METRICS = "metrics.json"
 Summary = dict[str, Any]

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from calfuse.inference.tables import Rows
 from calfuse.report.changes import Change
 from calfuse.report.pictures import image_name, short
 from calfuse.report.wording import count
+from calfuse.results.rows import Rows
 
 _MOST_LINES = 40
 
@@ -23,23 +23,22 @@ def describe_answer(row: Mapping[str, Any]) -> str:
 
 
 def closing_lines(rows: Rows, absent: str, changes: Sequence[Change] = ()) -> list[str]:
-    """What was passed over, then single slices, then scans. Of a long list, the tumors and the flagged are kept."""
+    """What was passed over, then the verdicts. Of a long list, the tumors and the flagged are kept."""
     passed = [f"Passed over {row['series']} of {short(row['path'])}: {row['reason']}." for row in rows.passed_over]
     if len(passed) > _MOST_LINES // 4:
         passed = [f"Passed over {len(passed):,} series, as passed_over.csv lists."]
-    singles = [(short(image_name(row)), row) for row in rows.single_slices]
-    scans = [
-        (" ".join(filter(None, [row.get("patient"), row.get("date"), short(row["path"])])), row) for row in rows.scans
-    ]
     visits = [f"{one.patient}, {one.earlier} to {one.later}: {one.summary}" for one in changes[:_MOST_LINES]]
-    return [*passed, *_verdicts(singles, absent, "predictions.csv"), *_verdicts(scans, absent, "scans.csv"), *visits]
+    return [*passed, *_verdicts(rows.scans, absent), *visits]
 
 
-def _verdicts(named: list[tuple[str, dict[str, Any]]], absent: str, table: str) -> list[str]:
-    if len(named) > _MOST_LINES:
-        named = sorted(named, key=lambda one: (one[1].get("prediction") == absent, not one[1].get("defer")))
+def _verdicts(scans: list[dict[str, Any]], absent: str) -> list[str]:
+    if len(scans) > _MOST_LINES:
+        scans = sorted(scans, key=lambda row: (row.get("prediction") == absent, not row.get("defer")))
+    named = [
+        (" ".join(filter(None, [row.get("patient"), row.get("date"), short(image_name(row))])), row) for row in scans
+    ]
     lines = [
         f"{name}: {describe_answer(row) if row.get('prediction') else 'not read; it ' + row['reason']}"
         for name, row in named[:_MOST_LINES]
     ]
-    return [*lines, f"And {len(named) - _MOST_LINES:,} more, in {table}."] if len(named) > _MOST_LINES else lines
+    return [*lines, f"And {len(named) - _MOST_LINES:,} more, in scans.csv."] if len(named) > _MOST_LINES else lines

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from calfuse.predictions import Predictions
 from calfuse.report.summary import Summary
+from calfuse.results.predictions import Predictions
 
 NAMES = {
     "accuracy": "Accuracy",

@@ -11,9 +11,9 @@ from torch.utils.data import Dataset
 
 from calfuse.calibration.familiarity import FeatureDistance, fit_unfamiliar_threshold
 from calfuse.calibration.recognising import fit_recogniser
+from calfuse.datasets.answers import run_model
 from calfuse.datasets.views import FixedViews
 from calfuse.inference.model import Model
-from calfuse.inference.picked import run_model
 from calfuse.inference.predictor import Predictor
 from calfuse.reading.kinds import family
 from calfuse.runs.plan import Plan
@@ -34,16 +34,16 @@ def finished(plan: Plan, stored: Model, predictor: Predictor, trained_on: Datase
     rows, grey = _examples(plan, trained_on)
     own = ~rows["kind"].map(plan.description.foreign_kind).to_numpy(bool)
     imitated = {kind: change for kind, change in imitations.items() if plan.description.foreign_kind(kind)}
-    others, about = sorted({*plan.other_kinds(), *imitated}), model.describe()
+    others, description = sorted({*plan.other_kinds(), *imitated}), model.describe()
     if not others and not isinstance(trained_on, FixedViews):
         return model
     features, kinds = [_features(predictor, grey)], rows["kind"].tolist()
     if isinstance(trained_on, FixedViews):
         # A frozen context is no more at home on training slices than on others, and their views vary more.
         ordinary, groups = features[0][own], torch.tensor(rows["group"][own].tolist())
-        model.distance, about = (
+        model.distance, description = (
             FeatureDistance.fit(ordinary),
-            replace(about, unfamiliar_above=fit_unfamiliar_threshold(ordinary, groups)),
+            replace(description, unfamiliar_above=fit_unfamiliar_threshold(ordinary, groups)),
         )
     for kind, change in imitated.items():
         with torch.random.fork_rng(devices=[]):
@@ -51,9 +51,9 @@ def finished(plan: Plan, stored: Model, predictor: Predictor, trained_on: Datase
             features.append(_features(predictor, change(grey[own][:_MOST_IMITATED])))
         kinds += [kind] * len(features[-1])
     if others:
-        model = model.described_as(about := replace(about, other_kinds=others))
+        model = model.described_as(description := replace(description, other_kinds=others))
         model.recogniser = fit_recogniser(torch.cat(features), kinds, others)
-    return model.described_as(about)
+    return model.described_as(description)
 
 
 def _examples(plan: Plan, trained_on: Dataset) -> tuple[pd.DataFrame, Tensor]:

@@ -13,11 +13,11 @@ import yaml
 from filelock import FileLock, Timeout
 
 from calfuse import processes
-from calfuse.datasets.outputs import MARKER, STUDY_FOLDERS
-from calfuse.datasets.tables import read_table, write_table
+from calfuse.catalog.outputs import MARKER, STUDY_FOLDERS
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import write_text
 from calfuse.runs.migration import migrated
+from calfuse.tables import read_table, write_table
 
 BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"
 PREDICTIONS, SCANS, EARLIER = "predictions.csv", "scans.csv", "earlier_fingerprints.npz"

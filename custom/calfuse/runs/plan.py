@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from calfuse.calibration.fitting import fit_calibration
 from calfuse.calibration.temperature import BOUNDS
+from calfuse.datasets.answers import run_model, sample_of
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
-from calfuse.inference.picked import run_model, sample_of
 from calfuse.inference.predictor import Outputs, Predictor
 from calfuse.reading.kinds import family
 from calfuse.runs.lineage import calibrated_model, take_weights

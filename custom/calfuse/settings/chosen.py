@@ -1,42 +1,69 @@
-"""The record of what a user chose for one command."""
+"""A setting, and the record of what a user chose for one command."""
 
+import re
 from collections import UserDict, UserString
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+from calfuse.errors import CalfuseError
+from calfuse.settings.ranges import PATH, Range
 
 
 @dataclass(frozen=True)
-class Chosen:
-    """The converted settings, and every entry of the wiring that differs from the shipped config, by its id.
+class Setting:
+    default: Any
+    range: Range
+    help: str
 
-    `requested` has `device` and `precision` as they were given, where `settings` has what they came to in this process.
-    `written` gives any entry of the config as plain data. Each command's subclass has its settings as typed fields.
+    @property
+    def explanation(self) -> str:
+        return f"{self.help} It is {self.range.expected}." if self.range.shown else self.help
+
+    def convert(self, name: str, value: Any) -> Any:
+        try:
+            return self.range.parse(value)
+        except (LookupError, TypeError, ValueError):
+            raise CalfuseError(f"{name} must be {self.range.expected}, not {str(value)[:200]!r}.") from None
+
+
+def setting(default: Any, range: Range, help: str) -> Any:
+    return field(metadata={"setting": Setting(default, range, help)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chosen:
+    """Each command's subclass has its settings as fields.
+
+    `wiring` has every entry below the settings that differs from the shipped config, by its id. `requested` has
+    `device` and `precision` as they were given, and `passed_on` what `compare` hands to `train`. `written` gives any
+    entry of the config as plain data.
     """
 
-    settings: Mapping[str, Any]
     wiring: Mapping[str, Any]
     requested: Mapping[str, Any]
+    passed_on: Mapping[str, Any]
     written: Callable[[str], Any]
-    output_dir: Path
+    output_dir: Path = setting(None, PATH.optional, "Where the results go. Unset: a new folder under runs/.")
 
     @classmethod
-    def of(
-        cls,
-        settings: Mapping[str, Any],
-        wiring: Mapping[str, Any],
-        requested: Mapping[str, Any],
-        written: Callable[[str], Any],
-    ) -> Self:
-        """Text is wrapped in `settings`, to keep it from MONAI's parser, and plain in the record's own fields."""
-        own = {part.name: settings[part.name] for part in fields(cls) if part.name in settings}
-        texts: dict[str, Any] = {name: str(value) for name, value in own.items() if isinstance(value, UserString)}
-        return cls(settings, wiring, requested, written, **own | texts)
+    def declared(cls) -> dict[str, Setting]:
+        own = {part.name: part.metadata["setting"] for part in fields(cls) if part.metadata}
+        return dict(sorted(own.items(), key=lambda item: item[0] != "dataset_dir"))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.declared()}
 
     def as_config(self) -> dict[str, Any]:
         """Plain values that, laid over the shipped config, make the same choices."""
         return plain({**self.settings, **self.requested, **self.wiring})
+
+
+def protected(value: Any) -> Any:
+    """Text that MONAI's parser would rewrite or evaluate, wrapped so that it does not."""
+    return UserString(value) if isinstance(value, str) and re.search("^[$@%]|#", value) else value
 
 
 def plain(value: Any) -> Any:

@@ -1,142 +1,249 @@
-"""Each command's settings with their types. Its config gives their defaults, and says what each means."""
+"""Every setting, once: its type, default, range and help. The top of each config is written from here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from calfuse.settings.chosen import Chosen
-
-Checkpoints = Path | list[Path] | str | None
-
-
-@dataclass(frozen=True)
-class _Reading(Chosen):
-    dataset_dir: Path | None
-    encoding: str | None
+from calfuse.settings import ranges
+from calfuse.settings.chosen import Chosen, setting
+from calfuse.settings.ranges import FLAG, PATH, SEED, SPLIT, TEXT, matching, number, one_of, several, whole
 
 
-@dataclass(frozen=True)
-class _Labelled(_Reading):
-    split: str
-    class_map: Mapping[str, str] | None
+@dataclass(frozen=True, kw_only=True)
+class _Tables(Chosen):
+    encoding: str | None = setting(
+        None,
+        ranges.ENCODING.optional,
+        "A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.",
+    )
 
 
-@dataclass(frozen=True)
-class _Running(Chosen):
-    checkpoint: Checkpoints
-    trust_code: bool
-    device: torch.device
-    series: str
+@dataclass(frozen=True, kw_only=True)
+class _Labels(_Tables):
+    class_map: Mapping[str, str] | None = setting(
+        None, ranges.CLASS_MAP, 'Renames for classes, such as "GBM=glioma,control=no_tumor".'
+    )
 
 
-@dataclass(frozen=True)
-class Judging(_Running, _Reading):
-    coverage: float | None
-    by: str | None
-    show_images: bool
-    batch_size: int
-    precision: str
-    runtime: str
-    atlas: Path | None
+@dataclass(frozen=True, kw_only=True)
+class _Masks(_Labels):
+    mask_labels: list[int] | None = setting(
+        None, several(whole(1, 65_535)).optional, "Which values of a mask are tumor, such as 1,4. Unset: any but 0."
+    )
 
 
-@dataclass(frozen=True)
-class Predicting(Judging):
-    frame: int | None
-    resume: bool
+@dataclass(frozen=True, kw_only=True)
+class _Page(Chosen):
+    show_images: bool = setting(True, FLAG, "false leaves every patient's image and name out of the report.")
 
 
-@dataclass(frozen=True)
-class Evaluating(Judging, _Labelled):
-    mask_labels: list[int] | None
-    reference_dir: Path | None
-    reference_split: str
-    shift: bool
-    cache_dir: Path | None
+@dataclass(frozen=True, kw_only=True)
+class _SplitPage(_Page):
+    by: str | None = setting(None, TEXT.optional, "A column of your table, such as site, by which to split the report.")
 
 
-@dataclass(frozen=True)
-class Calibrating(_Running, _Labelled):
-    mask_labels: list[int] | None
-    target_error: float | None
-    scans_only: bool
-    cache_dir: Path | None
+@dataclass(frozen=True, kw_only=True)
+class _Model(Chosen):
+    checkpoint: Path | list[Path] | str | None = setting(
+        None,
+        ranges.CHECKPOINTS,
+        "A model.pt or its run folder. To predict or evaluate, several make an ensemble. Unset: the shipped model.",
+    )
+    trust_code: bool = setting(False, FLAG, "Allow a checkpoint to run code from outside calfuse, MONAI and timm.")
 
 
-@dataclass(frozen=True)
-class Training(_Running, _Labelled):
-    """Less those that only the config's wiring reads."""
-
-    mask_labels: list[int] | None
-    resume: bool
-    head_only: bool
-    folds: int | str | None
-    architecture: str
-    pretrained: bool | Path
-    image_size: int
-    epochs: int
-    val_interval: int
-    absent_class: str
-    use_masks: bool
-    split_seed: int
-    split_by: str
-    validation_fraction: float
-    test_fraction: float
-    mirror_average: bool
-    half_precision: bool
-    note: str
-    cache_dir: Path | None
+@dataclass(frozen=True, kw_only=True)
+class OnDevice(Chosen):
+    # Once the settings are checked, it is a torch.device.
+    device: Any = setting(
+        "auto", matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, mps, cuda or cuda:N", True), "Where the network runs."
+    )
 
 
-@dataclass(frozen=True)
-class Auditing(_Labelled):
-    reference_dir: Path | None
-    reference_split: str
-    show_images: bool
+@dataclass(frozen=True, kw_only=True)
+class _Studies(_Tables):
+    series: str = setting(
+        "auto", TEXT, "Which series to use: auto for each study's contrast T1; all; or text that their names hold."
+    )
 
 
-@dataclass(frozen=True)
-class Comparing(Chosen):
-    test_dir: Path | None
-    test_split: str
-    architectures: list[str]
-    seeds: list[int]
-    overlay: Path | None
-    shift: bool
-    show_images: bool
+@dataclass(frozen=True, kw_only=True)
+class _Running(OnDevice, _Model, _Studies):
+    cache_dir: Path | None = setting(
+        None, PATH.optional, "A folder that keeps a frozen context's tokens, and training's slices, for later runs."
+    )
 
 
-@dataclass(frozen=True)
-class Reporting(Chosen):
-    predictions: list[Path] | None
-    masks: list[Path] | None
-    reference: Path | None
-    mask_labels: list[int] | None
-    split: str
-    class_map: Mapping[str, str] | None
-    encoding: str | None
-    by: str | None
-    show_images: bool
-    note: str
+@dataclass(frozen=True, kw_only=True)
+class Listing(_Studies):
+    """List each scan's patient, study, date and sequence from the headers, in a table to correct and give back."""
+
+    dataset_dir: Path | None = setting(None, PATH.optional, "One file, a folder, or a table with a path column.")
+    frame: int | None = setting(None, whole(0, 100_000).optional, "Which volume of a 4D file, counting from 0.")
 
 
-@dataclass(frozen=True)
-class Packaging(Chosen):
-    checkpoint: Checkpoints
-    trust_code: bool
-    metrics: Path | None
-    weights_url: str | None
+@dataclass(frozen=True, kw_only=True)
+class Judging(_SplitPage, _Running):
+    atlas: Path | None = setting(
+        None, PATH.optional, "A volume of regions in MNI space, beside its table of index and name. Unset: the lobes."
+    )
+    coverage: float | None = setting(
+        None, number(0.5, 0.999).optional, "Add a `set` column that holds the true class this often."
+    )
+    batch_size: int = setting(16, whole(1, 65_536), "Slices in each step.")
+    precision: str = setting(
+        "float32", ranges.PRECISION, "float32 gives the same answers everywhere; auto is bfloat16 on a GPU that has it."
+    )
+    runtime: str = setting(
+        "auto",
+        one_of("auto", "torch", "openvino"),
+        "What runs the network; auto is OpenVINO on a CPU from 1,000 slices, if it is installed.",
+    )
 
 
-RECORDS: dict[str, type[Chosen]] = {
-    "train": Training,
-    "evaluate": Evaluating,
-    "predict": Predicting,
-    "calibrate": Calibrating,
-    "audit": Auditing,
-    "compare": Comparing,
-    "report": Reporting,
-    "package": Packaging,
-}
+@dataclass(frozen=True, kw_only=True)
+class Predicting(Judging, Listing):
+    """Give each study a verdict and an outline, and each slice its class. Needs no labels."""
+
+    resume: bool = setting(False, FLAG, "Continue the run in output_dir, and take up what is new or has changed.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Shifts(Chosen):
+    shift: bool = setting(False, FLAG, "Repeat each test under five simulated changes of acquisition.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluating(_Shifts, Judging, _Masks):
+    """Score a checkpoint on a labelled set, and audit that set against the model's training data."""
+
+    dataset_dir: Path | None = setting(
+        None, PATH.optional, "Class folders, a download, a table or a JSON list. Unset: BT-MRI, from Kaggle."
+    )
+    split: str = setting("auto", SPLIT, "Which split to score; auto means test. With no dataset_dir, the run's own.")
+    reference_dir: Path | None = setting(
+        None, PATH.optional, "The model's training images, for the audit. Unset: its run's fingerprints."
+    )
+    reference_split: str = setting("auto", SPLIT, "Which of them to search; auto means all but the files under test.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibrating(_Running, _Masks):
+    """Fit a model's calibration again on a labelled sample from a new site, and write the new checkpoint."""
+
+    dataset_dir: Path | None = setting(None, PATH.optional, "Class folders, a table or a list of ten patients or more.")
+    split: str = setting("auto", SPLIT, "Which split to fit on; auto means validation.")
+    scans_only: bool = setting(False, FLAG, "Fit only the rule for scans, and leave the slices' calibration as it is.")
+    target_error: float | None = setting(
+        None, number(0, 1).optional, "The error rate that what is not deferred must meet. Unset: the checkpoint's."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(_Running, _Masks):
+    """Train a classifier. The defaults are the paper's recipe."""
+
+    dataset_dir: Path | None = setting(
+        None, PATH.optional, "Class folders, a download, a table or a JSON list. Unset: BRISC2025, from Kaggle."
+    )
+    split: str = setting("train", SPLIT, "Which split to train on; all pools them and splits anew.")
+    resume: bool = setting(False, FLAG, "Continue the run in output_dir, or extend it to more epochs.")
+    checkpoint: Path | list[Path] | str | None = setting(
+        None,
+        ranges.CHECKPOINTS,
+        "Fine-tune this model.pt, run folder or `shipped`. Its network, preprocessing and settings left at auto stay.",
+    )
+    head_only: bool = setting(False, FLAG, "When fine-tuning, train only the head.")
+    folds: int | str | None = setting(
+        None, ranges.FOLDS, "Cross-validate: a number of folds by patient, or a column to leave out value by value."
+    )
+    architecture: str = setting(
+        "fusion",
+        ranges.ARCHITECTURE,
+        "fusion, fusion_cnn_only, swin_t, any timm model, or two to fuse: convnext_tiny+swin_t.",
+    )
+    pretrained: bool | Path = setting(
+        True,
+        ranges.PRETRAINED,
+        "true for ImageNet weights from the Hugging Face hub, a folder that holds them, or false.",
+    )
+    image_size: int = setting(224, whole(64, 1024, step=16), "The side of the square that slices are resized to.")
+    epochs: int = setting(50, whole(1, 100_000), "Passes over the training split.")
+    patience: int = setting(0, whole(0, 100_000), "Stop this many epochs after the best one; 0 never stops early.")
+    val_interval: int = setting(1, whole(1, 100_000), "Validate and save every so many epochs, and after the last.")
+    batch_size: int = setting(16, whole(1, 65_536), "Slices in each step, for each process.")
+    learning_rate: float = setting(1e-4, number(1e-12, 1e6), "AdamW's starting learning rate.")
+    weight_decay: float = setting(1e-2, number(0, 10), "AdamW's weight decay.")
+    balance_classes: bool = setting(False, FLAG, "Weight the loss so that every class counts equally.")
+    absent_class: str = setting("auto", TEXT, "The class that means there is nothing to find; auto means no_tumor.")
+    use_masks: bool = setting(False, FLAG, "Read the masks, for a loss that uses them, as locate.yaml's does.")
+    seed: int = setting(43, SEED, "Seeds the new weights, the order of slices and the augmentation.")
+    split_seed: int = setting(43, SEED, "Seeds the splits. Runs to be compared or ensembled share it.")
+    split_by: str = setting("patient", one_of("patient", "image"), "What stays whole in a split, with its copies.")
+    validation_fraction: float = setting(0.1, number(0.001, 0.5), "The share that chooses the epoch and calibrates.")
+    test_fraction: float = setting(0.0, number(0, 0.5), "The share held out for `evaluate --split test`.")
+    select_by: str = setting("accuracy", one_of("accuracy", "nll", "last"), "What chooses the best epoch.")
+    mirror_average: bool = setting("auto", FLAG.or_auto, "Average each slice with its mirror image; auto means false.")
+    temperature_scaling: bool = setting("auto", FLAG.or_auto, "Fit a temperature on validation; auto means false.")
+    target_error: float = setting(
+        "auto", number(0, 1).or_auto, "The error rate that validation slices not deferred must meet; auto means 0.01."
+    )
+    half_precision: bool = setting(False, FLAG, "Store model.pt's weights in half precision.")
+    note: str = setting("", TEXT, "A sentence for this model's reports and model card.")
+    precision: str = setting("auto", ranges.PRECISION, "Of the training steps; auto is bfloat16 on a GPU that has it.")
+    compile: bool = setting(False, FLAG, "Compile the network with torch.compile.")
+    num_workers: int = setting(0, whole(0, 256), "Processes that run slow transforms in train#dataset#transform.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auditing(_Page, _Labels):
+    """Find unreadable files, duplicates and conflicting labels in a set, and its links to a reference set."""
+
+    dataset_dir: Path | None = setting(
+        None, PATH.optional, "Any folder, table or JSON list. Unset: BT-MRI against BRISC2025, both from Kaggle."
+    )
+    split: str = setting("auto", SPLIT, "Which split to use; auto means test with a reference, and all without.")
+    reference_dir: Path | None = setting(None, PATH.optional, "The set to search. Unset: the rest of dataset_dir.")
+    reference_split: str = setting("train", SPLIT, "Which split of the reference to search.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparing(OnDevice, _Page, _Shifts):
+    """Train several architectures with several seeds, test each, and compare them. Takes training's settings too."""
+
+    dataset_dir: Path | None = setting(None, PATH.optional, "The set to train on. Unset: BRISC2025, from Kaggle.")
+    test_dir: Path | None = setting(
+        None, PATH.optional, "The set to test on. Unset: what test_fraction holds out, or else BT-MRI, from Kaggle."
+    )
+    test_split: str = setting("auto", SPLIT, "Which split of test_dir to use; auto means test.")
+    architectures: list[str] = setting(
+        ("fusion", "resnet50", "swin_t"), several(ranges.ARCHITECTURE), "Any that train's architecture takes."
+    )
+    seeds: list[int] = setting((43, 356, 433), several(SEED), "One run of each architecture for each of these.")
+    overlay: Path | None = setting(None, PATH.optional, "A config to lay over train.yaml in every run.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reporting(_SplitPage, _Masks):
+    """Make metrics and a report from any model's predictions or masks, or compare several."""
+
+    predictions: list[Path] | None = setting(
+        None, several(PATH).optional, "One or more tables with a label column and a p_CLASS column for each class."
+    )
+    masks: list[Path] | None = setting(None, several(PATH).optional, "A folder or a table of masks for each tool.")
+    reference: Path | None = setting(None, PATH.optional, "A folder or a table of the true masks.")
+    split: str = setting("auto", SPLIT, "Which split of a table of masks to use; auto means all.")
+    note: str = setting("", TEXT, "A sentence for the top of the report.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packaging(_Model):
+    """Turn a checkpoint into a bundle folder and zip in the model zoo's shape."""
+
+    metrics: Path | None = setting(None, PATH.optional, "The metrics.json of its evaluation, for the model card.")
+    weights_url: str | None = setting(
+        None,
+        matching(r"(https?|file)://\S+", "the address of a folder, starting with https://").optional,
+        "Where you will publish the bundle's models/, for large_files.yml.",
+    )

@@ -27,9 +27,7 @@ def place_named_handlers(config: dict[str, Any], shipped: dict[str, Any]) -> Non
 
     A new name goes to the end of the list. Each shipped name then refers to its place there.
     """
-    named, listed = config.get("handlers"), config["train"]["handlers"]
-    if not isinstance(named, dict):
-        return
+    named, listed = config.get("handlers", {}), config["train"]["handlers"]
     for position, (name, usual) in enumerate(shipped["handlers"].items()):
         place = f"@train::handlers::{position}"
         if named.get(name, usual) not in (usual, place):

@@ -11,10 +11,9 @@ from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups, link_to, link_within, name_nearest
 from calfuse.audit.problems import find_problems
 from calfuse.audit.similarity import close_pairs
-from calfuse.datasets import public
+from calfuse.catalog import public
+from calfuse.catalog.sources import find_labelled
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.sources import find_labelled
-from calfuse.datasets.tables import write_table
 from calfuse.report.audit import audit_findings, link_counts, write_audit_report
 from calfuse.report.page import REPORT
 from calfuse.report.pictures import Gallery, short
@@ -22,6 +21,7 @@ from calfuse.runs.checkpoint import find_checkpoints, read_description
 from calfuse.runs.folder import check_unused, claim, write_unreadable
 from calfuse.runs.lineage import seen_by
 from calfuse.settings.records import Auditing, Evaluating
+from calfuse.tables import write_table
 
 logger = logging.getLogger(__name__)
 
@@ -96,13 +96,13 @@ def audit(chosen: Auditing) -> None:
     table = table[[*_COLUMNS, "slice"] if table["slice"].notna().any() else _COLUMNS]
 
     logger.info("%s\n%s", link_counts(table).to_string(index=False), "\n".join(audit_findings(table, bool(reference))))
-    about = short(str(source)) + (f" against {short(str(reference_dir))}" if reference else "")
+    subtitle = short(str(source)) + (f" against {short(str(reference_dir))}" if reference else "")
     gallery = Gallery() if chosen.show_images else None
     with claim(folder, (AUDIT, REPORT)):
         write_table(table, folder / AUDIT)
         if reference:
             write_unreadable(pd.concat([unreadable, unreadable_there]), folder)
-        logger.info("Report: %s", write_audit_report(folder, table, bool(reference), about, gallery))
+        logger.info("Report: %s", write_audit_report(folder, table, bool(reference), subtitle, gallery))
 
 
 def read_fingerprints(

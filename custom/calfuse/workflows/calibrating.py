@@ -1,39 +1,49 @@
 """`calibrate`: a checkpoint's calibration, fitted again on a labelled sample from a new site."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
+from tqdm import tqdm
 
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups, link_to
 from calfuse.calibration.deferral import fit_deferral
 from calfuse.calibration.fitting import Sample, cross_fitted, fit_calibration
-from calfuse.datasets.choosing import chosen_entries
-from calfuse.datasets.entries import Entry
-from calfuse.datasets.loading import check_labelled_volume, for_fitting, load_slices
-from calfuse.datasets.slices import SliceSet
-from calfuse.datasets.sources import find_labelled
-from calfuse.datasets.studies import Study, sort_entries
-from calfuse.datasets.tables import write_table
+from calfuse.catalog.choosing import check_wanted
+from calfuse.catalog.columns import is_answer
+from calfuse.catalog.sources import find_labelled
+from calfuse.catalog.studies import Study, find_studies
+from calfuse.datasets.answers import sample_of
+from calfuse.datasets.loading import (
+    check_labelled,
+    check_some_read,
+    log_unreadable,
+)
 from calfuse.errors import CalfuseError
 from calfuse.handlers.context import cache_tokens
 from calfuse.inference.model import Model
-from calfuse.inference.picked import run_model, sample_of
 from calfuse.inference.predictor import Predictor
+from calfuse.inference.rule import Rule
+from calfuse.inference.studies import Answer, answer_all
 from calfuse.networks.folding import for_prediction
-from calfuse.predictions import Predictions
 from calfuse.report.page import REPORT
 from calfuse.report.site import write_calibration_report
 from calfuse.report.summary import METRICS
+from calfuse.results.predictions import Predictions
+from calfuse.results.rows import Rows
 from calfuse.runs import folder as run
 from calfuse.runs import lineage
 from calfuse.runs.checkpoint import find_checkpoint, load_model, save_model
+from calfuse.scoring.cases import fingerprints, with_scores
+from calfuse.scoring.rule_fitting import FEWEST_OF_EACH, Volume, fit_rule
 from calfuse.settings.records import Calibrating
-from calfuse.workflows.scan_rule import FEWEST_OF_EACH, fit_rule, sight
+from calfuse.tables import write_table
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +54,8 @@ _FEWEST_PATIENTS = 3
 class _BySlice:
     """The sample, and its answers before and, cross-fitted, after."""
 
-    slices: SliceSet
+    images: Fingerprints
+    unreadable: pd.DataFrame
     before: Predictions
     after: Predictions
 
@@ -54,7 +65,7 @@ def calibrate(chosen: Calibrating, bundle_root: Path) -> None:
     run.check_unused(folder, outputs)
     checkpoint = find_checkpoint(chosen.checkpoint, bundle_root)
     parent = load_model(checkpoint, trust_code=chosen.trust_code)
-    about = parent.describe()
+    description = parent.describe()
     if chosen.dataset_dir is None:
         raise CalfuseError("Nothing to calibrate on. Pass --dataset_dir with labelled scans or slices from your site.")
     split = chosen.split.replace("auto", "validation")
@@ -62,23 +73,26 @@ def calibrate(chosen: Calibrating, bundle_root: Path) -> None:
         chosen.dataset_dir,
         split,
         chosen.class_map,
-        about.classes,
+        description.classes,
         encoding=chosen.encoding,
         mask_labels=chosen.mask_labels,
     )
-    target = about.recipe.get("target_error", 0.01) if chosen.target_error is None else chosen.target_error
-    model, by_slice = (parent, None) if chosen.scans_only else _fit_slices(chosen, entries, parent, checkpoint, target)
-    model, by_scan = _fit_scans(chosen, entries, model, target)
+    target = description.recipe.get("target_error", 0.01) if chosen.target_error is None else chosen.target_error
+    studies = find_studies(entries)
+    check_wanted(studies, chosen.series)
+    check_labelled(studies, description.absent if description.absent in description.classes else None)
+    model, by_slice = (parent, None) if chosen.scans_only else _fit_slices(chosen, studies, parent, checkpoint, target)
+    model, by_scan = _fit_scans(chosen, [study for study in studies if not study.is_slice], model, target)
 
     with run.claim(folder, outputs):
         if by_slice:
-            Fingerprints.of(by_slice.slices).save(folder / run.FINGERPRINTS)
+            by_slice.images.save(folder / run.FINGERPRINTS)
             lineage.pass_on_fingerprints(checkpoint, parent, folder)
             by_slice.after.write(folder / run.PREDICTIONS)
-            run.write_unreadable(by_slice.slices.unreadable, folder)
+            run.write_unreadable(by_slice.unreadable, folder)
         else:
             lineage.copy_fingerprints(checkpoint, folder)
-        save_model(model, folder / run.BEST, about.recipe.get("half_precision", False))
+        save_model(model, folder / run.BEST, description.recipe.get("half_precision", False))
         if by_scan is not None:
             write_table(by_scan, folder / run.SCANS)
         tables = (by_slice.before, by_slice.after) if by_slice else None
@@ -87,17 +101,15 @@ def calibrate(chosen: Calibrating, bundle_root: Path) -> None:
 
 
 def _fit_scans(
-    chosen: Calibrating, entries: list[Entry], model: Model, target: float
+    chosen: Calibrating, studies: list[Study], model: Model, target: float
 ) -> tuple[Model, pd.DataFrame | None]:
-    about = model.describe()
-    studies = [item for item in sort_entries(entries) if isinstance(item, Study) and item.volumes]
-    for study in studies:
-        check_labelled_volume(study.volumes[0].entry, about.absent if about.absent in about.classes else None)
-    volumes = sight(studies, _predictor(model, chosen), chosen.series) if studies else []
-    tumors = sum(one.label != about.absent for one in volumes)
+    description, predictor = model.describe(), _predictor(model, chosen)
+    cases = (case for answer in _answers(studies, predictor, chosen) for case in answer.cases)
+    volumes = [Volume.of(case, predictor, seed) for seed, case in enumerate(cases)]
+    tumors = sum(one.label != description.absent for one in volumes)
     if min(tumors, len(volumes) - tumors) >= FEWEST_OF_EACH:
-        rule, table = fit_rule(volumes, about, target)
-        return model.described_as(replace(about, rule=rule)), table
+        rule, table = fit_rule(volumes, description, target)
+        return model.described_as(replace(description, rule=rule)), table
     problem = (
         f"The rule for scans needs {FEWEST_OF_EACH} whole volumes with a tumor and {FEWEST_OF_EACH} without, and the "
         f"sample has {tumors} and {len(volumes) - tumors}."
@@ -110,56 +122,78 @@ def _fit_scans(
 
 
 def _fit_slices(
-    chosen: Calibrating, entries: list[Entry], parent: Model, checkpoint: Path, target: float
+    chosen: Calibrating, studies: list[Study], parent: Model, checkpoint: Path, target: float
 ) -> tuple[Model, _BySlice]:
-    about, slices = parent.describe(), _read_sample(chosen, entries, parent)
-    about = replace(about, kinds=lineage.kinds_of(slices.table, about.absent, parent))
-    raw = Model(parent.network, replace(about, temperature=1.0, class_shifts=[]))
-    sample = sample_of(slices.table, run_model(_predictor(raw, chosen), slices), about)
+    description = parent.describe()
+    # Every slice as it was acquired, at a temperature of 1.
+    raw = parent.described_as(replace(description, temperature=1.0, class_shifts=[], rule=Rule()))
+    table, images, features, unreadable = _read_sample(studies, _predictor(raw, chosen), chosen)
+    description = replace(description, kinds=lineage.kinds_of(images.table, description.absent, parent))
+    logits = Predictions.of(table, description.classes).probabilities.clamp(min=1e-300).log().float()
+    sample = sample_of(images.table, {"logits": logits, "features": features}, description)
 
-    seen, complete = lineage.seen_by(checkpoint, about)
-    recipe = about.recipe | {
-        "target_error": target,
-        "site_patients": len(sample.groups.unique()),
-        "ancestry_known": complete,
-    }
-    counts = slices.table["label"].value_counts().reindex(about.classes, fill_value=0).to_dict()
+    seen, complete = lineage.seen_by(checkpoint, description)
+    site = {"target_error": target, "site_patients": len(sample.groups.unique()), "ancestry_known": complete}
+    counts = table["label"].value_counts().reindex(description.classes, fill_value=0).to_dict()
     described = replace(
-        about, recipe=recipe, counts=about.counts | {"validation": counts}, split_digest=run.split_digest(slices.table)
+        description,
+        recipe=description.recipe | site,
+        counts=description.counts | {"validation": counts},
+        split_digest=run.split_digest(images.table),
     )
     model = lineage.calibrated_model(parent.network, described, fit_calibration(sample, "priors", target), parent)
 
-    rows = slices.table.assign(link=link_to(Fingerprints.of(slices), seen)["link"] if seen else "unknown")
-    before = Predictions.build(rows, parent.calibrate(sample.logits).double().softmax(1), about.classes, slices.extra)
+    rows = table.drop(columns=[name for name in table if is_answer(name)]).astype({"slice": "Int64", "frame": "Int64"})
+    rows = rows.assign(group=images.table["group"], link=link_to(images, seen)["link"] if seen else "unknown")
+    before = Predictions.build(rows, parent.calibrate(logits).double().softmax(1), description.classes, list(rows))
     probabilities = cross_fitted(sample)
     rows = rows.assign(defer=_deferred(sample, probabilities, target))
-    return model, _BySlice(slices, before, Predictions.build(rows, probabilities, about.classes, slices.extra))
+    return model, _BySlice(
+        images, unreadable, before, Predictions.build(rows, probabilities, description.classes, list(rows))
+    )
 
 
 def _predictor(model: Model, chosen: Calibrating) -> Predictor:
     ready = for_prediction(model, chosen.device)
     cache_tokens(ready, chosen.cache_dir)
-    return Predictor(ready)
+    return Predictor(ready, atlas=None)
 
 
-def _read_sample(chosen: Calibrating, entries: list[Entry], model: Model) -> SliceSet:
-    about = model.describe()
-    absent = about.absent if about.absent in about.classes else None
-    slices = for_fitting(
-        load_slices(
-            chosen_entries(entries, chosen.series, about.kinds), model.pipeline(), chosen.cache_dir, absent=absent
-        )
-    )
-    groups = find_groups(Fingerprints.of(slices))
+def _answers(studies: list[Study], predictor: Predictor, chosen: Calibrating) -> Iterator[Answer]:
+    answers = answer_all(studies, predictor, chosen.series, references=True)
+    for answer in tqdm(answers, "Studies", len(studies), leave=False, delay=1, disable=None):
+        log_unreadable(Rows.of(answer).unreadable)
+        yield answer
+
+
+def _read_sample(
+    studies: list[Study], predictor: Predictor, chosen: Calibrating
+) -> tuple[pd.DataFrame, Fingerprints, Tensor, pd.DataFrame]:
+    """The slices that show a head: their rows, fingerprints and features. And the files that could not be read."""
+    parts, prints, features = [], [], []
+    for answer in _answers(studies, predictor, chosen):
+        parts.append(with_scores(Rows.of(answer), answer.cases, predictor.description.absent))
+        for case in answer.cases:
+            own = fingerprints(case)
+            prints.append(replace(own, table=own.table.assign(kind=case.scan.metadata.kind)))
+            features.append(case.finding.inference.features)
+    rows = Rows.join(parts)
+    if not rows.slices:
+        check_some_read(rows.unreadable)
+        raise CalfuseError("Nothing to calibrate on: every series was passed over. `calfuse list` says why.")
+    shown = np.array([not row["left_out"] for row in rows.slices])
+    table, images = pd.DataFrame(rows.slices)[shown].reset_index(drop=True), Fingerprints.join(prints).where(shown)
+    groups = find_groups(images)
     if (patients := len(set(groups))) < _FEWEST_PATIENTS:
         raise CalfuseError(
             f"The sample is too small: it needs {_FEWEST_PATIENTS} patients at the least, and has {patients}."
         )
-    if slices.table["label"].nunique() < 2:
+    if table["label"].nunique() < 2:
         raise CalfuseError(
-            f"Every slice is {slices.table['label'][0]}, so calibration would only learn to say so. Add another class."
+            f"Every slice is {table['label'][0]}, so calibration would only learn to say so. Add another class."
         )
-    return replace(slices, table=slices.table.assign(group=groups, split="validation"))
+    images = replace(images, table=images.table.assign(label=table["label"], group=groups, split="validation"))
+    return table, images, torch.from_numpy(np.concatenate(features)), pd.DataFrame(rows.unreadable)
 
 
 def _deferred(sample: Sample, probabilities: torch.Tensor, target: float) -> np.ndarray:

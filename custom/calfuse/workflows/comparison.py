@@ -8,27 +8,26 @@ import pandas as pd
 
 from calfuse import processes
 from calfuse.calibration.ensemble import ensemble
-from calfuse.datasets import public
+from calfuse.catalog import public
+from calfuse.catalog.sources import find_labelled
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.sources import find_labelled
-from calfuse.datasets.tables import write_table
 from calfuse.errors import CalfuseError
-from calfuse.predictions import Predictions
 from calfuse.report.comparison import write_comparison
 from calfuse.report.page import REPORT
+from calfuse.results.predictions import Predictions
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
 from calfuse.settings.chosen import plain
 from calfuse.settings.commands import AUTOMATIC, COMMANDS
-from calfuse.settings.records import Comparing
-from calfuse.settings.rules import convert
+from calfuse.settings.records import Comparing, Training
+from calfuse.tables import write_table
 from calfuse.workflows.launch import launch, read_overlay
 from calfuse.workflows.planning import LOCAL_SETTINGS
 
 logger = logging.getLogger(__name__)
 
 _CONFIG, _IMAGES = "comparison.yaml", "images.csv"
-_SHARED = ("device", "cache_dir", "class_map", "encoding", "series", "mask_labels")
+_SHARED = ("device", "class_map", "encoding", "series", "mask_labels")
 
 
 def compare(chosen: Comparing) -> None:
@@ -53,10 +52,11 @@ def compare(chosen: Comparing) -> None:
 
 def _settings(chosen: Comparing) -> tuple[dict[str, Any], dict[str, Any]]:
     """What each run's `train` and `evaluate` are given."""
-    known = COMMANDS["train"].settings()
-    training = read_overlay(chosen.overlay) if chosen.overlay else {}
-    training |= {name: value for name, value in chosen.settings.items() if name in known and value is not None}
-    settled = {name: convert(name, training.get(name, setting.default)) for name, setting in known.items()}
+    known = Training.declared()
+    training = read_overlay(chosen.overlay, known) if chosen.overlay else {}
+    given = {**chosen.settings, **chosen.passed_on}
+    training |= {name: value for name, value in given.items() if name in known and value is not None}
+    settled = {name: setting.convert(name, training.get(name, setting.default)) for name, setting in known.items()}
     source = settled["dataset_dir"] or public.download(public.BRISC)
     training |= {"dataset_dir": source, "cache_dir": settled["cache_dir"] or chosen.output_dir / "cache"}
     testing = {name: training.get(name, settled[name]) for name in _SHARED}
@@ -74,7 +74,7 @@ def _check_unchanged(folder: Path, training: dict[str, Any], testing: dict[str, 
     """Read both sets into the cache, and refuse settings or data unlike those of the runs already there."""
     defaults = COMMANDS["train"].defaults()
     settings = defaults | {name: value for name, value in training.items() if name not in AUTOMATIC or value != "auto"}
-    size, cache, class_map = convert("image_size", settings["image_size"]), settings["cache_dir"], settings["class_map"]
+    size, cache, class_map = settings["image_size"], settings["cache_dir"], settings["class_map"]
     split = settings["split"].replace("auto", "train")
     entries = find_labelled(
         settings["dataset_dir"], split, class_map, with_held_out=["validation", "test"], encoding=settings["encoding"]
@@ -110,7 +110,7 @@ def _summarise(chosen: Comparing) -> None:
         runs = models[architecture] = [Predictions.read(place / "evaluation" / run.PREDICTIONS) for place in places]
         descriptions = [read_description(place / run.BEST) for place in places]
         if len(runs) > 1:
-            remaining = [about.fitted_temperature / about.temperature for about in descriptions]
+            remaining = [one.fitted_temperature / one.temperature for one in descriptions]
             rows = runs[0].table.drop(
                 columns=["defer", "unfamiliar", "distance", "reason", "peak_in_mask"], errors="ignore"
             )
@@ -120,9 +120,9 @@ def _summarise(chosen: Comparing) -> None:
             joint.write(folder / f"{architecture}-ensemble.csv")
             ensembles[f"{architecture} ensemble"] = [joint]
     recipe = descriptions[0].recipe
-    about = "At most " if recipe.get("patience") else ""
-    about += f"{recipe['epochs']} epochs at {recipe['image_size']} px; seeds {', '.join(map(str, chosen.seeds))}."
+    subtitle = "At most " if recipe.get("patience") else ""
+    subtitle += f"{recipe['epochs']} epochs at {recipe['image_size']} px; seeds {', '.join(map(str, chosen.seeds))}."
     if ensembles:
-        about += " An ensemble averages its seeds, each scaled by its own validation temperature."
-    sentences, page = write_comparison(folder, models | ensembles, about, descriptions[0].note)
+        subtitle += " An ensemble averages its seeds, each scaled by its own validation temperature."
+    sentences, page = write_comparison(folder, models | ensembles, subtitle, descriptions[0].note)
     logger.info("%s\nReport: %s", "\n".join(sentences), page)

@@ -11,25 +11,25 @@ import pandas as pd
 from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
-from calfuse.datasets import public
-from calfuse.datasets.choosing import chosen_entries
-from calfuse.datasets.columns import column_named
-from calfuse.datasets.entries import Entry
+from calfuse.catalog import public
+from calfuse.catalog.choosing import chosen_entries
+from calfuse.catalog.columns import column_named
+from calfuse.catalog.entries import Entry
+from calfuse.catalog.sources import find_labelled
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.sources import find_labelled
 from calfuse.datasets.splits import assign_folds
-from calfuse.datasets.tables import write_table
 from calfuse.errors import CalfuseError
-from calfuse.predictions import Predictions
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
 from calfuse.report.page import REPORT
 from calfuse.report.summary import MOST_VALUES, summarise, write_summary
 from calfuse.report.wording import findings
+from calfuse.results.predictions import Predictions
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
 from calfuse.settings.commands import COMMANDS
 from calfuse.settings.records import Training
+from calfuse.tables import write_table
 from calfuse.workflows.launch import launch
 from calfuse.workflows.planning import LOCAL_SETTINGS
 
@@ -121,7 +121,9 @@ def _pool(chosen: Training, places: list[Path]) -> None:
     summary = summarise(pooled, by, chosen.absent_class)
     write_summary(summary, chosen.output_dir)
     design = f"one {chosen.folds} left out in turn" if by_column else f"{len(places)} folds by patient"
-    about = f"Cross-validation with {design}. Each slice was predicted by a model that had not seen its patient."
-    paragraph = f"{methods(summary, read_description(places[0] / run.BEST))} {about}"
-    page = write_evaluation_report(chosen.output_dir, pooled, summary, about, None, note=chosen.note, methods=paragraph)
+    subtitle = f"Cross-validation with {design}. Each slice was predicted by a model that had not seen its patient."
+    paragraph = f"{methods(summary, read_description(places[0] / run.BEST))} {subtitle}"
+    page = write_evaluation_report(
+        chosen.output_dir, pooled, summary, subtitle, None, note=chosen.note, methods=paragraph
+    )
     logger.info("%s\nReport: %s", "\n".join(findings(pooled, summary)), page)

@@ -1,6 +1,5 @@
 """Each patient's studies against each other, for changes.csv."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,70 +8,100 @@ from pathlib import Path
 
 import numpy as np
 
-from calfuse.datasets.studies import Study, Volume
-from calfuse.datasets.visits import as_date, in_order
+from calfuse.catalog.listing import STUDIES
+from calfuse.catalog.sources import find_unlabelled
+from calfuse.catalog.studies import Acquisition, Study, find_studies
+from calfuse.catalog.visits import as_date, in_order
 from calfuse.errors import CalfuseError
-from calfuse.inference.tables import Row
+from calfuse.inference.studies import read
 from calfuse.measuring.change import direction, new_lesions
 from calfuse.measuring.coarse import Coarse
-from calfuse.measuring.registration import to_other_visit
+from calfuse.measuring.registration import is_same_head, to_other_visit
 from calfuse.reading.reader import read_scan
 from calfuse.reading.scan import Scan
 from calfuse.report.changes import Change
+from calfuse.results.rows import Row
 
-logger = logging.getLogger(__name__)
+
+class _Strangers(CalfuseError):
+    """Two heads that only their names gave to one patient do not match."""
 
 
 @dataclass(frozen=True)
 class _Visit:
+    """It has no `acquisition` if it was judged by an earlier run into the same folder."""
+
     row: Row
-    volume: Volume
+    acquisition: Acquisition | None
+
+    @property
+    def label(self) -> str:
+        return self.row.get("_visit", "")
 
     @property
     def name(self) -> str:
-        return self.row["date"] or self.volume.visit
+        return self.row["date"] or self.label
 
     def read(self, folder: Path) -> tuple[Coarse, Scan]:
         """The head, and its lesions' numbers on the scan's grid."""
-        scan, mask = self.volume.read(), read_scan(folder / self.row["mask"]).voxels
-        return Coarse.of(scan.voxels, scan.grid), Scan.of_volume(mask, scan.grid, scan.about)
+        studies = (
+            []
+            if self.acquisition
+            else find_studies(find_unlabelled(Path(self.row["path"]), frame=self.row.get("frame")))
+        )
+        found = (one for study in studies for one in study.acquisitions if one.name == self.row["series"])
+        if not (acquisition := self.acquisition or next(found, None)):
+            raise CalfuseError("an earlier run's scan is gone")
+        scan, mask = read(acquisition), read_scan(folder / self.row["mask"]).voxels
+        return Coarse.of(scan.voxels, scan.grid), Scan.of_volume(mask, scan.grid, scan.metadata)
 
 
-def follow_up(scans: Sequence[Row], studies: Sequence[Study], margin: float | None, folder: Path) -> list[Change]:
-    """Each visit against the one before. Of a study with several verdicts, the first stands for it."""
-    volumes = {(one.key, str(v.entry.path), v.series.about.series): v for one in studies for v in one.volumes}
+def follow_up(
+    scans: Sequence[Row], studies: Sequence[Study], margin: float | None, folder: Path
+) -> tuple[list[Change], list[str]]:
+    """Each visit against the one before, and why others were not. Of a study's several verdicts, the first counts."""
+    known = {(study.key, str(one.entry.path), one.name): one for study in studies for one in study.acquisitions}
     patients: dict[str, dict[str, _Visit]] = defaultdict(dict)
     for row in scans:
         if row.get("patient") and row.get("volume_ml") is not None:
             patients[row["patient"]].setdefault(
-                row["study"], _Visit(row, volumes[row["study"], row["path"], row["series"]])
+                row["study"], _Visit(row, known.get((row["study"], row["path"], row["series"])))
             )
-    changes = []
+    changes, notes = [], []
     for patient, visits in ((name, list(own.values())) for name, own in patients.items() if len(own) > 1):
-        if (order := in_order([(visit.row["date"], visit.volume.visit) for visit in visits])) is None:
-            logger.warning(
-                "Warning: %s has %d studies, and no dates (year first) or sessions to order them by.",
-                patient,
-                len(visits),
+        order = in_order([visit.row["date"] for visit in visits], [visit.label for visit in visits])
+        if order is None:
+            notes.append(
+                f"The {len(visits)} studies of {patient} are not compared, as nothing gives their order. "
+                f"Give each a date, year first, in {STUDIES}, and pass that table as --dataset_dir."
             )
-            continue
-        changes += [_compare(visits[first], visits[second], margin, folder) for first, second in pairwise(order)]
-    return changes
+        for first, second in pairwise(order or ()):
+            try:
+                changes.append(_compare(visits[first], visits[second], margin, folder))
+            except _Strangers:
+                notes.append(
+                    f"Two studies of {patient} are not compared: only their names say that they show one person, and "
+                    f"the heads do not match. If they do show one, remove `patient` from `guessed` in {STUDIES}."
+                )
+    return changes, notes
 
 
 def _compare(earlier: _Visit, later: _Visit, margin: float | None, folder: Path) -> Change:
     before, after = earlier.row["volume_ml"], later.row["volume_ml"]
-    new, motion = later.row["lesions"], None
+    new, motion, alike = later.row["lesions"], None, False
     reasons = [
         f"the {name} scan is flagged" for name, one in (("earlier", earlier), ("later", later)) if _is_flagged(one.row)
     ]
     try:
         (first, first_mask), (second, second_mask) = earlier.read(folder), later.read(folder)
         motion = to_other_visit(first, second)
+        alike = is_same_head(first, second, motion)
         new = len(new_lesions(first_mask, second_mask, motion)) if before and after else new
     except CalfuseError as error:
         if before and after:
             new, reasons = None, [*reasons, f"lesions were not matched, as the visits could not be aligned: {error}"]
+    if not alike and (earlier.row.get("_guessed") or later.row.get("_guessed")):
+        raise _Strangers
     if margin is None:
         reasons.append("this model's own noise was never measured; `calfuse calibrate` on whole volumes does that")
     start, end = as_date(earlier.row["date"]), as_date(later.row["date"])

@@ -14,16 +14,16 @@ from calfuse.errors import CalfuseError, first_line
 from calfuse.locations import CONFIGS
 from calfuse.runs.folder import CONFIG
 from calfuse.runs.migration import migrated
+from calfuse.settings.chosen import Setting, protected
 from calfuse.settings.commands import COMMANDS
-from calfuse.settings.rules import RULES, convert
 
 
 def launch(command: str, settings: Mapping[str, Any], finalize: bool = True) -> None:
     """`settings` may hold an `overlay` config, over which the other settings win."""
-    overrides = dict(settings)
-    if command != "compare" and (overlay := overrides.pop("overlay", None)):
-        overrides = read_overlay(overlay) | overrides
     entry = COMMANDS[command]
+    overrides = {key: protected(value) if key in entry.accepted() else value for key, value in settings.items()}
+    if command != "compare" and (overlay := overrides.pop("overlay", None)):
+        overrides = read_overlay(overlay, entry.accepted()) | overrides
     monai_logger = logging.getLogger("monai.bundle.workflows")
     monai_logger.setLevel(logging.WARNING)
     workflow = ConfigWorkflow(config_file=str(entry.config), run_id=entry.run_id, workflow_type=None)
@@ -38,7 +38,7 @@ def launch(command: str, settings: Mapping[str, Any], finalize: bool = True) -> 
         workflow.finalize()
 
 
-def read_overlay(path: Path) -> dict[str, Any]:
+def read_overlay(path: Path, accepted: Mapping[str, Setting]) -> dict[str, Any]:
     """A user's config, a run's stored one, or for a bare name that no file has, the shipped one."""
     bare = path.absolute().parent == Path.cwd()
     file = CONFIGS / path.name if bare and not path.exists() and (CONFIGS / path.name).is_file() else path
@@ -47,19 +47,19 @@ def read_overlay(path: Path) -> dict[str, Any]:
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise CalfuseError(f"Cannot read the overlay {path}: {first_line(error)}") from error
     content = migrated(content) if file.name == CONFIG else content
-    return {key: _as_text(key, value) for key, value in content.items()}
+    return {key: _as_text(value, key, accepted.get(key)) for key, value in content.items()}
 
 
-def _as_text(key: str, value: Any) -> Any:
+def _as_text(value: Any, key: str = "", setting: Setting | None = None) -> Any:
     """MONAI would rewrite a `#` in any string, and take a leading `%` for a macro."""
     if isinstance(value, str) and (value.startswith(("$", "@")) or re.fullmatch(r"%[^\s%]*\w", value)):
-        return convert(key, value) if key == "note" else value
-    if key in RULES and "_target_" not in repr(value):
-        return convert(key, value)
+        return protected(value) if key == "note" else value
+    if setting and "_target_" not in repr(value):
+        return protected(setting.convert(key, value))
     if isinstance(value, dict):
-        return {name: _as_text("", item) for name, item in value.items()}
+        return {name: _as_text(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [_as_text("", item) for item in value]
+        return [_as_text(item) for item in value]
     if isinstance(value, str) and ("#" in value or value.startswith("%")):
         return "$" + repr(value).replace("#", r"\x23").replace("@", r"\x40")
     return value

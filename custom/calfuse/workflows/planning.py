@@ -12,13 +12,13 @@ import pandas as pd
 from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
-from calfuse.datasets import public
-from calfuse.datasets.choosing import chosen_entries
-from calfuse.datasets.classes import class_key, class_names, whole_number
-from calfuse.datasets.entries import Entry
+from calfuse.catalog import public
+from calfuse.catalog.choosing import chosen_entries
+from calfuse.catalog.classes import class_key, class_names, whole_number
+from calfuse.catalog.entries import Entry
+from calfuse.catalog.sources import find_labelled, find_listed
 from calfuse.datasets.loading import for_fitting, load_slices
 from calfuse.datasets.slices import SliceSet
-from calfuse.datasets.sources import find_labelled, find_listed
 from calfuse.datasets.splits import assign_splits
 from calfuse.errors import CalfuseError, unknown
 from calfuse.inference.description import Description, check_format

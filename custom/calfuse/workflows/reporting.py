@@ -7,7 +7,6 @@ from collections import defaultdict
 from pathlib import Path
 
 from calfuse.errors import CalfuseError
-from calfuse.predictions import Predictions
 from calfuse.report.comparison import write_comparison
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
@@ -15,6 +14,7 @@ from calfuse.report.page import REPORT
 from calfuse.report.pictures import Gallery, short
 from calfuse.report.summary import METRICS, check_column, summarise, write_summary
 from calfuse.report.wording import findings
+from calfuse.results.predictions import Predictions
 from calfuse.runs.folder import check_unused, claim
 from calfuse.settings.records import Reporting
 from calfuse.workflows.mask_reports import report_masks
@@ -41,9 +41,9 @@ def report(chosen: Reporting) -> None:
             summary = summarise(tables[0], by)
             write_summary(summary, folder)
             gallery = Gallery(paths[0].parent) if chosen.show_images else None
-            sentences, about = findings(tables[0], summary), short(str(paths[0]))
+            sentences, subtitle = findings(tables[0], summary), short(str(paths[0]))
             page = write_evaluation_report(
-                folder, tables[0], summary, about, gallery, note=note, methods=methods(summary)
+                folder, tables[0], summary, subtitle, gallery, note=note, methods=methods(summary)
             )
         else:
             models = defaultdict(list)

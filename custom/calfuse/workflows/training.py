@@ -13,24 +13,24 @@ from torch.utils.tensorboard import SummaryWriter
 
 from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
+from calfuse.datasets.answers import run_model, slice_rows
 from calfuse.datasets.slices import SliceSet
-from calfuse.datasets.tables import write_table
 from calfuse.errors import CalfuseError, first_line
 from calfuse.handlers.context import cache_tokens
 from calfuse.inference import parts
 from calfuse.inference.model import Model
-from calfuse.inference.picked import run_model, slice_rows
 from calfuse.inference.predictor import Predictor
 from calfuse.networks import AllOutputs
 from calfuse.networks.folding import for_prediction
-from calfuse.predictions import Predictions
 from calfuse.report.comparison import write_comparison
+from calfuse.results.predictions import Predictions
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import find_checkpoint, load_model, save_model
 from calfuse.runs.finishing import Imitations, finished
 from calfuse.runs.lineage import pass_on_fingerprints, seen_by
 from calfuse.runs.plan import Plan
 from calfuse.settings.records import Training
+from calfuse.tables import write_table
 from calfuse.workflows.auditing import Seen
 from calfuse.workflows.planning import plan_run
 
@@ -75,13 +75,13 @@ def _report_before_and_after(plan: Plan, parent: Model, chosen: Training) -> Non
         rows = slice_rows(predictor, held_out, run_model(predictor, held_out)).assign(**links)
         tables[name] = [Predictions.of(rows, plan.classes, held_out.extra)]
         tables[name][0].write(plan.folder / f"{name}.csv")
-    about = f"Before and after fine-tuning, on the {split} split."
+    subtitle = f"Before and after fine-tuning, on the {split} split."
     if split == "validation":
-        about += (
+        subtitle += (
             " It chose the epoch and fitted the calibration, which flatters the result: --test_fraction avoids that."
         )
-    sentences, page = write_comparison(plan.folder, tables, about, plan.description.note)
-    logger.info("%s\n%s\nReport: %s", about, "\n".join(sentences), page)
+    sentences, page = write_comparison(plan.folder, tables, subtitle, plan.description.note)
+    logger.info("%s\n%s\nReport: %s", subtitle, "\n".join(sentences), page)
 
 
 def _seen_before(plan: Plan, parent: Model, split: str, chosen: Training) -> Seen:

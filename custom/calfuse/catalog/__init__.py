@@ -1,0 +1,1 @@
+"""From files to studies, by their headers alone: who and when each shows, its series to judge, and its masks."""

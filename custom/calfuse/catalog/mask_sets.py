@@ -1,0 +1,86 @@
+"""Any tool's masks, or the reference ones, by the name of their case."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from calfuse.catalog.classes import class_key
+from calfuse.catalog.columns import own_cells
+from calfuse.catalog.entries import split_named
+from calfuse.catalog.lists import locate
+from calfuse.catalog.masks import MASK_FOLDERS, case_of
+from calfuse.errors import CalfuseError
+from calfuse.reading.kinds import kind_from_name
+from calfuse.reading.reader import VOLUMES, file_format
+from calfuse.reading.side_files import stem
+from calfuse.tables import read_table
+
+_ENDING = re.compile(r"[_-](mask|seg|segm|segmentation|labels?|pred|prediction|gt)$", re.IGNORECASE)
+_COLUMNS = ["case", "path", "patient", "label", "split"]
+
+
+@dataclass(frozen=True)
+class CaseMask:
+    """A case that a table calls tumor-free needs no `mask`. `extra` has the table's other cells."""
+
+    mask: Path | None
+    patient: str = ""
+    extra: tuple[tuple[str, str], ...] = ()
+
+
+def case_name(path: Path) -> str:
+    """Without the endings that BraTS, nnU-Net and most tools give a scan and its mask."""
+    return case_of(_ENDING.sub("", stem(path))).casefold()
+
+
+def find_masks(source: Path, split: str = "all", encoding: str | None = None) -> dict[str, CaseMask]:
+    """From a folder, a table with a `mask` column, or the output of `predict`, whose scans.csv says which is whose."""
+    if not source.exists():
+        raise CalfuseError(f"{source} does not exist. Name a folder of masks, or a table with a mask column.")
+    own = [folder / "scans.csv" for folder in (source, source.parent if source.name == "masks" else source)]
+    table = source if source.is_file() else next((path for path in own if path.is_file()), None)
+    found = (
+        _listed(table, split, encoding)
+        if table
+        else [(case_name(path), CaseMask(path)) for path in _mask_files(source)]
+    )
+    if not found:
+        raise CalfuseError(f"{source} holds no masks" + ("." if split == "all" else f" of the {split} split."))
+    cases: dict[str, CaseMask] = {}
+    for name, case in found:
+        if name in cases and cases[name].mask != case.mask:
+            raise CalfuseError(
+                f"{source} has two masks for the case {name!r}: {cases[name].mask} and {case.mask}. "
+                "Give a table with the columns case and mask."
+            )
+        cases[name] = case
+    return cases
+
+
+def _mask_files(folder: Path) -> list[Path]:
+    """Where scans lie among the masks, as in BraTS and nnU-Net, those that are filed as masks, or are not scans."""
+    files = [path for path in sorted(folder.rglob("[!.]*")) if file_format(path) in VOLUMES]
+    filed = [path for path in files if path.parent != folder and path.parent.name.casefold() in MASK_FOLDERS.values()]
+    marked = [path for path in files if _ENDING.search(stem(path)) or kind_from_name(stem(path)) == "mask"]
+    cases = {case_name(path) for path in marked}
+    plain = [path for path in files if case_name(path) not in cases and not kind_from_name(stem(path))]
+    return filed or (marked + plain if marked else files)
+
+
+def _listed(path: Path, split: str, encoding: str | None) -> list[tuple[str, CaseMask]]:
+    table, cases = read_table(path, ["mask"], _COLUMNS, encoding), []
+    for line, row in table.to_dict("index").items():
+        if split != "all" and row.get("split") and split_named(row["split"]) != split:
+            continue
+        if not row["mask"] and "prediction" in row:  # A scan that `predict` could not read.
+            continue
+        if not row["mask"] and class_key(row.get("label", "")) != "no_tumor":
+            raise CalfuseError(f"{path}, line {line}: the mask is empty. Name one, or give the label no_tumor.")
+        named = row.get("case", "").casefold() or case_name(Path((row.get("path") or row["mask"]).replace("\\", "/")))
+        if not (named := named or row.get("patient", "").casefold()):
+            raise CalfuseError(f"{path}, line {line}: nothing names the case. Add a case column.")
+        mask = locate(row["mask"], path.parent) if row["mask"] else None
+        cases.append(
+            (named, CaseMask(mask, row.get("patient", ""), own_cells(row, ["mask", "case", "path", "patient"])))
+        )
+    return cases

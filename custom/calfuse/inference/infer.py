@@ -1,0 +1,139 @@
+"""The second step of `judge`: which slices the network reads, and what it sees there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import ndimage, special
+
+from calfuse.inference.planes import Plane, read_slices
+from calfuse.inference.predictor import Predictor, without_maps
+from calfuse.inference.preprocess import Prepared, is_thin
+from calfuse.inference.regions import Evidence
+from calfuse.inference.rule import Rule
+from calfuse.measuring.extent import Extent
+from calfuse.reading.grid import Grid
+from calfuse.reading.kinds import kind_from_pixels
+
+# A slice gets a closer look from the first logit, and a region the other planes from the second.
+_SUSPECT, _LIKELY = special.logit(0.1), 0.0
+_MARGIN_MM = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Inference:
+    """The network's evidence, on the slices of `view`, which is the scan's grid cut in the plane that was read.
+
+    `affines` lead from the network's square to each slice, and `from_cells` from the evidence to the voxels. `slices`
+    has a row for each of the scan's own slices, by position. `flags` and `features` have one for each slice read that
+    shows a head.
+    """
+
+    evidence: Evidence
+    view: Grid
+    affines: np.ndarray
+    from_cells: np.ndarray
+    slices: pd.DataFrame
+    flags: pd.DataFrame
+    features: np.ndarray = field(default_factory=lambda: np.empty(0))
+    extent: Extent = Extent()
+
+
+def infer(scans: Sequence[Prepared], predictor: Predictor) -> list[Inference]:
+    read_slices([(one.main, 0) for one in scans if one.main.grid.depth == 1], predictor)
+    return [_infer(one, predictor) for one in scans]
+
+
+def _infer(prepared: Prepared, predictor: Predictor) -> Inference:
+    scan, own, main, view = prepared.scan, prepared.own, prepared.main, prepared.main.grid
+    rule = predictor.rule_for(scan)
+    _read(main, rule)
+    logits = main.logits()
+    from_cells = main.from_cells(logits.shape[3])
+    if rule.other_planes and is_thin(scan.grid) and predictor.model.locates():
+        others = [Plane(prepared.voxels, view.cut(plane), predictor) for plane in ("coronal", "sagittal")]
+        logits = _with_other_planes(logits, from_cells, others, rule.step)
+    cell_ml = abs(np.linalg.det(from_cells)) * scan.grid.voxel_ml
+    evidence = Evidence(logits[:, 0], logits[:, 1], logits[:, 2:], view.thickness, cell_ml)
+
+    kind, features = scan.metadata.kind or kind_from_pixels(own.survey.sample), main.outputs["features"]
+    flags = predictor.familiarity(features, [kind] * len(features)).set_axis(main.positions)
+    slices = _slice_answers(own, evidence, from_cells, predictor).join(flags if main is own else flags.iloc[:0])
+    nearest = main.positions[np.abs(main.positions - np.arange(view.depth)[:, None]).argmin(1)]
+    affines, shown = np.stack([main.affines[position] for position in nearest]), main.head[main.positions]
+    return Inference(
+        evidence, view, affines, from_cells, slices, flags[shown], features.numpy()[shown], prepared.extent
+    )
+
+
+def _read(plane: Plane, rule: Rule) -> None:
+    """A slice every `step` millimetres, and then between those wherever one of them shows something."""
+    every, shown = plane.every(rule.step), np.flatnonzero(plane.head & plane.present)
+    if every == 1:
+        plane.read(range(plane.grid.depth))
+        return
+    plane.read(shown[(len(shown) - 1) % every // 2 :: every])
+    suspect = plane.positions[plane.logits()[plane.positions, 1].max((1, 2)) >= _SUSPECT]
+    plane.read([*(suspect - (every - every // 2)), *(suspect + every // 2)])
+
+
+def _with_other_planes(logits: np.ndarray, from_cells: np.ndarray, others: list[Plane], step: float) -> np.ndarray:
+    """Where a tumor is likely, the mean of what all three planes see. A vessel seldom looks like one in all three."""
+    likely = np.argwhere(logits[:, 1] >= _LIKELY)
+    if not len(likely):
+        return logits
+    total, votes = _votes(logits), np.ones_like(logits[:, :1])
+    for plane in others:
+        to_stack = np.linalg.inv(plane.grid.from_stack) @ from_cells
+        wanted = np.zeros(plane.grid.depth, bool)
+        wanted[np.rint(likely @ to_stack[0, :3] + to_stack[0, 3]).astype(int).clip(0, len(wanted) - 1)] = True
+        wanted = ndimage.binary_dilation(wanted, iterations=plane.every(_MARGIN_MM))
+        plane.read(position for position in np.flatnonzero(wanted).tolist() if position % plane.every(step) == 0)
+        if not plane.affines:
+            continue
+        theirs = plane.logits()
+        to_cells = np.linalg.inv(plane.from_cells(theirs.shape[3])) @ from_cells
+        seen = np.broadcast_to((wanted & plane.head)[:, None, None], theirs[:, 0].shape).astype(np.float32)
+        covered = ndimage.affine_transform(seen, to_cells, output_shape=logits[:, 0].shape, order=0)[:, None]
+        moved = [
+            ndimage.affine_transform(channel, to_cells, output_shape=logits[:, 0].shape, order=1, mode="nearest")
+            for channel in theirs.swapaxes(0, 1)
+        ]
+        total, votes = total + covered * _votes(np.stack(moved, 1)), votes + covered
+    mean = total / votes
+    mean[:, :2] = special.logit(mean[:, :2].clip(1e-7, 1 - 1e-7))
+    return mean
+
+
+def _votes(logits: np.ndarray) -> np.ndarray:
+    """Probabilities of a tumor, so that two planes outvote one however sure it is, and logits of its type."""
+    return np.concatenate([special.expit(logits[:, :2]), logits[:, 2:]], 1)
+
+
+def _slice_answers(own: Plane, evidence: Evidence, from_cells: np.ndarray, predictor: Predictor) -> pd.DataFrame:
+    """The network's answer for a slice that it read. For another, it is `estimated` from the evidence there."""
+    to_stack = (np.linalg.inv(own.grid.from_stack) @ from_cells)[0]
+    probabilities = _along(evidence, to_stack, own.grid.depth, predictor)
+    table = pd.DataFrame({"estimated": True, "left_out": np.where(own.head, "", "no head")})
+    if own.affines:
+        outputs = without_maps(own.outputs, predictor.description.image_size)
+        probabilities[own.positions] = outputs["probabilities"].numpy()
+        table.loc[own.positions, "estimated"] = False
+        for position, peak in zip(own.positions, outputs.get("peak", []), strict=False):
+            table.loc[position, ["peak_row", "peak_column"]] = own.affines[position] @ [*peak.tolist(), 1]
+    return pd.concat([predictor.answers(torch.from_numpy(probabilities)), table], axis=1)
+
+
+def _along(evidence: Evidence, to_position: np.ndarray, depth: int, predictor: Predictor) -> np.ndarray:
+    """Probabilities (depth, C) from the likeliest cell at each position along one axis of the evidence."""
+    axis, description = int(np.abs(to_position[:3]).argmax()), predictor.description
+    tumor = np.moveaxis(evidence.tumor, axis, 0).reshape(evidence.tumor.shape[axis], -1)
+    types = np.moveaxis(np.moveaxis(evidence.types, 1, 3), axis, 0).reshape(*tumor.shape, -1)
+    cells = np.rint((np.arange(depth) - to_position[3]) / to_position[axis]).astype(int).clip(0, len(tumor) - 1)
+    present = special.expit(tumor.max(1)[cells].astype(float))
+    shares = special.softmax(types[np.arange(len(tumor)), tumor.argmax(1)][cells].astype(float), 1)
+    if description.absent not in description.classes:
+        return shares
+    return np.insert(present[:, None] * shares, description.classes.index(description.absent), 1 - present, 1)

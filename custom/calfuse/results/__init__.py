@@ -1,0 +1,1 @@
+"""The rows of every table of results, and keeping them as a run goes."""

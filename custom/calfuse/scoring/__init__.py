@@ -1,0 +1,1 @@
+"""The one scorer: a finding, or any mask, against the truth."""

@@ -1,0 +1,7 @@
+"""Write each config's settings again from calfuse/settings/records.py, and leave its wiring as it is."""
+
+from calfuse.settings.commands import COMMANDS, WIRING
+
+for command in COMMANDS.values():
+    wiring = command.config.read_text(encoding="utf-8").partition(WIRING)[2]
+    command.config.write_text(command.top_of_config() + wiring, encoding="utf-8")
