@@ -5,7 +5,7 @@ from typing import Any
 from calfuse.errors import CalfuseError
 
 __all__ = ["CalfuseError", "Classifier"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 def __getattr__(name: str) -> Any:

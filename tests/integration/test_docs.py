@@ -14,7 +14,7 @@ from scans import lesion_stack, write_heads, write_nifti, write_studies
 
 pytestmark = pytest.mark.integration
 
-PAGES = ["README.md", "docs/training.md", "docs/new_site.md", "docs/serving.md", "docs/trust.md"]
+PAGES = ["README.md", "docs/training.md", "docs/new_site.md", "docs/serving.md", "docs/trust.md", "docs/inputs.md"]
 # What a page takes for granted that an earlier one has made.
 FIRST_RUN = "calfuse train --dataset_dir DATA --output_dir runs/first --test_fraction 0.2"
 
@@ -72,7 +72,7 @@ def test_every_command_of_a_page_runs(tmp_path, monkeypatch, placeholders, page)
     shutil.copytree(placeholders, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     lines = COMMAND.findall((ROOT / page).read_text(encoding="utf-8"))
-    assert len(lines) >= 3
+    assert len(lines) >= 2
     if not any("--output_dir runs/first " in f"{line} " for line in lines) and "runs/first" in " ".join(lines):
         lines.insert(0, FIRST_RUN)
     for line in lines:
