@@ -24,6 +24,8 @@ cache_dir: null
 split: auto
 # Fit only the rule for scans, and leave the slices' calibration as it is.
 scans_only: false
+# Fit only how far to trust a type. The label `other` has no right type.
+types_only: false
 # The error rate that what is not deferred must meet. Unset: the checkpoint's. It is a number from 0 to 1.
 target_error: null
 

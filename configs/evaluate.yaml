@@ -36,6 +36,8 @@ precision: float32
 runtime: auto
 # Repeat each test under five simulated changes of acquisition.
 shift: false
+# Shrink each tumor in its own head, and report the share found at each size.
+shrink: false
 # Which split to score; auto means test. With no dataset_dir, the run's own. It is one of auto, train, validation, test, all.
 split: auto
 # The model's training images, for the audit. Unset: its run's fingerprints.

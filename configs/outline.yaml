@@ -2,8 +2,9 @@
 #   calfuse train --overlay outline.yaml --dataset_dir DATA
 
 architecture: resnet18.tv_in1k+vit_small_patch14_dinov2.lvd142m
-epochs: 4
+epochs: 5
 use_masks: true
+two_maps: true
 learning_rate: 1.0e-3
 select_by: last
 temperature_scaling: true
@@ -14,8 +15,8 @@ fusion: both
 # Each slice is augmented this many times, and every epoch shows those same views, so that their tokens can be cached.
 views: 2
 
-# A scan is read every 4 mm. A region counts if half a millilitre of it is over 90%; `calibrate` refits that.
-scan_rule: {step: 4.0, clean: true, other_planes: true, span: 0.0, core_ml: 0.5, even_at: 2.2, level: 0.5}
+# A scan is read every 4 mm. A region counts if its peak is over 90%. Whole volumes refit that, here or in `calibrate`.
+scan_rule: {step: 4.0, clean: true, other_planes: true, by_peak: true, span: 0.0, even_at: 2.2, level: 0.5}
 
 # The public sets have no T2 to learn its look from.
 imitations: {T2: {_target_: calfuse.transforms.looks.AsT2}}
@@ -24,6 +25,8 @@ absent: $@plan.index(@absent_class)
 network_def#_target_: calfuse.networks.Outliner
 network_def#absent: "@absent"
 network_def#fusion: "@fusion"
+network_def#two_maps: "@two_maps"
+network_def#probe: true
 loss: {_target_: calfuse.networks.OutliningLoss, absent: "@absent", weight: "@class_weights"}
 train#trainer#network#network: {_target_: calfuse.networks.AllOutputs, network: "@network"}
 train#trainer#prepare_batch: {_target_: calfuse.datasets.batches.PrepareSlices, masks: true}
@@ -61,6 +64,7 @@ train#augmentations:
     prob: 0.3
     absent: "@absent"
     label: "@glioma"
+    two_maps: "@two_maps"
   - {_target_: calfuse.transforms.looks.BrightVessels, prob: 0.3}
   - {_target_: calfuse.transforms.lesions.Highlights, prob: 0.25, gain: 3}
   - {_target_: calfuse.transforms.looks.StripScalp, prob: 0.25, keep: "@pituitary"}

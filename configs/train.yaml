@@ -48,10 +48,12 @@ learning_rate: 0.0001
 weight_decay: 0.01
 # Weight the loss so that every class counts equally.
 balance_classes: false
-# The class that means there is nothing to find; auto means no_tumor.
+# The class that means there is nothing to find; auto means no_tumor, none or negative.
 absent_class: auto
 # Read the masks, for a loss that uses them, as locate.yaml's does.
 use_masks: false
+# Tell the core, which is the values in mask_labels, from the whole lesion, which is any but 0.
+two_maps: false
 # Seeds the new weights, the order of slices and the augmentation. It is a whole number from 0 to 4294967295.
 seed: 43
 # Seeds the splits. Runs to be compared or ensembled share it. It is a whole number from 0 to 4294967295.
@@ -62,7 +64,7 @@ split_by: patient
 validation_fraction: 0.1
 # The share held out for `evaluate --split test`. It is a number from 0 to 0.5.
 test_fraction: 0.0
-# What chooses the best epoch. It is one of accuracy, nll, last.
+# What chooses the best epoch. It is one of accuracy, nll, dice, last.
 select_by: accuracy
 # Average each slice with its mirror image; auto means false.
 mirror_average: auto

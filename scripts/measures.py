@@ -13,6 +13,7 @@ from calfuse.inference.judge import judge
 from calfuse.inference.localize import localize
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.preprocess import preprocess
+from calfuse.measuring.alignment import align
 from calfuse.measuring.atlas import Atlas
 from calfuse.measuring.sizes import diameters
 from calfuse.networks.folding import for_prediction
@@ -27,15 +28,16 @@ ATLAS = Atlas()
 def compare(path: Path, mask: Path, predictor: Predictor) -> dict[str, float]:
     """The largest lesion against the reference's largest. Both are placed by the same alignment."""
     scan, start = read_scan(path), time.process_time()
-    finding = judge(scan, replace(predictor, atlas=None))
+    finding = judge(scan, predictor)
     took = time.process_time() - start
     voxels, judged = preprocess(scan, predictor).voxels, time.process_time()
-    ours = localize(finding, voxels, ATLAS).lesions[0]
-    added = (time.process_time() - judged) / took
+    align(voxels, scan.grid)
+    ours, placing = localize(finding, ATLAS).lesions[0], time.process_time() - judged
+    added = placing / (took - placing)
 
     numbers = pieces(mask_for(scan, [mask], MASK_LABELS), scan.grid)
     truth = numbers == np.bincount(numbers[numbers > 0]).argmax()
-    theirs = localize(replace(finding, mask=truth.astype(np.uint8)), voxels, ATLAS).lesions[0]
+    theirs = localize(replace(finding, mask=truth.astype(np.uint8)), ATLAS).lesions[0]
     longest, perpendicular = diameters(truth, scan.grid)
     assert ours.longest_diameter_mm and ours.perpendicular_diameter_mm
     return {

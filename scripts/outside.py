@@ -1,4 +1,4 @@
-"""The whole volumes from other hospitals, as one table."""
+"""The scans and slices that measure the shipped model, as tables."""
 
 from pathlib import Path
 
@@ -6,9 +6,9 @@ import pandas as pd
 
 from calfuse.files import atomic_file
 
-SOURCES = ("brats", "lgg", "ixi", "stripped", "tumor_free")
+SOURCES = ("brats", "gliomas", "lgg", "ixi", "stripped", "tumor_free", "contrast")
 # In BraTS these are the tumor's core, without the edema. The other masks hold only 1.
-MASK_LABELS = [1, 4]
+MASK_LABELS = [1, 3, 4]
 
 
 def volume_table(outside: Path, work: Path) -> Path:
@@ -24,3 +24,16 @@ def volume_table(outside: Path, work: Path) -> Path:
     with atomic_file(work / "volumes.csv") as file:
         pd.concat(parts).to_csv(file, index=False)
     return work / "volumes.csv"
+
+
+def slice_rows(outside: Path, source: str) -> pd.DataFrame:
+    """The column that states a slice's sequence is renamed, so that the model has to recognise it."""
+    rows = pd.read_csv(outside / source / "slices.csv").rename(columns={"sequence": "shown"})
+    return rows.assign(path=[outside / source / path for path in rows["path"]]).drop(columns="mask", errors="ignore")
+
+
+def lesion_table(outside: Path, work: Path) -> Path:
+    """The contrast T1 lesions of the teaching cases, with those that the model has no name for."""
+    rows = pd.concat([slice_rows(outside, "teaching").query("shown == 'T1C'"), slice_rows(outside, "other")])
+    rows[["path", "label", "patient", "split"]].to_csv(work / "lesions.csv", index=False)
+    return work / "lesions.csv"

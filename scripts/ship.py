@@ -10,18 +10,20 @@ from typing import Any
 
 import pandas as pd
 import yaml
-from outside import MASK_LABELS, volume_table
+from outside import MASK_LABELS, lesion_table, slice_rows, volume_table
 from storing import read_predictions, store, store_description
-from training_table import write_training_table
+from training_table import decathlon_rows, write_training_table
 from trials import FUSIONS, score_trials
 
 from calfuse.locations import CONFIGS
 from calfuse.workflows.launch import launch
 
 ROOT = Path(__file__).parents[1]
-NOTE = "Made for contrast T1. Its tumor slices come mostly from one hospital group."
+NOTE = "Made for contrast T1. Most of its meningiomas and pituitary tumors come from one hospital group."
 # The share of wrong verdicts that the scans which are not deferred may hold.
 TARGET_ERROR = 0.03
+# The share of all lesions that may get a wrong type with no flag.
+TYPE_ERROR = 0.05
 _UNUSED = ["mask", "segmentation", "series", "study", "kind", "date", "session"]
 
 
@@ -51,12 +53,15 @@ def step_trials(arguments: argparse.Namespace) -> None:
 
 
 def step_train(arguments: argparse.Namespace) -> None:
-    """Train, fit the rule for scans on the validation volumes, and install the result."""
+    """Train, fit the types and the rule for scans on validation rows, and install the result."""
     work, models = arguments.work, ROOT / "bundle" / "models"
     trained = train("shipped", work, note=NOTE, precision=arguments.precision)
+    lesions = {"dataset_dir": lesion_table(arguments.outside, work), "types_only": True, "target_error": TYPE_ERROR}
+    typed = once("calibrate", work / "typed", checkpoint=trained, **lesions)
+    store(pd.read_csv(typed / "scans.csv"), arguments.results / "validation_types.csv", arguments.outside)
     volumes = {"dataset_dir": volume_table(arguments.outside, work), "mask_labels": MASK_LABELS}
     fitting = {"scans_only": True, "target_error": TARGET_ERROR, "cache_dir": work / "cache"}
-    calibrated = once("calibrate", work / "calibrated", checkpoint=trained, **volumes, **fitting)
+    calibrated = once("calibrate", work / "calibrated", checkpoint=typed, **volumes, **fitting)
     store_description(calibrated, arguments.results / "run.json")
     store(pd.read_csv(calibrated / "scans.csv"), arguments.results / "validation_scans.csv")
     held_out = pd.read_csv(trained / "split.csv", low_memory=False).query("split == 'test'")
@@ -65,46 +70,52 @@ def step_train(arguments: argparse.Namespace) -> None:
 
 
 def step_test_scans(arguments: argparse.Namespace) -> None:
-    scored = _score_scans(arguments, arguments.work / "calibrated", "test", arguments.work / "test" / "scans")
+    table = volume_table(arguments.outside, arguments.work)
+    folder = _test("scans", arguments, dataset_dir=table, mask_labels=MASK_LABELS, by="source")
+    scored = pd.read_csv(folder / "scans.csv").drop(columns=_UNUSED, errors="ignore")
     store(scored, arguments.results / "test" / "scans.csv", arguments.outside)
 
 
+def step_test_shrunk(arguments: argparse.Namespace) -> None:
+    table = arguments.outside / "gliomas" / "volumes.csv"
+    folder = _test("shrunk", arguments, dataset_dir=table, mask_labels=MASK_LABELS, shrink=True)
+    store(pd.read_csv(folder / "shrunk.csv"), arguments.results / "test" / "shrunk.csv", arguments.outside)
+
+
 def step_test_slices(arguments: argparse.Namespace) -> None:
-    checkpoint, teaching = arguments.work / "calibrated", arguments.outside / "teaching"
-    # Without the column that states each slice's sequence, so that the model has to recognise it.
-    stated = pd.read_csv(teaching / "slices.csv").rename(columns={"sequence": "shown"})
-    stated.assign(path=[teaching / path for path in stated["path"]]).to_csv(
-        arguments.work / "teaching.csv", index=False
-    )
+    work, outside, results = arguments.work, arguments.outside, arguments.results / "test"
+    slice_rows(outside, "teaching").to_csv(work / "teaching.csv", index=False)
+    decathlon = decathlon_rows(outside, work / "decathlon", "test")
+    decathlon.drop(columns="sequence").to_csv(work / "decathlon.csv", index=False)
     sets = {
-        "brisc": (arguments.work / "table.csv", arguments.brisc),
-        "teaching": (arguments.work / "teaching.csv", teaching),
+        "brisc": (work / "table.csv", arguments.brisc),
+        "teaching": (work / "teaching.csv", outside / "teaching"),
+        "decathlon": (work / "decathlon.csv", work / "decathlon"),
     }
     for name, (table, root) in sets.items():
-        folder = once("evaluate", arguments.work / "test" / name, checkpoint=checkpoint, dataset_dir=table)
+        folder = _test(name, arguments, dataset_dir=table)
         rows = read_predictions(folder).rename(columns={"shown": "sequence"})
-        if name == "brisc":
+        if name != "teaching":
             rows["dice"] = rows["path"].map(pd.read_csv(folder / "scans.csv", index_col="path")["dice"])
-        store(rows, arguments.results / "test" / f"{name}.csv", root)
+        store(rows, results / f"{name}.csv", root)
+    # These go through `predict`, since `evaluate` refuses a label that the model lacks.
+    unnamed = slice_rows(outside, "other").query("split == 'test'")
+    unnamed[["path"]].to_csv(work / "other.csv", index=False)
+    folder = once("predict", work / "test" / "other", checkpoint=work / "calibrated", dataset_dir=work / "other.csv")
+    answers = pd.read_csv(folder / "scans.csv")[["path", "presence", "prediction", "defer", "unfamiliar"]]
+    store(answers.assign(patient=unnamed["patient"].to_numpy()), results / "other.csv", outside / "other")
 
 
-def step_baseline(arguments: argparse.Namespace) -> None:
-    scored = _score_scans(arguments, arguments.baseline, "validation", arguments.work / "baseline")
-    store(scored, arguments.results / "baseline_scans.csv", arguments.outside)
-
-
-def _score_scans(arguments: argparse.Namespace, checkpoint: Path, split: str, folder: Path) -> pd.DataFrame:
-    volumes = {"dataset_dir": volume_table(arguments.outside, arguments.work), "mask_labels": MASK_LABELS}
-    once("evaluate", folder, checkpoint=checkpoint, split=split, by="source", **volumes)
-    return pd.read_csv(folder / "scans.csv").drop(columns=_UNUSED, errors="ignore")
+def _test(name: str, arguments: argparse.Namespace, **settings: Any) -> Path:
+    return once("evaluate", arguments.work / "test" / name, checkpoint=arguments.work / "calibrated", **settings)
 
 
 STEPS = {
     "train": step_train,
     "test_scans": step_test_scans,
     "test_slices": step_test_slices,
+    "test_shrunk": step_test_shrunk,
     "trials": step_trials,
-    "baseline": step_baseline,
 }
 
 
@@ -117,12 +128,11 @@ def main() -> None:
     parser.add_argument("--outside", type=path, required=True, help="The outside sets, as docs/data.md lays them out.")
     parser.add_argument("--work", type=path, default="runs/ship", help="Where runs and reports go.")
     parser.add_argument("--results", type=path, default=ROOT / "results" / "shipped")
-    parser.add_argument("--steps", nargs="+", choices=STEPS, default=["train", "test_scans", "test_slices"])
+    parser.add_argument(
+        "--steps", nargs="+", choices=STEPS, default=["train", "test_scans", "test_slices", "test_shrunk"]
+    )
     parser.add_argument("--precision", default="auto", help="Of the training steps, as in train.yaml.")
-    parser.add_argument("--baseline", type=path, help="The checkpoint that the baseline step scores.")
     arguments = parser.parse_args()
-    if "baseline" in arguments.steps and not arguments.baseline:
-        parser.error("the baseline step needs --baseline")
     arguments.work.mkdir(parents=True, exist_ok=True)
     if not (arguments.work / "table.csv").exists():
         write_training_table(arguments.brisc, arguments.outside, arguments.work / "table.csv")

@@ -1,10 +1,11 @@
-"""The table that trains the shipped model: BRISC2025 split by patient, and slices of tumor-free volumes."""
+"""The table that trains the shipped model: BRISC2025 by patient, the Decathlon, and slices of tumor-free volumes."""
 
 from pathlib import Path
 
 import nibabel
 import numpy as np
 import pandas as pd
+from PIL import Image, ImageOps
 
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
@@ -20,6 +21,9 @@ VIEWS = {"glioma": 3, "meningioma": 2, "pituitary": 1, "no_tumor": 1}
 SLICES = {"ixi": (4, 4, 14), "stripped": (3, 3, 14), "tumor_free": (20, 20, 120)}
 # Of a validation volume, this share as many. They show the calibration what an ordinary scan looks like.
 VALIDATION_SHARE = 0.25
+# Decathlon patients that `calfuse audit` links, at a similarity of 0.85 and perhaps through another, to a slice of a
+# measuring set. They may be other visits of those patients.
+LINKED = [67, 124, 125, 133, 139, 141, 147, 148, 152, 179, 180, 201, 202, 203, 204, 205, 208, 211, 245, 247, 248]
 
 
 def brisc_rows(brisc: Path) -> pd.DataFrame:
@@ -50,6 +54,17 @@ def tumor_free_rows(outside: Path, copies: Path) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def decathlon_rows(outside: Path, copies: Path, split: str) -> pd.DataFrame:
+    """Its slices are stored with the front of the head at the bottom, so these are upright copies."""
+    rows = pd.read_csv(outside / "decathlon" / "slices.csv").query("split == @split")
+    rows = rows[~rows["patient"].isin([f"BRATS_{number:03}" for number in LINKED])]
+    for name in [*rows["path"], *rows["mask"]]:
+        (copies / name).parent.mkdir(parents=True, exist_ok=True)
+        ImageOps.flip(Image.open(outside / "decathlon" / name)).save(copies / name)
+    paths = {column: [copies / name for name in rows[column]] for column in ("path", "mask")}
+    return rows.assign(**paths, mask_labels="2 3", sequence="contrast T1")
+
+
 def _draw(path: Path, count: int, random: np.random.Generator) -> list[int]:
     """Slices spread evenly over the head, from a random start."""
     slices = read_scan(path).slices
@@ -61,5 +76,7 @@ def _draw(path: Path, count: int, random: np.random.Generator) -> list[int]:
 def write_training_table(brisc: Path, outside: Path, table: Path) -> None:
     rows = brisc_rows(brisc)
     rows = rows.loc[rows.index.repeat(rows["label"].map(VIEWS).where(rows["split"] == "train", 1))]
-    rows = pd.concat([rows, tumor_free_rows(outside, table.with_name("planes"))])
+    decathlon = decathlon_rows(outside, table.with_name("decathlon"), "train")
+    decathlon = decathlon.loc[decathlon.index.repeat(VIEWS["glioma"])]
+    rows = pd.concat([rows, decathlon, tumor_free_rows(outside, table.with_name("planes"))])
     rows.astype({"slice": "Int64"}).to_csv(table, index=False)

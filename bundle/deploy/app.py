@@ -53,7 +53,7 @@ class JudgeStudy(Operator):
         with run.claim(self.output, (run.PREDICTIONS, run.SCANS)):
             parts, others = [], []
             for answer in answer_all(studies, self.predictor):
-                parts.append(write_answer(answer, description.classes, self.output))
+                parts.append(write_answer(answer, description, self.output))
                 others.append(self._other_series(answer))
                 for case in answer.cases if not answer.study.is_slice else ():
                     write_key_image(case, self.output)
@@ -71,7 +71,7 @@ class JudgeStudy(Operator):
             of_mr = table[table["path"].map(modalities) == "MR"]
             for uid, own in of_mr.groupby(of_mr["path"].map(lambda path: headers[path].SeriesInstanceUID)):
                 self._write_slices(str(uid), own, headers, unreadable)
-        print(printable("\n".join(closing_lines(rows, description.absent))))
+        print(printable("\n".join(closing_lines(rows, description))))
 
     def _other_series(self, answer: Answer) -> Rows:
         """The rows of the series that did not give the study its verdict."""

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from mapie.classification import SplitConformalClassifier
 from sklearn.base import BaseEstimator, ClassifierMixin
 
@@ -77,3 +78,14 @@ def test_a_class_with_patients_enough_gets_its_own_threshold_and_too_few_are_ref
     assert prediction_sets(p, scores | {"b": [0.95] * 8}, CLASSES, 0.9).tolist() == [[True, False, False]]
     with pytest.raises(CalfuseError, match="needs 19 calibration patients, and this checkpoint records 18"):
         prediction_sets(p, scores, CLASSES, 0.95)
+
+
+def test_a_small_sample_stays_near_the_models_own_calibration():
+    generator = torch.Generator().manual_seed(0)
+    logits, start = 4 * torch.randn(5000, 4, generator=generator), (2.0, [0.5, 0, 0, -0.5])
+    truth = logits / 2 + torch.tensor(start[1])
+    labels = torch.multinomial(truth.softmax(1), 1, generator=generator)[:, 0]
+    for rows in torch.arange(120).split(12):
+        temperature, shifts = fit_priors(logits[rows], labels[rows], 12, start)
+        fitted, own = (F.cross_entropy(one, labels) for one in (logits / temperature + torch.tensor(shifts), truth))
+        assert fitted < own + 0.06

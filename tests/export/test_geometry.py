@@ -23,6 +23,7 @@ from calfuse.catalog.sources import find_unlabelled
 from calfuse.catalog.studies import find_studies
 from calfuse.export.answers import write_answer
 from calfuse.export.masks import nifti_mask
+from calfuse.inference.description import Description
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.studies import answer_all
 from calfuse.reading.reader import read_scan
@@ -224,4 +225,4 @@ def test_a_scan_with_no_pixel_spacing_gets_no_millilitres_and_the_reason(tmp_pat
     (study,) = find_studies(find_unlabelled(tmp_path / "in"))
     (row,) = write_answer(*answer_all([study], predictor), predictor.description.classes, tmp_path).scans
     assert row["volume_ml"] is None and row["defer"] and "spacing" in row["reason"]
-    assert "ml" not in describe_answer(row).split()
+    assert "ml" not in describe_answer(row, Description("any", ["glioma", "no_tumor"], 24)).split()

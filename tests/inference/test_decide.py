@@ -1,10 +1,11 @@
-"""The rules that ship: that of checkpoint formats 1 and 2, and the shipped model's own."""
+"""The rules that ship: those of earlier checkpoint formats, and the shipped model's own."""
 
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+from nibabel.affines import from_matvec
 from scipy.special import logit
 
 from calfuse.inference.decide import decide
@@ -12,39 +13,47 @@ from calfuse.inference.description import Description
 from calfuse.inference.infer import Inference
 from calfuse.inference.regions import Evidence, core_score
 from calfuse.inference.rule import Rule
+from calfuse.measuring.alignment import Alignment
 from calfuse.reading.grid import FROM_LPS, Grid
 from calfuse.reading.scan import Metadata, Scan
 from calfuse.runs.checkpoint import find_checkpoint, read_description
 
 DESCRIPTION = Description("any", ["glioma", "meningioma", "no_tumor"], 24)
 SHIPPED = read_description(find_checkpoint(None)).rule
+FORMAT_3 = Rule(span=0, core_ml=0.5, even_at=2.2, level=0.5)
+BY_PEAK = Rule(by_peak=True, span=0, even_at=2, level=0.5)
 GLIOMA, MENINGIOMA = (0.99, 0.01), (0.01, 0.99)
 LARGE, SMALL = np.s_[2:12, 2:12], np.s_[18:22, 18:22]
-both_rules = pytest.mark.parametrize("rule", [Rule(), SHIPPED], ids=["format 2", "shipped"])
+each_rule = pytest.mark.parametrize("rule", [Rule(), FORMAT_3, SHIPPED], ids=["format 2", "format 3", "shipped"])
 
 
-def finding(rule, *spots, count=24, thickness=5.0):
+def finding(rule, *spots, count=24, thickness=5.0, cores=None, description=DESCRIPTION, alignment=None):
     """Each spot has its slices, its cells, its logit and its types' probabilities. A cell is a voxel 4 mm wide."""
-    tumor, types = np.full((count, 24, 24), -8.0), np.zeros((count, 2, 24, 24))
+    tumor, types = np.full((count, 24, 24), -8.0), np.zeros((count, len(description.types), 24, 24))
     for slices, cells, strength, shares in spots:
         for number in slices:
             tumor[number][cells] = strength
             types[number][(slice(None), *cells)] = np.log(shares)[:, None, None]
     grid = Grid((24, 24, count), FROM_LPS @ np.diag([4, 4, thickness, 1]), 2)
-    evidence = Evidence(tumor, tumor, types, thickness, grid.voxel_ml)
+    core = None if cores is None else np.full_like(tumor, -8)
+    for place in cores or ():
+        core[place] = 6
+    evidence = Evidence(tumor, tumor, types, thickness, grid.voxel_ml, core, voted=thickness < 2.5)
     rows, flags = pd.DataFrame({"estimated": [False] * count, "reason": ""}), pd.DataFrame({"reason": [""]})
     inference = Inference(evidence, grid, np.tile(np.eye(2, 3), (count, 1, 1)), grid.from_stack, rows, flags)
-    return decide(Scan.of_volume(np.empty(grid.shape), grid, Metadata()), inference, DESCRIPTION, rule)
+    inference = replace(inference, alignment=alignment)
+    return decide(Scan.of_volume(np.empty(grid.shape), grid, Metadata()), inference, description, rule)
 
 
-@both_rules
+@each_rule
 def test_nothing_seen_is_no_tumor(rule):
     found = finding(rule)
     assert (found.prediction, found.lesions, found.defer, found.volume_ml) == ("no_tumor", [], False, 0)
+    assert found.presence == "none_seen" and not found.candidates
     assert found.confidence > 0.95 and not found.mask.any()
 
 
-@both_rules
+@each_rule
 def test_two_tumors_are_two_lesions_each_with_its_type_even_on_the_same_slices(rule):
     found = finding(rule, (range(5, 9), SMALL, 9, MENINGIOMA), (range(4, 11), LARGE, 7, GLIOMA))
     assert [(one.number, one.prediction) for one in found.lesions] == [(1, "glioma"), (2, "meningioma")]
@@ -52,24 +61,26 @@ def test_two_tumors_are_two_lesions_each_with_its_type_even_on_the_same_slices(r
     assert (found.mask[5, 5, 7], found.mask[20, 20, 7], found.prediction, found.key_slice) == (1, 2, "glioma", 7)
 
 
-@both_rules
+@pytest.mark.parametrize("rule", [Rule(), FORMAT_3, BY_PEAK])
 def test_presence_is_decided_before_the_type(rule):
     found = finding(rule, (range(4, 11), LARGE, rule.even_at + rule.spread * logit(0.64), (0.55, 0.45)))
     assert found.probabilities == pytest.approx({"glioma": 0.352, "meningioma": 0.288, "no_tumor": 0.36}, abs=2e-3)
     assert found.prediction == "glioma" and found.mask.any()
 
 
-@both_rules
+@each_rule
 def test_a_speck_does_not_beat_a_large_tumor(rule):
     found = finding(rule, (range(3), np.s_[20:21, 20:21], 12, MENINGIOMA), (range(6, 21), LARGE, 6, GLIOMA))
     assert (found.prediction, found.key_slice) == ("glioma", 13) and found.lesions[0].volume_ml == pytest.approx(120)
 
 
-@both_rules
+@each_rule
 @pytest.mark.parametrize("cells", [LARGE, np.s_[3:5, 3:5]])
 def test_a_clear_tumor_on_one_thick_slice_is_found_or_deferred(rule, cells):
     found = finding(rule, ([7], cells, 8, GLIOMA), thickness=6)
-    assert found.prediction == "glioma" or (found.defer and "slice 7 shows" in found.reasons[0])
+    assert found.prediction == "glioma" or (
+        found.presence == "possible" and found.defer and "slice 7 shows" in found.reasons[0]
+    )
     assert found.key_slice == 7 or found.defer
 
 
@@ -78,10 +89,60 @@ def test_format_2s_rule_asks_thin_slices_for_as_many_millimetres():
     assert [finding(Rule(), spot, thickness=one).prediction for one in (5, 1)] == ["glioma", "no_tumor"]
 
 
-def test_the_shipped_rule_asks_for_a_core_of_some_size():
-    assert SHIPPED.core_ml > 0
-    sizes = [finding(SHIPPED, ([6, 7], np.s_[3 : 3 + side, 3 : 3 + side], 8, GLIOMA), thickness=1) for side in (2, 6)]
-    assert [one.prediction for one in sizes] == ["no_tumor", "glioma"]
+def test_a_small_plain_spot_is_a_tumor_by_its_peak_and_possible_under_a_rule_that_asks_for_size():
+    spot = ([6, 7], np.s_[3:5, 3:5], 8, GLIOMA)
+    assert [finding(rule, spot, thickness=1).presence for rule in (SHIPPED, FORMAT_3)] == ["tumor", "possible"]
+
+
+def test_a_weak_region_defers_the_scan_and_says_where_it_is():
+    found = finding(BY_PEAK, ([9], np.s_[20:21, 4:5], 1, GLIOMA), ([15], SMALL, -2, GLIOMA))
+    assert (found.presence, found.prediction, found.defer, found.mask.any()) == ("possible", "no_tumor", True, False)
+    (candidate,) = found.candidates
+    assert (candidate.key_slice, found.key_slice, candidate.voxel) == (9, 9, (4, 20, 9))
+    assert candidate.presence == found.tumor_probability == pytest.approx(0.269, abs=1e-3)
+
+
+def test_thick_slices_have_their_own_odds():
+    rule, spot = replace(BY_PEAK, thick_even_at=5), (range(4, 11), LARGE, 4, GLIOMA)
+    assert [finding(rule, spot, thickness=one).presence for one in (1, 5)] == ["tumor", "possible"]
+
+
+def test_one_lesion_gives_the_scan_its_type_and_its_confidence():
+    found = finding(BY_PEAK, (range(4, 11), LARGE, 2.04, GLIOMA), (range(5, 9), SMALL, 9, MENINGIOMA))
+    assert [one.prediction for one in found.lesions] == ["glioma", "meningioma"] and found.defer
+    assert (found.prediction, found.confidence) == ("meningioma", pytest.approx(found.lesions[1].confidence))
+
+
+def test_the_mask_is_the_core_or_else_the_whole_lesion():
+    spots = (range(4, 11), LARGE, 7, GLIOMA), (range(5, 9), SMALL, 9, GLIOMA)
+    found = finding(BY_PEAK, *spots, cores=[np.s_[6:9, 3:9, 3:9]])
+    assert [one.measured for one in found.lesions] == ["core", "whole"] and found.measured == "mixed"
+    sizes = [(one.volume_ml, one.whole_ml) for one in found.lesions]
+    assert sizes == [pytest.approx((108 * 0.08, 700 * 0.08)), pytest.approx((64 * 0.08, 64 * 0.08))]
+    assert np.count_nonzero(found.mask) == 108 + 64 and np.count_nonzero(found.whole) == 700 + 64
+
+
+def test_two_cores_in_one_field_of_edema_are_two_lesions():
+    field = (range(4, 11), np.s_[2:8, 2:22], 7, GLIOMA)
+    found = finding(BY_PEAK, field, cores=[np.s_[6:9, 3:7, 3:7], np.s_[6:9, 3:6, 17:20]])
+    assert [one.volume_ml for one in found.lesions] == pytest.approx([48 * 0.08, 27 * 0.08])
+    assert found.whole_ml == pytest.approx(7 * 120 * 0.08)
+
+
+def test_only_a_lesion_at_the_sella_is_pituitary():
+    three = replace(DESCRIPTION, classes=["glioma", "meningioma", "no_tumor", "pituitary"])
+    spot = (range(4, 7), SMALL, 9, (0.02, 0.01, 0.97))
+    there, elsewhere = (Alignment(to_mni=from_matvec(np.eye(3), [78, 80, up])) for up in (-57, 0))
+    found = [finding(BY_PEAK, spot, description=three, alignment=one) for one in (there, elsewhere, None)]
+    assert [(one.prediction, one.defer) for one in found[::2]] == [("pituitary", False), ("pituitary", True)]
+    assert found[1].probabilities["pituitary"] < 1e-9 and found[1].type_confidence == pytest.approx(0.505)
+
+
+def test_a_doubted_type_defers_by_its_own_threshold():
+    rule = replace(BY_PEAK, type_doubt=0.4, type_defer_below=0.75, defer_below=0.9)
+    sure, unsure = (finding(rule, (range(4, 11), LARGE, 9, shares)) for shares in (GLIOMA, (0.85, 0.15)))
+    assert (sure.defer, sure.type_confidence) == (False, pytest.approx(0.794))
+    assert unsure.defer and unsure.reasons == ("its type is uncertain",)
 
 
 def test_the_core_is_what_so_many_cells_reach():

@@ -89,7 +89,7 @@ def out(tmp_path_factory, locator):
 
 def test_a_case_opens_on_its_lesion_with_no_error(page, out):
     page.open(out).loaded()
-    assert page.texts("#list td:nth-child(2)") == ["not read", "glioma", *3 * ["no_tumor"]]
+    assert page.texts("#list td:nth-child(2)") == ["not read", "tumor", *3 * ["none seen"]]
     assert page("#viewer h3").text == "007" and ODD in page.texts("#list a") and page.slice() in range(4, 8)
     assert "right" in page("#lesions button").text
     overlay = "const view = panes.own.view; return view.volumes[1].getValue(...view.frac2vox(view.scene.crosshairPos))"
@@ -144,7 +144,7 @@ def test_filter_search_and_sort(page, out):
     assert page.texts("#list a") == ["007"]
     Select(page("#filter")).select_by_value("all")
     page("#list th:nth-child(2) button").click()
-    assert page.texts("#list td:nth-child(2)") == ["glioma", *3 * ["no_tumor"], "not read"]
+    assert page.texts("#list td:nth-child(2)") == [*3 * ["none seen"], "not read", "tumor"]
     page("#search").send_keys("SUB-")
     assert page.texts("#list a") == ["sub-02"]
 
@@ -192,7 +192,7 @@ def test_every_single_slice_is_listed_with_the_tumors_first(tmp_path, page, loca
             tmp_path / "in" / f"{k}.jpg", quality=95
         )
     calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
-    assert page.open(tmp_path / "out").texts("#list td:nth-child(2)") == 3 * ["glioma"] + 29 * ["no_tumor"]
+    assert page.open(tmp_path / "out").texts("#list td:nth-child(2)") == 3 * ["tumor"] + 29 * ["none seen"]
     page.wait(lambda: page("#pictures img").get_property("naturalWidth"))
 
 

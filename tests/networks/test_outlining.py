@@ -1,10 +1,11 @@
 import pandas as pd
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from calfuse import Classifier
 from calfuse.handlers.context import cache_tokens
-from calfuse.networks import Outliner
+from calfuse.networks import Outliner, OutliningLoss
 from calfuse.networks.context import FrozenContext
 from calfuse.networks.folding import for_prediction
 from calfuse.runs import load_model
@@ -50,6 +51,29 @@ def test_cached_tokens_give_the_same_map_without_the_context(tmp_path, monkeypat
     torch.testing.assert_close(network.outputs(images.flip(0))["map"].flip(0), fresh, atol=1e-3, rtol=0)
 
 
+@torch.no_grad()
+def test_the_whole_lesion_holds_its_core_and_two_maps_script():
+    network = Outliner(SMALL, 4, False, 64, absent=2, two_maps=True, probe=True).eval()
+    outputs = network.outputs(images := torch.randn(2, 3, 64, 64))
+    assert (outputs["map"] > outputs["core"]).all()
+    torch.testing.assert_close(torch.jit.script(network)(images), outputs["logits"])
+
+
+def test_a_mask_of_one_value_does_not_teach_that_a_core_has_no_edema():
+    def pull(mask):
+        maps = {name: torch.zeros(1, 1, 16, 16, requires_grad=True) for name in ("map", "core")}
+        targets = {"label": torch.tensor([0]), "mask": mask}
+        maps["map"].data[..., 6:10, 6:10] = 1
+        OutliningLoss(absent=1)(maps | {"types": torch.zeros(1, 1, 16, 16)}, targets).backward()
+        return [maps[name].grad[0, 0, 8, 11].sign() for name in ("map", "core")]
+
+    plain, graded = torch.zeros(2, 1, 1, 64, 64)
+    graded[..., 12:52, 12:52] = 0.5
+    plain[..., 24:40, 24:40] = graded[..., 24:40, 24:40] = 1
+    assert (pull(plain), pull(graded)) == ([0, 1], [-1, 1])
+
+
+@pytest.mark.figures
 def test_the_recipe_trains_and_fine_tunes_all_but_the_context(tmp_path):
     data, first, tuned = write_heads(tmp_path / "heads", 16), tmp_path / "first", tmp_path / "tuned"
     split = {"dataset_dir": data, "split_by": "image", "validation_fraction": 0.25}
@@ -59,4 +83,5 @@ def test_the_recipe_trains_and_fine_tunes_all_but_the_context(tmp_path):
     changed = pd.Series({name: not before[name].equal(after[name]) for name in before})
     assert changed["map.weight"] and changed.filter(like="context").value_counts().index.tolist() == [False]
     assert load_model(tuned).describe().rule.step == 4 and not (first / "tokens").exists()
+    assert EventAccumulator(str(first)).Reload().Images("val_outlines") and "probe.linear.weight" in after
     assert len(Classifier.load(tuned).predict(data / "images")) == 16

@@ -92,12 +92,23 @@ def half_mirrored(clinical, keep_lesion):
 @pytest.mark.integration
 def test_a_lesion_mirrored_into_the_other_hemisphere_makes_two(clinical):
     lesions = Classifier.load().judge(half_mirrored(clinical, keep_lesion=True)).lesions
-    assert sorted(lesion.side for lesion in lesions if lesion.presence > 0.9) == ["left", "right"]
+    assert sorted(lesion.side for lesion in lesions) == ["left", "right"]
 
 
 @pytest.mark.integration
 def test_a_head_with_its_lesion_mirrored_away_is_free(clinical):
     assert Classifier.load().judge(half_mirrored(clinical, keep_lesion=False)).prediction == "no_tumor"
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_a_bias_field_adds_no_lesion_without_a_flag(clinical, axis, sign):
+    values, affine, mask = clinical
+    field = np.exp(0.5 * sign * (2 * np.indices(values.shape)[axis] / values.shape[axis] - 1))
+    finding = Classifier.load().judge(nibabel.Nifti1Image(values * field, affine))
+    assert finding.presence == "tumor"
+    assert finding.defer or set(np.unique(finding.mask[mask])) >= {one.number for one in finding.lesions}
 
 
 @pytest.mark.integration

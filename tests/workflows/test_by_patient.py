@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.ndimage import rotate
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from calfuse import Classifier
 from calfuse.runs.checkpoint import read_description
 from commands import TINY, calfuse, refusal
 from scans import AFFINE, lesion_stack, write_nifti
@@ -199,3 +201,58 @@ def test_a_public_layout_works_as_downloaded(tmp_path, locator, layout):
 def _run(command, checkpoint, settings, folder):
     calfuse(command, checkpoint=checkpoint, output_dir=folder / command, **settings)
     return folder / command
+
+
+def test_calibrating_on_picked_slices_moves_no_scan(tmp_path, locator, table):
+    rows = pd.read_csv(table)[:8]
+    rows = rows.assign(path=[table.parent / name for name in rows["path"]], slice=3, mask="")
+    rows.loc[:2, "label"] = "no_tumor"  # So that the fit has something to move.
+    rows.to_csv(tmp_path / "picked.csv", index=False)
+    printed = calfuse(
+        "calibrate", checkpoint=locator, dataset_dir=tmp_path / "picked.csv", output_dir=tmp_path / "site"
+    )
+    assert "gain" in printed
+    for name in ("case0.nii", "case9.nii"):
+        before, after = (Classifier.load(at).judge(table.parent / name) for at in (locator, tmp_path / "site"))
+        assert after.probabilities == pytest.approx(before.probabilities, abs=1e-5)
+        assert (after.presence, after.defer, after.volume_ml) == (before.presence, before.defer, before.volume_ml)
+        assert not np.allclose(after.slices["p_glioma"], before.slices["p_glioma"], atol=1e-3)
+
+
+@pytest.mark.figures
+def test_shrink_reports_the_share_found_at_each_size(tmp_path, locator, table):
+    files = {"path": [table.parent / "case0.nii"], "mask": [table.parent / "truth0.nii"], "label": "glioma"}
+    pd.DataFrame(files).to_csv(tmp_path / "one.csv", index=False)
+    out = tmp_path / "out"
+    assert "simulation" in calfuse(
+        "evaluate", checkpoint=locator, dataset_dir=tmp_path / "one.csv", output_dir=out, shrink=True
+    )
+    shrunk = pd.read_csv(out / "shrunk.csv", index_col="size_ml")
+    assert shrunk.loc[0, "presence"] == "none_seen" and shrunk.loc[4, "reference_ml"] == pytest.approx(4, rel=0.5)
+    assert [one["size_ml"] for one in metrics(out)["shrunk"]] == shrunk.index.tolist()
+    assert (out / "figures" / "found_by_size.png").exists()
+
+
+def test_fine_tuning_on_volumes_with_new_classes_refits_the_rule_and_reports_by_scan(tmp_path, locator, table):
+    rows = pd.read_csv(table).replace({"glioma": "lesion", "no_tumor": "none"}).drop(index=5)
+    rows.to_csv(renamed := table.with_name("renamed.csv"), index=False)
+    settings = {"epochs": 2, "validation_fraction": 0.3, "select_by": "dice"}
+    printed = calfuse("train", checkpoint=locator, dataset_dir=renamed, output_dir=tmp_path, **settings)
+    description, scans = read_description(tmp_path / "model.pt"), pd.read_csv(tmp_path / "by_scan" / "scans.csv")
+    assert (description.absent, description.types, description.rule.fitted_on) == ("none", ["lesion"], 10)
+    assert "were trained on" in printed and scans.query("stage == 'after'")["right"].all()
+    assert 0.3 < EventAccumulator(str(tmp_path)).Reload().Scalars("val_dice")[-1].value <= 1
+
+
+def test_the_types_are_calibrated_with_unnamed_lesions_as_wrong(tmp_path, trained, phantoms):
+    rows = pd.read_csv(phantoms).assign(path=lambda rows: [phantoms.parent / name for name in rows["path"]])
+    rows.loc[::2, "label"] = "other"
+    rows.to_csv(tmp_path / "t.csv", index=False)
+    calfuse(
+        "calibrate", checkpoint=trained, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out", types_only=True
+    )
+    lesions = pd.read_csv(tmp_path / "out" / "scans.csv")
+    assert not lesions.query("label == 'other'")["right"].any() and lesions["after"].mean() < lesions["before"].mean()
+    before, after = (Classifier.load(at).predict(lesions["path"]) for at in (trained, tmp_path / "out"))
+    pd.testing.assert_frame_equal(before.filter(regex="^p_"), after.filter(regex="^p_"))
+    assert after["defer"].mean() > 0.8 and read_description(tmp_path / "out" / "model.pt").rule.type_doubt > 0

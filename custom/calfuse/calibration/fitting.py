@@ -9,7 +9,7 @@ from torch import Tensor
 
 from calfuse.calibration.deferral import fit_deferral
 from calfuse.calibration.familiarity import FeatureDistance, fit_unfamiliar_threshold
-from calfuse.calibration.priors import fit_priors
+from calfuse.calibration.priors import Priors, fit_priors
 from calfuse.calibration.sets import fit_set_scores
 from calfuse.calibration.temperature import fit_temperature
 from calfuse.metrics.scores import tally
@@ -20,7 +20,10 @@ _MOST_FOLDS = 10
 
 @dataclass(frozen=True)
 class Sample:
-    """`logits` are at a temperature of 1. `groups` number the patients. Only `own_kind` slices become familiar."""
+    """`logits` are at a temperature of 1. `groups` number the patients. Only `own_kind` slices become familiar.
+
+    `start` is the temperature and the shifts that the model has so far.
+    """
 
     logits: Tensor
     features: Tensor
@@ -28,6 +31,7 @@ class Sample:
     groups: Tensor
     classes: Sequence[str]
     own_kind: Tensor | None = None
+    start: Priors = (1.0, ())
 
     def where(self, mask: Tensor) -> "Sample":
         return Sample(self.logits[mask], self.features[mask], self.labels[mask], self.groups[mask], self.classes)
@@ -58,7 +62,7 @@ def fit_calibration(
     """With `priors` the sample is small and the fit freer, so the thresholds come from cross-fitted probabilities."""
     labels = sample.labels
     if scaling == "priors":
-        fitted, shifts = fit_priors(sample.logits, labels, len(sample.groups.unique()))
+        fitted, shifts = fit_priors(sample.logits, labels, len(sample.groups.unique()), sample.start)
         temperature, probabilities = fitted, cross_fitted(sample)
     else:
         fitted, shifts = fit_temperature(sample.logits.double(), labels), []
@@ -83,6 +87,6 @@ def cross_fitted(sample: Sample) -> Tensor:
     probabilities = torch.empty(sample.logits.shape, dtype=torch.float64)
     for held in sample.folds():
         rest = sample.where(~held)
-        temperature, shifts = fit_priors(rest.logits, rest.labels, len(rest.groups.unique()))
+        temperature, shifts = fit_priors(rest.logits, rest.labels, len(rest.groups.unique()), sample.start)
         probabilities[held] = (sample.logits[held].double() / temperature + torch.tensor(shifts)).softmax(1)
     return probabilities

@@ -11,7 +11,9 @@ LEAST_CONFIDENCE = 0.8
 # Against the sum of the volumes' NLL, what moving `even_at` by 1, or `spread` by a factor of e, costs.
 _STIFFNESS = (0.1, 1.0)
 _ORDINARY_SHARE, _ROOM = 0.95, 1.05
-_FEWEST_REPEATS = 3
+_FEWEST_REPEATS, _FEWEST_FREE = 3, 20
+# The bounds of `possible_above`.
+_POSSIBLE = (0.02, 0.2)
 
 
 def fit_presence(scores: np.ndarray, tumor: np.ndarray, even_at: float, spread: float) -> tuple[float, float]:
@@ -26,6 +28,13 @@ def fit_presence(scores: np.ndarray, tumor: np.ndarray, even_at: float, spread: 
 
     fitted = minimize(cost, start).x
     return round(float(fitted[0]), 3), round(float(np.exp(fitted[1])), 3)
+
+
+def fit_possible(likeliest: np.ndarray, own: float) -> float:
+    """What the likeliest region of 95% of tumor-free volumes stays under. A small sample cannot show that."""
+    if len(likeliest) < _FEWEST_FREE:
+        return own
+    return round(float(np.clip(_ROOM * np.quantile(likeliest, _ORDINARY_SHARE), *_POSSIBLE)), 3)
 
 
 def fit_scan_deferral(confidence: np.ndarray, right: np.ndarray, target_error: float) -> float:

@@ -13,6 +13,8 @@ _SPELLINGS = {
     "no_tumor": "non?tumou?rs?|normal|healthy",
     "pituitary": "pituitary(tumou?rs?|adenomas?)?",
 }
+# The last two mean no tumor only in a set that has no better name for it. Beside one, they may be a test's result.
+_ABSENT = ("no_tumor", "none", "negative")
 
 
 def whole_number(text: str) -> str:
@@ -28,6 +30,12 @@ def class_key(name: str) -> str:
     return next((known for known, pattern in _SPELLINGS.items() if re.fullmatch(pattern, text)), text)
 
 
+def absent_among(names: Iterable[str], absent: str = "no_tumor") -> str:
+    """The one of these names that means what `absent` does, or else `absent`."""
+    by_key, own = {class_key(name): name for name in sorted(names)}, class_key(absent)
+    return next((by_key[key] for key in (own, *(_ABSENT if own in _ABSENT else ())) if key in by_key), absent)
+
+
 def class_names(
     labels: Iterable[str], class_map: Mapping[str, str] | None = None, classes: Sequence[str] | None = None
 ) -> dict[str, str]:
@@ -38,6 +46,8 @@ def class_names(
         spellings = {class_key(name): name for name in reversed(renamed.values())} | {key: key for key in _SPELLINGS}
     else:
         spellings = {class_key(name): name for name in classes}
+        if (absent := absent_among(classes)) in classes:
+            spellings.setdefault(class_key(absent_among(renamed.values())), absent)
         if "glioma" in spellings:  # BraTS sorts its gliomas into these two folders.
             spellings = dict.fromkeys(["hgg", "lgg"], spellings["glioma"]) | spellings
     if unknown := [label for label, name in renamed.items() if class_key(name) not in spellings]:

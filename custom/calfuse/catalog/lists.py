@@ -21,7 +21,7 @@ from calfuse.reading.stacking import GAP
 from calfuse.tables import MAX_TABLE_BYTES, column_key, read_table
 
 Line = Mapping[str, str]
-_OPTIONAL = ["label", "patient", "slice", "split", "mask", "frame"]
+_OPTIONAL = ["label", "patient", "slice", "split", "mask", "mask_labels", "frame"]
 _LISTED = [*COLUMNS, *SELECTORS]
 # A user's own columns that also say something of the study, by the names that they go by.
 _STATING = {"date": ("date", "studydate", "scandate"), "session": ("session",), "sequence": ("sequence",)}
@@ -91,7 +91,7 @@ def _entries(row: Line, base: Path, labelled: bool, list_folder: Callable[[Path]
     if "judged" in row:
         entry = with_listed_cells(entry, row)
     if row.get("mask"):
-        entry = replace(entry, masks=(locate(row["mask"], base),))
+        entry = replace(entry, masks=(locate(row["mask"], base),), mask_labels=_mask_labels(row))
     if os.path.isdir(entry.path) and (first := row.get("first_file") if "judged" in row else ""):
         return [_one_series(entry, list_folder(entry.path), locate(first, entry.path))]
     if os.path.isdir(entry.path) and not entry.veto:
@@ -125,6 +125,14 @@ def _number(row: Line, column: str) -> int | None:
     if not re.fullmatch(r"\d{1,9}(\.0{1,2})?|\d(\.\d+)?[eE]\+?0?\d", number) or not float(number).is_integer():
         raise CalfuseError(f"{column} is {text!r}; expected a whole number, counting from 0.")
     return int(float(number))
+
+
+def _mask_labels(row: Line) -> tuple[int, ...]:
+    """1 4 or 1;4 is the safe way to write them, since a spreadsheet may take 1,4 for a decimal."""
+    values = re.split(r"[\s,;]+", text) if (text := whole_number(row.get("mask_labels", ""))) else []
+    if not all(re.fullmatch(r"[1-9]\d{0,4}", value) for value in values):
+        raise CalfuseError(f"mask_labels is {text!r}; expected whole numbers from 1 up, such as 1 4.")
+    return tuple(map(int, values))
 
 
 def _is_slice_of_series(entry: Entry, siblings: list[Entry]) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 # Every command leaves this file in its output folder.
 MARKER = ".calfuse"
 # Where results for each study go.
-STUDY_FOLDERS = ("masks", "dicom", "cases", "key_slices", "progress")
+STUDY_FOLDERS = ("masks", "whole_masks", "dicom", "cases", "key_slices", "progress")
 OUTPUT_NAMES = re.compile(
     "|".join([*STUDY_FOLDERS, r"figures|tables|tokens|cache|calfuse_classification.*|.*\.(pt|npz)|events\.out\..*"])
 )

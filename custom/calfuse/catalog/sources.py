@@ -76,7 +76,10 @@ def _labelled(
     labels_required: bool,
     mask_labels: Sequence[int] | None,
 ) -> list[Entry]:
-    entries = [replace(entry, mask_labels=tuple(mask_labels or ())) for entry in _with_masks(with_channels(entries))]
+    entries = [
+        replace(entry, mask_labels=entry.mask_labels or tuple(mask_labels or ()))
+        for entry in _with_masks(with_channels(entries))
+    ]
     entries = [entry for entry in entries if not entry.veto]
     if labels_required:
         entries = _with_labels(entries, source)

@@ -43,7 +43,8 @@ def decode(requests: Sequence[Request], decoder: Decoder, cache_dir: Path | None
 
 def _kept(requests: Sequence[Request], decoder: Decoder, cache_dir: Path) -> tuple[list[Decoded], np.ndarray]:
     stamps = [(one.entry.files, one.entry.frame, one.numbers, one.masks, *_stamps(one)) for one in requests]
-    name = hashlib.sha256(ascii((_VERSION, decoder.pipeline.key, decoder.record, stamps)).encode()).hexdigest()[:24]
+    made_by = _VERSION, decoder.pipeline.key, decoder.record, decoder.two_maps
+    name = hashlib.sha256(ascii((made_by, stamps)).encode()).hexdigest()[:24]
     index, pixels = (Path(cache_dir, name + suffix) for suffix in (".json", ".slices"))
     with FileLock(index.with_suffix(".lock")):
         checksum, _, listing = index.read_bytes().partition(b"\n") if index.exists() else (b"", b"", b"")

@@ -50,6 +50,8 @@ class Decoded:
 class Decoder:
     pipeline: Pipeline
     masks: bool = False
+    # Whether a mask is stored at half its value in the rest of a lesion, outside the entry's `mask_labels`.
+    two_maps: bool = False
 
     @property
     def record(self) -> np.dtype:
@@ -66,10 +68,15 @@ class Decoder:
         with nullcontext() if file_format(entry.path) in PICTURES else _ONE_VOLUME:
             try:
                 scan = entry.series.read() if entry.series else read_scan(entry.path, entry.frame)
-                mask = mask_for(scan, request.masks, entry.mask_labels) if request.masks else None
+                mask = self._mask(scan, request) if request.masks else None
             except CalfuseError as error:
                 return Decoded(problems={str(entry.path): str(error)}), b""
             return self._records(request, scan, mask)
+
+    def _mask(self, scan: Scan, request: Request) -> np.ndarray:
+        labels = request.entry.mask_labels
+        rest = mask_for(scan, request.masks) * np.uint8(128) if self.two_maps and labels else np.uint8(0)
+        return np.where(mask_for(scan, request.masks, labels), np.uint8(255), rest)
 
     def _records(self, request: Request, scan: Scan, mask: np.ndarray | None) -> tuple[Decoded, bytes]:
         kept = [number for number in scan.slices if request.numbers is None or number in request.numbers]
@@ -82,8 +89,8 @@ class Decoder:
             row["shows_head"] = survey.shows_head(values)
             row["thumbnail"] = thumbnail(to_8_bit(values))
             if outlines:
-                row["area"] = outlines[number].sum()
-                row["mask"] = onto_square(outlines[number] * np.uint8(255), row["affine"], self.pipeline.size)
+                row["area"] = np.count_nonzero(outlines[number])
+                row["mask"] = onto_square(outlines[number], row["affine"], self.pipeline.size)
         metadata, digests = scan.metadata, digests_of(scan)
         decoded = Decoded(
             numbers=kept,

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from calfuse.catalog.classes import absent_among
 from calfuse.catalog.entries import Entry
 from calfuse.catalog.identity import Fact, patient_of
 from calfuse.catalog.studies import Study
@@ -35,6 +36,7 @@ def load_slices(
     whole_volumes: bool = False,
     *,
     masks: bool = False,
+    two_maps: bool = False,
     absent: str | None = None,
 ) -> SliceSet:
     """Decode every entry, stretched to `size` or through a pipeline. Unreadable files are listed and left out.
@@ -42,12 +44,13 @@ def load_slices(
     A volume needs `whole_volumes` or a slice, unless each of its slices' classes is known: it is of the class `absent`,
     or it has a mask, outside which it is. It is an error that none can be read.
     """
+    absent = absent and absent_among({entry.label for entry in entries}, absent)
     by_scan: dict[object, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_scan[entry.files, entry.frame].append(entry)
     requests = [_request(same, masks, absent) for same in by_scan.values()]
     pipeline = size if isinstance(size, Pipeline) else Pipeline.stretch(size)
-    files, store = decode(requests, Decoder(pipeline, any(one.masks for one in requests)), cache_dir)
+    files, store = decode(requests, Decoder(pipeline, any(one.masks for one in requests), two_maps), cache_dir)
     starts = accumulate((len(file.numbers) for file in files), initial=0)
     decoded = dict(zip(by_scan, zip(requests, files, starts, strict=False), strict=True))
 

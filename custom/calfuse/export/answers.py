@@ -11,6 +11,7 @@ from calfuse.catalog.listing import STUDIES
 from calfuse.catalog.outputs import STUDY_FOLDERS
 from calfuse.errors import first_line
 from calfuse.export.masks import save_mask
+from calfuse.inference.description import Description
 from calfuse.inference.studies import Answer, Case
 from calfuse.report.pictures import key_slice
 from calfuse.results.rows import Row, Rows
@@ -23,17 +24,19 @@ logger = logging.getLogger(__name__)
 _INCOMPLETE_HEADER = (AttributeError, KeyError, RuntimeError, TypeError, ValueError)
 
 
-def write_answer(answer: Answer, classes: Sequence[str], folder: Path) -> Rows:
-    """Fill `masks/` and `dicom/`. The rows returned name those files."""
+def write_answer(answer: Answer, description: Description, folder: Path) -> Rows:
+    """Fill `masks/`, `whole_masks/` and `dicom/`. The rows returned name those files."""
     rows = Rows.of(answer)
     judged = list(zip(answer.cases, rows.scans, strict=False))
     for case, row in judged:
         if case.finding.mask is not None and not case.scan.context:
             row["mask"] = save_mask(case.finding.mask, case.scan, folder, f"masks/{case.name}")
             rows.files.append(row["mask"])
+            if case.finding.whole is not None and case.finding.lesions:
+                rows.files.append(save_mask(case.finding.whole, case.scan, folder, f"whole_masks/{case.name}"))
     dicom = [(case, row) for case, row in judged if (series := case.acquisition.series) and series.dicom]
     if dicom and not answer.study.is_slice:
-        rows.files.extend(_write_dicom(dicom, classes, folder, answer.study.key))
+        rows.files.extend(_write_dicom(dicom, description, folder, answer.study.key))
     return rows
 
 
@@ -49,7 +52,7 @@ def write_key_image(case: Case, folder: Path) -> None:
 
     number = case.finding.key_slice
     path = next(one.path for one in case.scan.sources if one and one.path and one.number == number)
-    picture = np.asarray(key_slice(case.scan, case.finding.mask, number))
+    picture = np.asarray(key_slice(case.scan, case.finding, number))
     image = dicom_images.key_image(dicom_headers.read_source(path), picture, case.scan.grid.plane)
     dicom_headers.save(image, folder / "dicom" / f"{case.name}-key.dcm")
 
@@ -59,6 +62,8 @@ def write_tables(rows: Rows, classes: Sequence[str], folder: Path) -> None:
     tables = {
         run.SCANS: rows.scans_table(classes) if rows.scans else None,
         run.LESIONS: rows.lesions_table() if any(row.get("lesions") is not None for row in rows.scans) else None,
+        run.CANDIDATES: rows.candidates_table() if rows.candidates else None,
+        run.SHRUNK: pd.DataFrame(rows.shrunk) if rows.shrunk else None,
         run.PASSED_OVER: pd.DataFrame(rows.passed_over) if rows.passed_over else None,
         STUDIES: rows.studies_table() if rows.studies else None,
         run.UNREADABLE: pd.DataFrame(rows.unreadable) if rows.unreadable else None,
@@ -70,16 +75,16 @@ def write_tables(rows: Rows, classes: Sequence[str], folder: Path) -> None:
             write_table(table, folder / name)
 
 
-def _write_dicom(cases: list[tuple[Case, Row]], classes: Sequence[str], folder: Path, study: str) -> Iterator[str]:
+def _write_dicom(cases: list[tuple[Case, Row]], description: Description, folder: Path, study: str) -> Iterator[str]:
     """A SEG for each series that has a lesion, and one report for the study. Yields their names."""
     # highdicom needs pydicom 3, which MONAI Label's environment lacks.
     from calfuse.export import dicom_headers, dicom_images, dicom_reports
 
-    judged = []
+    judged, types = [], len(description.types)
     for case, row in cases:
         headers, made = dicom_headers.source_headers(case.scan), None
         try:
-            made = dicom_images.segmentation(case.scan, case.finding, headers) if case.finding.lesions else None
+            made = dicom_images.segmentation(case.scan, case.finding, headers, types) if case.finding.lesions else None
         except _INCOMPLETE_HEADER as error:
             _note(row, "SEG", error)
         if made:
@@ -87,7 +92,7 @@ def _write_dicom(cases: list[tuple[Case, Row]], classes: Sequence[str], folder: 
             yield name
         judged.append(dicom_reports.Judged(case.scan, case.finding, headers, made))
     try:
-        report = dicom_reports.study_report(judged, classes)
+        report = dicom_reports.study_report(judged, description.classes, types)
     except _INCOMPLETE_HEADER as error:
         _note(cases[0][1], "SR", error)
     else:

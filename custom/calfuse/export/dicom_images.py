@@ -16,9 +16,10 @@ from calfuse.inference.finding import Finding, Lesion
 from calfuse.reading.grid import FROM_LPS
 from calfuse.reading.orientation import SIDES
 from calfuse.reading.scan import Scan
+from calfuse.report.wording import suggestion
 
 
-def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset]) -> seg.Segmentation:
+def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset], types: int) -> seg.Segmentation:
     assert finding.mask is not None
     if not (scan.grid.placed and finding.grid.sized):
         raise ValueError(f"its files state no {'sound spacing' if scan.grid.placed else 'positions'}")
@@ -35,7 +36,7 @@ def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset]) 
             sources,
             planes,
             seg.SegmentationTypeValues.BINARY,
-            [_segment(lesion) for lesion in finding.lesions],
+            [_segment(lesion, types) for lesion in finding.lesions],
             manufacturer_model_name="calfuse",
             device_serial_number="none",
             **new_series(9002, "calfuse outline"),
@@ -78,10 +79,10 @@ def key_image(source: Dataset, rgb: np.ndarray, plane: str) -> Dataset:
         )
 
 
-def _segment(lesion: Lesion) -> seg.SegmentDescription:
+def _segment(lesion: Lesion, types: int) -> seg.SegmentDescription:
     return seg.SegmentDescription(
         lesion.number,
-        meaning(f"Lesion {lesion.number}: {lesion.prediction}"),
+        meaning(f"Lesion {lesion.number}: {suggestion(lesion.prediction, types)}"),
         codes.SCT.MorphologicallyAbnormalStructure,
         codes.SCT.Neoplasm,
         seg.SegmentAlgorithmTypeValues.AUTOMATIC,

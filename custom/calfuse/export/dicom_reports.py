@@ -14,8 +14,9 @@ from pydicom.sr.codedict import codes
 from pydicom.uid import generate_uid
 
 from calfuse.export.dicom_headers import is_multi_frame, meaning, new_series
-from calfuse.inference.finding import Finding, Lesion
+from calfuse.inference.finding import SEEN, Finding, Lesion
 from calfuse.reading.scan import Scan
+from calfuse.report.wording import suggestion
 
 _MILLILITRE, _MILLIMETRE = sr.CodedConcept("ml", "UCUM", "milliliter"), codes.UCUM.Millimeter
 
@@ -56,19 +57,24 @@ class _Place:
         return group
 
 
-def study_report(scans: Sequence[Judged], classes: Sequence[str]) -> Dataset:
+def study_report(scans: Sequence[Judged], classes: Sequence[str], types: int) -> Dataset:
     """A volumetric group for each lesion, then a group with each judged series' verdict."""
     groups = [
-        _lesion_group(one, lesion, classes) for one in scans if one.segmentation for lesion in one.finding.lesions
+        _lesion_group(one, lesion, classes, types)
+        for one in scans
+        if one.segmentation
+        for lesion in one.finding.lesions
     ]
     for one in scans:
         finding = one.finding
-        answer = {name: getattr(finding, name) for name in ("prediction", "defer", "unfamiliar")}
+        answer = {name: getattr(finding, name) for name in ("presence", "prediction", "defer", "unfamiliar")}
+        answer |= {"suggestion": suggestion(finding.prediction, types)} if finding.presence == SEEN else {}
         answer |= {f"p_{name}": share for name, share in finding.probabilities.items()}
         place = _place(one, finding.key_slice)
         total = (
             [sr.Measurement(codes.SCT.Volume, round(finding.volume_ml, 2), _MILLILITRE)] if finding.volume_ml else []
         )
+        total.append(_share("P_TUMOR", "a tumor of any type", finding.tumor_probability))
         groups.append(_answer_group(place, answer, classes, meaning(one.scan.metadata.series), total))
     images = [header for one in scans for header in one.headers.values()]
     return _report(images, [one.segmentation for one in scans if one.segmentation], groups, 9003, "calfuse verdict")
@@ -90,12 +96,13 @@ def _place(judged: Judged, number: int, lesion: int = 0) -> _Place:
     return _Place(judged.headers[source.path], source.frame, (inside.mean(0) + 0.5).tolist() if len(inside) else ())
 
 
-def _lesion_group(judged: Judged, lesion: Lesion, classes: Sequence[str]) -> Any:
+def _lesion_group(judged: Judged, lesion: Lesion, classes: Sequence[str], types: int) -> Any:
     assert judged.segmentation is not None
     place = _place(judged, lesion.key_slice, lesion.number)
     segment = judged.segmentation.get_segment_description(lesion.number)
     sizes = [
         (codes.SCT.Volume, lesion.volume_ml, _MILLILITRE),
+        (_code("WHOLE_VOLUME", "Volume of the whole lesion"), lesion.whole_ml, _MILLILITRE),
         (codes.SCT.LongAxis, lesion.longest_diameter_mm, _MILLIMETRE),
         (codes.SCT.ShortAxis, lesion.perpendicular_diameter_mm, _MILLIMETRE),
     ]
@@ -112,7 +119,10 @@ def _lesion_group(judged: Judged, lesion: Lesion, classes: Sequence[str]) -> Any
             *(sr.Measurement(name, round(value, 2), unit) for name, value, unit in sizes if value),
             _share("CONFIDENCE", "the predicted class", lesion.confidence),
         ],
-        qualitative_evaluations=[_prediction(lesion.prediction, classes)],
+        qualitative_evaluations=[
+            _prediction(lesion.prediction, classes),
+            _suggested(suggestion(lesion.prediction, types)),
+        ],
     )
     return place.anchored(group)
 
@@ -125,6 +135,9 @@ def _answer_group(
         for flag in ("defer", "unfamiliar")
         if flag in answer
     ]
+    if presence := answer.get("presence"):
+        flags.append(sr.QualitativeEvaluation(_code("PRESENCE", "Presence"), _code(presence.upper(), presence)))
+    flags += [_suggested(answer["suggestion"])] if "suggestion" in answer else []
     shares = [_share(f"P{k}", one, answer[f"p_{one}"]) for k, one in enumerate(classes)]
     group = sr.MeasurementsAndQualitativeEvaluations(
         tracking_identifier=sr.TrackingIdentifier(highdicom.UID(), name),
@@ -141,6 +154,10 @@ def _share(code: str, of: str, probability: float) -> sr.Measurement:
 
 def _prediction(name: str, classes: Sequence[str]) -> sr.QualitativeEvaluation:
     return sr.QualitativeEvaluation(_code("PREDICTION", "Predicted class"), _code(f"CLASS{classes.index(name)}", name))
+
+
+def _suggested(text: str) -> sr.QualitativeEvaluation:
+    return sr.QualitativeEvaluation(_code("TYPE", "Suggested type"), _code("SUGGESTION", text))
 
 
 def _code(value: str, text: str) -> sr.CodedConcept:

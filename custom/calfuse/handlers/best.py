@@ -6,6 +6,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from calfuse import processes
+from calfuse.errors import CalfuseError
 from calfuse.handlers.recorder import Recorder
 from calfuse.runs.checkpoint import save_model
 from calfuse.runs.folder import BEST
@@ -36,7 +37,8 @@ class BestModel:
             return
         metrics, recipe = self.evaluator.state.metrics, self.plan.description.recipe
         scores = {"accuracy": metrics["val_accuracy"], "nll": -metrics["val_nll"], "last": engine.state.epoch}
-        score = scores[recipe["select_by"]]
+        if (score := (scores | {"dice": metrics.get("val_dice")})[recipe["select_by"]]) is None:
+            raise CalfuseError("select_by dice needs a network that draws a map, and a validation mask with a core.")
         if (score, -metrics["val_nll"]) <= (self.record["best"], -self.record["best_nll"]):
             return
         epoch = engine.state.best_epoch = engine.state.epoch

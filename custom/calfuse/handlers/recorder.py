@@ -2,15 +2,25 @@
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from ignite.engine import Engine, Events
+from monai.metrics import compute_dice
 from torch import Tensor
 
 from calfuse import processes
+from calfuse.datasets.slices import as_float
 from calfuse.inference.predictor import Outputs, joined
+
+_EXAMPLES = 8
 
 
 class Recorder:
-    """After each pass it holds the `outputs` and `labels` on the CPU. The engine needs a `FeatureInferer`."""
+    """After each pass it holds the `outputs` and `labels` on the CPU. The engine needs a `FeatureInferer`.
+
+    With masks and a map, it adds the slices' mean Dice to the metrics as `val_dice`, and keeps a few `examples`, each
+    a slice, its outline and its mask.
+    """
 
     outputs: Outputs
     logits: Tensor
@@ -23,16 +33,31 @@ class Recorder:
 
     def _start(self) -> None:
         self._batches: list[Outputs] = []
+        self.examples: list[Tensor] = []
 
     def _add(self, engine: Any) -> None:
         known = {name: engine.state.batch[name] for name in ("row", "label")}
+        known["dice"] = self._dice(engine.state.batch, engine.inferer.outputs)
         self._batches.append(
             known | {"logits": engine.state.output["pred"], "features": engine.inferer.outputs["features"]}
         )
 
-    def _gather(self) -> None:
+    def _dice(self, batch: Outputs, outputs: Outputs) -> Tensor:
+        """Of the core, where there are two maps. NaN for a slice with nothing to outline."""
+        if "mask" not in batch or "map" not in outputs:
+            return torch.full(batch["row"].shape, torch.nan)
+        true = as_float(batch["mask"]) > (0.75 if "core" in outputs else 0.5)
+        drawn = F.interpolate(outputs.get("core", outputs["map"]).cpu(), true.shape[2:], mode="bilinear") > 0
+        shown = true.flatten(1).any(1)
+        if len(self.examples) < _EXAMPLES:
+            self.examples += torch.cat([as_float(batch["image"][:, :1]), drawn, true], 1)[shown][:1]
+        return compute_dice(drawn, true)[:, 0]
+
+    def _gather(self, engine: Engine) -> None:
         everything = joined(processes.gather({name: values.cpu() for name, values in joined(self._batches).items()}))
         order = everything.pop("row").argsort()
         self.outputs = {name: values[order] for name, values in everything.items()}
+        if (dice := self.outputs.pop("dice").nanmean()).isfinite():
+            engine.state.metrics["val_dice"] = float(dice)
         self.labels, self.logits = self.outputs.pop("label"), self.outputs["logits"]
         self._batches = []

@@ -5,110 +5,156 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from nibabel.affines import apply_affine
 
 from calfuse.calibration.scans import LEAST_CONFIDENCE
 from calfuse.inference.description import Description
-from calfuse.inference.finding import Finding, Lesion
+from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN, Candidate, Finding, Lesion
 from calfuse.inference.infer import Inference
+from calfuse.inference.outlines import Outlines, draw
 from calfuse.inference.predictor import FAR
-from calfuse.inference.regions import Region, find_regions, lone_spot
+from calfuse.inference.regions import Region, find_regions, weak_regions
 from calfuse.inference.rule import Rule
 from calfuse.measuring.sizes import diameters
 from calfuse.reading.scan import Scan
 from calfuse.reading.stacking import GAP
-from calfuse.transforms.pipeline import onto_slice
+
+_MOST_CANDIDATES = 5
+_PITUITARY = "pituitary"
 
 
 def decide(scan: Scan, inference: Inference, description: Description, rule: Rule) -> Finding:
     """It needs no network and none of the scan's voxels."""
-    regions = find_regions(inference.evidence, rule)
-    slices, strange = inference.slices, _strangeness(inference.flags, rule)
-    tumors = [region for region in regions if rule.probability(region.score) >= 0.5]
-    if scan.grid.depth == 1:  # A lone slice's verdict is the network's own answer.
-        own = {name: float(slices[f"p_{name}"].iloc[0]) for name in description.classes}
-        types = np.array([own[name] for name in description.types]) + 1e-300
-        tumors = [] if max(own, key=own.__getitem__) == description.absent else tumors or regions[:1]
-        tumors = [replace(region, types=types / types.sum()) for region in tumors]
-    elif description.absent not in description.classes:
-        tumors = regions[:1]
+    evidence, strange = inference.evidence, _strangeness(inference.flags, rule)
+    regions, own = find_regions(evidence, rule), None
+    if scan.grid.depth == 1:
+        own = {name: float(inference.slices[f"p_{name}"].iloc[0]) for name in description.classes}
+        regions, tumors, weak = _of_one_slice(regions, own, description, rule)
+    elif description.absent in description.classes:
+        tumors, weak = [one for one in regions if one.presence >= 0.5], weak_regions(regions, evidence, rule)
+    else:
+        tumors, weak = [replace(regions[0], presence=1.0)], []
+    tumors = [_where_it_can_be(one, scan, inference, description) for one in tumors]
 
     # What rests on a header that cannot be right is not given.
     grid = replace(scan.grid, sized=False) if inference.extent.impossible else scan.grid
-    mask, lesions = None, []
-    if inference.evidence.map[0].size > 1:
-        mask, tumors = _draw(tumors, inference, description.image_size, rule)
-        lesions = [
-            _lesion(n, one, mask, replace(scan, grid=grid), description, rule) for n, one in enumerate(tumors, 1)
-        ]
+    outlines, lesions = None, []
+    if evidence.map[0].size > 1:
+        outlines = draw(tumors, inference, description.image_size, rule)
+        tumors, sized = outlines.regions, replace(scan, grid=grid)
+        lesions = [_lesion(number, outlines, sized, description, rule) for number in range(1, len(tumors) + 1)]
     else:
         tumors.sort(key=lambda region: -region.strength.sum())
+    candidates = [
+        _candidate(n, one, scan, inference) for n, one in enumerate(weak[:_MOST_CANDIDATES], len(lesions) + 1)
+    ]
 
-    leading = (tumors or regions)[0]
-    probabilities = own if scan.grid.depth == 1 else _probabilities(regions[0], leading, description, rule)
+    # The largest of the sure ones leads, or else the likeliest.
+    place = int(np.argmax([min(one.presence, LEAST_CONFIDENCE) for one in tumors] or [0]))
+    leading = tumors[place] if tumors else (weak or regions)[0]
+    shares = dict(zip(description.types, (leading.presence * rule.trusted(leading.types)).tolist(), strict=True))
+    probabilities = own or {name: shares.get(name, 1 - leading.presence) for name in description.classes}
     prediction = description.types[leading.types.argmax()] if tumors else description.absent
-    doubts = _doubts(scan, inference, lesions, bool(tumors))
+
+    doubts = _doubts(scan, inference, lesions)
+    if tumors:
+        doubts += _doubts_of_type(prediction, leading, scan, inference, rule)
+    elif candidates:
+        where = "it" if scan.grid.depth == 1 else f"slice {candidates[0].key_slice}"
+        doubts.append(f"{where} shows what may be a tumor, too faint or small to be sure of")
     threshold = rule.defer_below if rule.defer_below is not None else description.defer_below or 0
+    sureness = leading.presence if tumors and not own and rule.type_defer_below else probabilities[prediction]
     warning = "" if scan.metadata.warning.startswith(GAP) else scan.metadata.warning
     return Finding(
+        presence=SEEN if tumors else POSSIBLE if candidates else NONE_SEEN,
+        tumor_probability=leading.presence,
         prediction=prediction,
         probabilities=probabilities,
-        defer=probabilities[prediction] < threshold - 1e-6 or bool(doubts),
+        type_confidence=float(rule.trusted(leading.types).max()) if tumors else None,
+        defer=sureness < threshold - 1e-6 or bool(doubts),
         unfamiliar=bool(strange),
         reasons=tuple(filter(None, [strange, *doubts, warning])),
-        key_slice=lesions[0].key_slice if lesions else _slice_at(leading.key, scan, inference),
+        key_slice=lesions[place].key_slice if lesions else _candidate(0, leading, scan, inference).key_slice,
         lesions=lesions,
-        mask=mask,
+        leading=place,
+        candidates=candidates,
+        mask=outlines.mask if outlines else None,
+        whole=outlines.whole if outlines else None,
         grid=grid,
-        slices=_numbered(slices, scan, strange),
+        slices=_numbered(inference.slices, scan, strange),
         inference=inference,
     )
 
 
-def _probabilities(surest: Region, leading: Region, description: Description, rule: Rule) -> dict[str, float]:
-    """First whether there is a tumor, then its type."""
-    presence = rule.probability(surest.score) if description.absent in description.classes else 1.0
-    shares = dict(zip(description.types, (presence * leading.types).tolist(), strict=True))
-    return {name: shares.get(name, 1 - presence) for name in description.classes}
+def _of_one_slice(
+    regions: list[Region], own: dict[str, float], description: Description, rule: Rule
+) -> tuple[list[Region], list[Region], list[Region]]:
+    """All regions, the tumors and the weak one, for a lone slice, whose verdict is the network's own answer."""
+    types, presence = np.array([own[name] for name in description.types]) + 1e-300, 1 - own.get(description.absent, 0)
+    strong = max(1, sum(one.presence >= 0.5 for one in regions))
+    regions = [replace(one, presence=presence, types=types / types.sum()) for one in regions[:strong]]
+    if max(own, key=own.__getitem__) != description.absent:
+        return regions, regions, []
+    deferred = 1 - presence < (description.defer_below or 0) - 1e-6
+    return regions, [], regions[:1] if presence >= (rule.possible_above if deferred else 0.5) else []
 
 
-def _draw(regions: Sequence[Region], inference: Inference, size: int, rule: Rule) -> tuple[np.ndarray, list[Region]]:
-    """The mask on the scan's grid, and the regions in the order of their numbers there, which is by size."""
-    mask = np.zeros(inference.view.shape, np.uint8)
-    stack = inference.view.stack(mask)
-    for number, region in enumerate(regions, 1):
-        for position, cells in enumerate(region.strength / (region.strength.max() + 1e-30), region.start):
-            if cells.max() >= rule.level:
-                inside = onto_slice(cells, inference.affines[position], size, stack.shape[1:]) >= rule.level
-                stack[position][inside & (stack[position] == 0)] = number
-    sizes = np.bincount(mask[mask > 0], minlength=len(regions) + 1)[1:]
-    order = [index for index in np.argsort(-sizes, kind="stable") if sizes[index]]
-    numbers = np.zeros(len(regions) + 1, np.uint8)
-    numbers[[index + 1 for index in order]] = np.arange(1, len(order) + 1)
-    # A region that lies between the voxels has no outline, and still decides the verdict.
-    return numbers[mask], [regions[index] for index in order] or list(regions[:1])
+def _at_sella(region: Region, scan: Scan, inference: Inference) -> bool | None:
+    places = apply_affine(scan.grid.affine @ inference.from_cells, region.cells)
+    return inference.alignment.at_sella(places) if inference.alignment else None
 
 
-def _lesion(number: int, region: Region, mask: np.ndarray, scan: Scan, description: Description, rule: Rule) -> Lesion:
-    own, presence = mask == number, rule.probability(region.score)
+def _where_it_can_be(region: Region, scan: Scan, inference: Inference, description: Description) -> Region:
+    """Away from the sella, a pituitary tumor's share goes evenly to the other types, since it favours none of them."""
+    others = np.array(description.types) != _PITUITARY
+    if others.all() or not others.any() or _at_sella(region, scan, inference) is not False:
+        return region
+    return replace(region, types=others * (region.types + region.types[~others].sum() / others.sum()))
+
+
+def _lesion(number: int, outlines: Outlines, scan: Scan, description: Description, rule: Rule) -> Lesion:
+    region, own, grid = outlines.regions[number - 1], outlines.mask == number, scan.grid
     areas = {key: np.count_nonzero(plane) for key, plane in scan.by_number(own).items()}
     widest = [key for key, area in areas.items() if area == max(areas.values())]
-    confidence = presence * float(region.types.max())
-    lesion = Lesion(number, description.types[region.types.argmax()], confidence, presence, widest[len(widest) // 2])
-    if scan.grid.depth == 1 or not scan.grid.sized or not own.any():
+    lesion = Lesion(
+        number=number,
+        prediction=description.types[region.types.argmax()],
+        confidence=region.presence * float(rule.trusted(region.types).max()),
+        presence=region.presence,
+        key_slice=widest[len(widest) // 2],
+        measured="" if outlines.whole is None else "core" if region.has_core else "whole",
+    )
+    if grid.depth == 1 or not grid.sized or not own.any():
         return lesion
-    millilitres, (longest, across) = float(own.sum() * scan.grid.voxel_ml), diameters(own, scan.grid)
-    return replace(lesion, volume_ml=millilitres, longest_diameter_mm=longest, perpendicular_diameter_mm=across)
+    longest, across = diameters(own, grid)
+    return replace(
+        lesion,
+        volume_ml=float(own.sum() * grid.voxel_ml),
+        whole_ml=None if outlines.whole is None else float(np.count_nonzero(outlines.whole == number) * grid.voxel_ml),
+        longest_diameter_mm=longest,
+        perpendicular_diameter_mm=across,
+    )
 
 
-def _slice_at(position: int, scan: Scan, inference: Inference) -> int:
-    """The number of the scan's own slice that lies nearest to the likeliest cell at this position of the view."""
-    tumor = inference.evidence.tumor[position]
-    cell = [position, *np.unravel_index(tumor.argmax(), tumor.shape), 1]
-    own = (np.linalg.inv(scan.grid.from_stack) @ inference.from_cells @ cell)[0]
-    return min((abs(place - own), source.number) for place, source in enumerate(scan.sources) if source)[1]
+def _candidate(number: int, region: Region, scan: Scan, inference: Inference) -> Candidate:
+    """Its key slice is the scan's own that lies nearest to its strongest cell."""
+    drawn = region.strength[0].size > 1
+    voxel = apply_affine(inference.from_cells, region.cells[0] if drawn else [region.key, 0, 0])
+    own = apply_affine(np.linalg.inv(scan.grid.from_stack), voxel)[0]
+    key = min((abs(place - own), source.number) for place, source in enumerate(scan.sources) if source)[1]
+    index = np.rint(voxel).astype(int).clip(0, np.array(scan.grid.shape) - 1)
+    return Candidate(number, region.presence, key, tuple(index.tolist()) if drawn else ())
 
 
-def _doubts(scan: Scan, inference: Inference, lesions: Sequence[Lesion], found: bool) -> list[str]:
+def _doubts_of_type(prediction: str, leading: Region, scan: Scan, inference: Inference, rule: Rule) -> list[str]:
+    doubts = ["its type is uncertain"] if rule.doubts_type(leading.types) else []
+    drawn = scan.grid.depth > 1 and leading.strength[0].size > 1
+    if prediction == _PITUITARY and drawn and _at_sella(leading, scan, inference) is None:
+        doubts.append("whether the lesion lies at the sella could not be checked")
+    return doubts
+
+
+def _doubts(scan: Scan, inference: Inference, lesions: Sequence[Lesion]) -> list[str]:
     """What defers a scan whatever its confidence."""
     if scan.grid.depth == 1:
         return []
@@ -124,10 +170,6 @@ def _doubts(scan: Scan, inference: Inference, lesions: Sequence[Lesion], found: 
         doubts.append("states no voxel spacing, so nothing in it can be measured")
     if scan.metadata.warning.startswith(GAP):
         doubts.append(scan.metadata.warning)
-    if not found and (position := lone_spot(inference.evidence)) is not None:
-        doubts.append(
-            f"slice {_slice_at(position, scan, inference)} shows what may be a tumor, too small to be sure of"
-        )
     return doubts
 
 

@@ -3,15 +3,16 @@
 import functools
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+from calfuse.catalog.classes import absent_among
 from calfuse.errors import CalfuseError
-from calfuse.inference.rule import Rule
+from calfuse.inference.rule import ONE_SLICE, Rule
 from calfuse.reading.kinds import NOT_SCANS, family
 from calfuse.transforms.pipeline import papers_steps
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 PREPROCESSING = "8-bit grey, bilinear resize to a square, 0..1, three channels, ImageNet mean and deviation"
 
 
@@ -59,6 +60,7 @@ class Description:
     earlier_limits: list[float | None] = field(default_factory=list)
     # Formats 1 and 2 had none, and meant the defaults.
     rule: Rule = Rule()
+    slice_rule: Rule = ONE_SLICE
 
     def __post_init__(self) -> None:
         named = {"architecture": self.architecture, "num_classes": len(self.classes), "image_size": self.image_size}
@@ -69,15 +71,22 @@ class Description:
             steps = ", ".join(str(step.get("_target_")).rpartition(".")[2] for step in self.transforms)
             object.__setattr__(self, "preprocessing", f"grey, {steps}, three channels, ImageNet mean and deviation")
 
-    @property
+    @functools.cached_property
     def absent(self) -> str:
         """The class that means there is nothing to find. The model need not have it."""
-        return self.recipe.get("absent_class", "no_tumor")
+        return absent_among(self.classes, self.recipe.get("absent_class", "no_tumor"))
 
     @property
     def types(self) -> list[str]:
         """The other classes."""
         return [name for name in self.classes if name != self.absent]
+
+    def with_own_rule(self) -> "Description":
+        """With a rule that no later calibration of slices moves."""
+        rule = self.rule
+        if rule.temperature is None:
+            rule = replace(rule, temperature=self.temperature, class_shifts=tuple(self.class_shifts))
+        return replace(self, rule=replace(rule, defer_below=rule.defer_below or self.defer_below))
 
     def foreign_kind(self, kind: str) -> bool:
         if self.kinds is None or not kind or family(kind) in self.kinds:
@@ -96,7 +105,8 @@ class Description:
     def from_json(cls, data: bytes) -> "Description":
         stored = json.loads(data)
         check_format(stored["format_version"])
-        stored |= {"format_version": FORMAT_VERSION, "rule": Rule(**stored.get("rule", {}))}
+        stored |= {name: Rule(**stored[name]) for name in stored.keys() & {"rule", "slice_rule"}}
+        stored["format_version"] = FORMAT_VERSION
         return cls(**{part.name: stored[part.name] for part in fields(cls) if part.name in stored})
 
 

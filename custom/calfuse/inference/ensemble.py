@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from calfuse.errors import CalfuseError
 from calfuse.inference.model import Model
+from calfuse.inference.rule import ONE_SLICE
+from calfuse.networks.base import MAPS
 
 
 class _Members(nn.Module):
@@ -23,7 +25,7 @@ class _Members(nn.Module):
         each = [member.outputs(image) for member in self.members]  # type: ignore[operator]
         logits = torch.stack([one["logits"].log_softmax(1) for one in each]).logsumexp(0) - math.log(len(each))
         found = {"logits": logits, "features": torch.cat([one["features"] for one in each], 1)}
-        for name in ("map", "types") if all("map" in one for one in each) else ():
+        for name in (name for name in MAPS if all(name in one for one in each)):
             found[name] = torch.stack([one[name] for one in each]).mean(0)
         return found
 
@@ -51,7 +53,8 @@ class Ensemble(Model):
             set_scores={},
             other_kinds=[],
             earlier_limits=[],
-            rule=replace(each[0].rule, defer_below=None, unfamiliar_above=None, change_margin=None, fitted_on=0),
+            rule=replace(each[0].rule.for_new_weights(), defer_below=None, unfamiliar_above=None),
+            slice_rule=ONE_SLICE,
             split_digest=" ".join(one.identity() for one in each),
         )
         super().__init__(_Members(members), description)

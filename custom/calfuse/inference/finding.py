@@ -9,6 +9,9 @@ from calfuse.inference.infer import Inference
 from calfuse.measuring.extent import Extent
 from calfuse.reading.grid import Grid
 
+# The values of `presence`. Only the last clears a scan.
+SEEN, POSSIBLE, NONE_SEEN = "tumor", "possible", "none_seen"
+
 
 @dataclass(frozen=True)
 class Lesion:
@@ -16,6 +19,8 @@ class Lesion:
 
     `confidence` is that of its `prediction`. `mni` is its centre in the template's millimetres. A lone picture's lesion
     has no size or place, nor has that of a scan which states no spacing.
+
+    From a model with two maps, `measured` says whether the mask holds its `core` or, as it has none, the `whole` of it.
     """
 
     number: int
@@ -29,24 +34,56 @@ class Lesion:
     side: str = ""
     region: str = ""
     mni: tuple[float, ...] = ()
+    whole_ml: float | None = None
+    measured: str = ""
+
+    @property
+    def type_confidence(self) -> float:
+        return self.confidence / self.presence
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A place that is too weak to outline and too strong to clear. Its `number` follows those of the lesions.
+
+    `voxel` is its strongest point's index on the scan's grid. A model that draws no map gives the slice alone.
+    """
+
+    number: int
+    presence: float
+    key_slice: int
+    voxel: tuple[int, ...] = ()
+    side: str = ""
+    region: str = ""
+    mni: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Finding:
-    """`lesions` are largest first, and the first gives the scan its type. `reasons` explain the flags.
+    """`presence` is tumor, possible or none_seen, and `tumor_probability` the probability of a tumor of any type.
+
+    `lesions` are largest first. The one at `leading` gives the scan its type and its confidence. `candidates` are
+    likeliest first. `reasons` explain the flags. `whole` is the mask of the whole lesions, from a model with two maps.
 
     `mask` holds each lesion's number, on `grid`, which is the scan's. A model that draws no map has no mask and no
     lesions. `slices` has the answer for each slice, as in predictions.csv, and `inference` what the network saw.
     """
 
+    presence: str
+    tumor_probability: float
     prediction: str
     probabilities: dict[str, float]
+    # The probability that the type is right, if there is a tumor.
+    type_confidence: float | None
     defer: bool
     unfamiliar: bool
     reasons: tuple[str, ...]
     key_slice: int
     lesions: list[Lesion]
+    leading: int
+    candidates: list[Candidate]
     mask: np.ndarray | None = field(repr=False)
+    whole: np.ndarray | None = field(repr=False)
     grid: Grid = field(repr=False)
     slices: pd.DataFrame = field(repr=False)
     inference: Inference = field(repr=False)
@@ -63,6 +100,18 @@ class Finding:
     @property
     def confidence(self) -> float:
         return self.probabilities[self.prediction]
+
+    @property
+    def measured(self) -> str:
+        """What `volume_ml` and the mask are of: core, whole, or mixed where the lesions differ."""
+        each = {lesion.measured for lesion in self.lesions}
+        return "mixed" if len(each) > 1 else "".join(each)
+
+    @property
+    def whole_ml(self) -> float | None:
+        if self.whole is None or self.volume_ml is None:
+            return None
+        return sum(lesion.whole_ml or 0 for lesion in self.lesions)
 
     @property
     def volume_ml(self) -> float | None:

@@ -8,11 +8,12 @@ import pandas as pd
 import torch
 from scipy import ndimage, special
 
-from calfuse.inference.planes import Plane, read_slices
+from calfuse.inference.planes import CORE, MAP, TUMOR, TYPES, Plane, read_slices
 from calfuse.inference.predictor import Predictor, without_maps
 from calfuse.inference.preprocess import Prepared, is_thin
 from calfuse.inference.regions import Evidence
 from calfuse.inference.rule import Rule
+from calfuse.measuring.alignment import Alignment
 from calfuse.measuring.extent import Extent
 from calfuse.reading.grid import Grid
 from calfuse.reading.kinds import kind_from_pixels
@@ -28,7 +29,7 @@ class Inference:
 
     `affines` lead from the network's square to each slice, and `from_cells` from the evidence to the voxels. `slices`
     has a row for each of the scan's own slices, by position. `flags` and `features` have one for each slice read that
-    shows a head.
+    shows a head. `unvoted` is the evidence of the first plane alone, where there was a vote.
     """
 
     evidence: Evidence
@@ -39,6 +40,8 @@ class Inference:
     flags: pd.DataFrame
     features: np.ndarray = field(default_factory=lambda: np.empty(0))
     extent: Extent = Extent()
+    unvoted: Evidence | None = None
+    alignment: Alignment | None = None
 
 
 def infer(scans: Sequence[Prepared], predictor: Predictor) -> list[Inference]:
@@ -48,15 +51,20 @@ def infer(scans: Sequence[Prepared], predictor: Predictor) -> list[Inference]:
 
 def _infer(prepared: Prepared, predictor: Predictor) -> Inference:
     scan, own, main, view = prepared.scan, prepared.own, prepared.main, prepared.main.grid
-    rule = predictor.rule_for(scan)
+    rule = predictor.rule_for(scan.grid)
     _read(main, rule)
     logits = main.logits()
     from_cells = main.from_cells(logits.shape[3])
+    cell_ml, two_maps = abs(np.linalg.det(from_cells)) * scan.grid.voxel_ml, "core" in main.outputs
+
+    def evidence_of(logits: np.ndarray, voted: bool) -> Evidence:
+        core = logits[:, CORE] if two_maps else None
+        return Evidence(logits[:, MAP], logits[:, TUMOR], logits[:, TYPES:], view.thickness, cell_ml, core, voted)
+
+    evidence, unvoted = evidence_of(logits, False), None
     if rule.other_planes and is_thin(scan.grid) and predictor.model.locates():
         others = [Plane(prepared.voxels, view.cut(plane), predictor) for plane in ("coronal", "sagittal")]
-        logits = _with_other_planes(logits, from_cells, others, rule.step)
-    cell_ml = abs(np.linalg.det(from_cells)) * scan.grid.voxel_ml
-    evidence = Evidence(logits[:, 0], logits[:, 1], logits[:, 2:], view.thickness, cell_ml)
+        evidence, unvoted = evidence_of(_with_other_planes(logits, from_cells, others, rule), True), evidence
 
     kind, features = scan.metadata.kind or kind_from_pixels(own.survey.sample), main.outputs["features"]
     flags = predictor.familiarity(features, [kind] * len(features)).set_axis(main.positions)
@@ -64,7 +72,7 @@ def _infer(prepared: Prepared, predictor: Predictor) -> Inference:
     nearest = main.positions[np.abs(main.positions - np.arange(view.depth)[:, None]).argmin(1)]
     affines, shown = np.stack([main.affines[position] for position in nearest]), main.head[main.positions]
     return Inference(
-        evidence, view, affines, from_cells, slices, flags[shown], features.numpy()[shown], prepared.extent
+        evidence, view, affines, from_cells, slices, flags[shown], features.numpy()[shown], prepared.extent, unvoted
     )
 
 
@@ -75,13 +83,17 @@ def _read(plane: Plane, rule: Rule) -> None:
         plane.read(range(plane.grid.depth))
         return
     plane.read(shown[(len(shown) - 1) % every // 2 :: every])
-    suspect = plane.positions[plane.logits()[plane.positions, 1].max((1, 2)) >= _SUSPECT]
+    suspect = plane.positions[plane.logits()[plane.positions, _judged_by(rule)].max((1, 2)) >= _SUSPECT]
     plane.read([*(suspect - (every - every // 2)), *(suspect + every // 2)])
 
 
-def _with_other_planes(logits: np.ndarray, from_cells: np.ndarray, others: list[Plane], step: float) -> np.ndarray:
+def _judged_by(rule: Rule) -> int:
+    return MAP if rule.by_peak else TUMOR
+
+
+def _with_other_planes(logits: np.ndarray, from_cells: np.ndarray, others: list[Plane], rule: Rule) -> np.ndarray:
     """Where a tumor is likely, the mean of what all three planes see. A vessel seldom looks like one in all three."""
-    likely = np.argwhere(logits[:, 1] >= _LIKELY)
+    likely = np.argwhere(logits[:, _judged_by(rule)] >= _LIKELY)
     if not len(likely):
         return logits
     total, votes = _votes(logits), np.ones_like(logits[:, :1])
@@ -90,7 +102,7 @@ def _with_other_planes(logits: np.ndarray, from_cells: np.ndarray, others: list[
         wanted = np.zeros(plane.grid.depth, bool)
         wanted[np.rint(likely @ to_stack[0, :3] + to_stack[0, 3]).astype(int).clip(0, len(wanted) - 1)] = True
         wanted = ndimage.binary_dilation(wanted, iterations=plane.every(_MARGIN_MM))
-        plane.read(position for position in np.flatnonzero(wanted).tolist() if position % plane.every(step) == 0)
+        plane.read(position for position in np.flatnonzero(wanted).tolist() if position % plane.every(rule.step) == 0)
         if not plane.affines:
             continue
         theirs = plane.logits()
@@ -103,13 +115,13 @@ def _with_other_planes(logits: np.ndarray, from_cells: np.ndarray, others: list[
         ]
         total, votes = total + covered * _votes(np.stack(moved, 1)), votes + covered
     mean = total / votes
-    mean[:, :2] = special.logit(mean[:, :2].clip(1e-7, 1 - 1e-7))
+    mean[:, :TYPES] = special.logit(mean[:, :TYPES].clip(1e-7, 1 - 1e-7))
     return mean
 
 
 def _votes(logits: np.ndarray) -> np.ndarray:
     """Probabilities of a tumor, so that two planes outvote one however sure it is, and logits of its type."""
-    return np.concatenate([special.expit(logits[:, :2]), logits[:, 2:]], 1)
+    return np.concatenate([special.expit(logits[:, :TYPES]), logits[:, TYPES:]], 1)
 
 
 def _slice_answers(own: Plane, evidence: Evidence, from_cells: np.ndarray, predictor: Predictor) -> pd.DataFrame:

@@ -1,13 +1,16 @@
 """`judge`: a scan in, a finding out. It reads and writes no file. A picture is a scan of one slice."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from calfuse.inference.decide import decide
 from calfuse.inference.finding import Finding
-from calfuse.inference.infer import infer
+from calfuse.inference.infer import Inference, infer
 from calfuse.inference.localize import localize
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.preprocess import preprocess
+from calfuse.inference.preprocess import Prepared, preprocess
+from calfuse.inference.regions import find_regions, weak_regions
+from calfuse.measuring.alignment import align
 from calfuse.reading.scan import Scan
 
 
@@ -18,8 +21,15 @@ def judge(scan: Scan, predictor: Predictor) -> Finding:
 def judge_together(scans: Sequence[Scan], predictor: Predictor) -> list[Finding]:
     """The same answers as one by one, with single slices sharing the network's batches."""
     prepared = [preprocess(scan, predictor) for scan in scans]
-    findings = []
-    for one, inference in zip(prepared, infer(prepared, predictor), strict=True):
-        finding = decide(one.scan, inference, predictor.description, predictor.rule_for(one.scan))
-        findings.append(localize(finding, one.voxels, predictor.atlas) if predictor.atlas else finding)
-    return findings
+    return [_judged(*pair, predictor) for pair in zip(prepared, infer(prepared, predictor), strict=True)]
+
+
+def _judged(prepared: Prepared, inference: Inference, predictor: Predictor) -> Finding:
+    scan, evidence, rule = prepared.scan, inference.evidence, predictor.rule_for(prepared.scan.grid)
+    # Aligning takes a second, which a scan with nothing to place is spared.
+    if scan.grid.depth > 1 and predictor.model.locates() and not inference.extent.impossible:
+        regions = find_regions(evidence, rule)
+        if regions[0].presence >= 0.5 or weak_regions(regions, evidence, rule):
+            inference = replace(inference, alignment=align(prepared.voxels, scan.grid))
+    finding = decide(scan, inference, predictor.description, rule)
+    return localize(finding, predictor.atlas) if predictor.atlas else finding

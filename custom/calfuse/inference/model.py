@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from calfuse.calibration.familiarity import FeatureDistance
 from calfuse.inference import parts
 from calfuse.inference.description import Description
-from calfuse.networks.base import feature_count, outputs_of
+from calfuse.networks.base import MAPS, feature_count, outputs_of
 from calfuse.networks.locating import Locator
 from calfuse.networks.outlining import Outliner
 from calfuse.transforms.pipeline import Pipeline
@@ -48,7 +48,7 @@ class Model(nn.Module):
         if self.mirror_average:
             mirrored = outputs_of(self.network, image.flip(3))
             found["logits"] = (found["logits"] + mirrored["logits"]) / 2
-            for name in found.keys() & {"map", "types"}:
+            for name in found.keys() & set(MAPS):
                 found[name] = (found[name] + mirrored[name].flip(3)) / 2
         return found | {"logits": self.calibrate(found["logits"])}
 

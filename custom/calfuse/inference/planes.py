@@ -6,12 +6,18 @@ import numpy as np
 import torch
 from scipy import special
 
+from calfuse.inference.description import Description
 from calfuse.inference.predictor import Outputs, Predictor, joined
 from calfuse.inference.regions import NOTHING
+from calfuse.inference.rule import Rule
+from calfuse.networks.outlining import type_weights
 from calfuse.reading.grid import Grid
 from calfuse.reading.scan import Scan
 from calfuse.transforms.head import Survey
 from calfuse.transforms.pipeline import cells_to_slice
+
+# The channels of a plane's logits, as in `Evidence`. The types' come last. With one map, the core's is a copy of it.
+MAP, TUMOR, CORE, TYPES = range(4)
 
 
 class Plane:
@@ -60,12 +66,13 @@ class Plane:
         return self.grid.from_stack @ matrix
 
     def logits(self) -> np.ndarray:
-        """(K, 2 + types, h, w): the `map`, `tumor` and `types` of `Evidence`, interpolated between slices."""
-        read = _slice_logits(self.outputs, self.predictor)
+        """(K, channels, h, w), interpolated between slices."""
+        rule = self.predictor.rule_for(self.grid)
+        read = _slice_logits(self.outputs, self.predictor.description, rule)
         places = np.interp(np.arange(self.grid.depth), self.positions, np.arange(len(read)))
         low, share = places.astype(int), (places % 1).astype(np.float32)[:, None, None, None]
         dense = (1 - share) * read[low] + share * read[np.minimum(low + 1, len(read) - 1)]
-        dense[~self.head, :2] = NOTHING
+        dense[~self.head, :TYPES] = NOTHING
         return dense
 
 
@@ -84,18 +91,22 @@ def read_slices(slices: Sequence[tuple[Plane, int]], predictor: Predictor) -> No
             plane.answers[position] = {name: values[row : row + 1] for name, values in outputs.items()}
 
 
-def _slice_logits(outputs: Outputs, predictor: Predictor) -> np.ndarray:
-    description, probabilities = predictor.description, outputs["probabilities"].numpy() + 1e-300
+def _slice_logits(outputs: Outputs, description: Description, rule: Rule) -> np.ndarray:
+    probabilities = outputs["probabilities"].numpy() + 1e-300
+    if rule.temperature is not None:
+        raw = (np.log(probabilities) - (description.class_shifts or 0)) * description.temperature
+        probabilities = special.softmax(raw / rule.temperature + (rule.class_shifts or 0), 1) + 1e-300
     absent = description.classes.index(description.absent) if description.absent in description.classes else None
     types = probabilities if absent is None else np.delete(probabilities, absent, 1)
     odds = types.sum(1) / (1e-300 if absent is None else probabilities[:, absent])
     present = np.log(odds).clip(NOTHING, -NOTHING)[:, None, None, None]
     types = np.log(types / types.sum(1, keepdims=True))[..., None, None]
     if "map" not in outputs:
-        return np.concatenate([present, present, types], 1).astype(np.float32)
+        return np.concatenate([present, present, present, types], 1).astype(np.float32)
+    core = outputs.get("core", outputs["map"])
     maps, places = outputs["map"].numpy(), outputs["types"].numpy()
     # The slice's calibrated type is that under its whole map. Each place differs from it as the network says.
-    weights = special.softmax(special.log_expit(maps), (2, 3))
-    local = (places - (places * weights).sum((2, 3), keepdims=True)) / description.temperature
+    weights = type_weights(core, outputs["map"]).numpy()
+    local = (places - (places * weights).sum((2, 3), keepdims=True)) / (rule.temperature or description.temperature)
     tumor = maps - maps.max((2, 3), keepdims=True) + present
-    return np.concatenate([maps, tumor, types + local], 1).astype(np.float32)
+    return np.concatenate([maps, tumor, core.numpy(), types + local], 1).astype(np.float32)

@@ -15,13 +15,15 @@ from calfuse.calibration.sets import name_sets, prediction_sets
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
-from calfuse.inference.rule import ONE_SLICE, Rule
+from calfuse.inference.rule import Rule
 from calfuse.measuring.atlas import Atlas
-from calfuse.reading.scan import Scan
+from calfuse.networks.base import MAPS
+from calfuse.reading.grid import Grid
 from calfuse.transforms.pipeline import Pipeline, Step
 from calfuse.transforms.steps import normalise
 
-# `logits` (N, C), `features` (N, D) and, from a locating network, `map` (N, 1, h, w) and `types` (N, C - 1, h, w).
+# `logits` (N, C), `features` (N, D) and, from a locating network, `map` (N, 1, h, w), `types` (N, C - 1, h, w) and
+# perhaps `core`.
 Outputs = dict[str, Tensor]
 FAR = "unlike the images that it was calibrated on"
 
@@ -58,8 +60,8 @@ class Predictor:
     def pipeline(self) -> Pipeline:
         return self._steps[0]
 
-    def rule_for(self, scan: Scan) -> Rule:
-        return self.description.rule if scan.grid.depth > 1 else ONE_SLICE
+    def rule_for(self, grid: Grid) -> Rule:
+        return self.description.rule if grid.depth > 1 else self.description.slice_rule
 
     @torch.no_grad()
     def outputs(self, grey: Tensor) -> Outputs:
@@ -93,6 +95,10 @@ class Predictor:
         if description.defer_below is not None:
             # The threshold is one validation slice's own confidence, which rounding must not push under it.
             table["defer"] = table["confidence"] < description.defer_below - 1e-6
+        if description.slice_rule.type_defer_below is not None:
+            shares = table[[f"p_{name}" for name in description.types]].to_numpy()
+            doubted = description.slice_rule.doubts_type(shares) & (table["prediction"] != description.absent)
+            table["defer"] = table.get("defer", False) | doubted
         if self.coverage:
             members = prediction_sets(probabilities, description.set_scores, description.classes, self.coverage)
             table["set"] = name_sets(members, description.classes)
@@ -124,8 +130,8 @@ def joined(batches: Iterable[Outputs]) -> Outputs:
 
 def without_maps(outputs: Outputs, size: int) -> Outputs:
     """For sets too large to keep maps of. `peak` is the row and column of the map's highest point in the input."""
-    kept = {name: values for name, values in outputs.items() if name not in ("map", "types")}
+    kept = {name: values for name, values in outputs.items() if name not in MAPS}
     if "map" in outputs:
-        place = F.interpolate(outputs["map"].cpu(), size, mode="bicubic").flatten(1).argmax(1)
+        place = F.interpolate(outputs.get("core", outputs["map"]).cpu(), size, mode="bicubic").flatten(1).argmax(1)
         kept["peak"] = torch.stack([place // size, place % size], 1)
     return kept

@@ -32,7 +32,7 @@ class Prepared:
 
 
 def preprocess(scan: Scan, predictor: Predictor) -> Prepared:
-    rule, present = predictor.rule_for(scan), np.array([source is not None for source in scan.sources])
+    rule, present = predictor.rule_for(scan.grid), np.array([source is not None for source in scan.sources])
     voxels = clean(scan.voxels, scan.grid) if rule.clean else scan.voxels
     own = Plane(voxels, scan.grid, predictor, present, scan.context)
     view = _best_view(scan.grid) if rule.step else scan.grid

@@ -1,24 +1,28 @@
 """The third step of `judge`: the regions of the evidence that may be tumors. Pure functions of small arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import ndimage, special
 
 from calfuse.inference.rule import Rule
+from calfuse.networks.outlining import REST_WEIGHT
 
 NOTHING = -20.0
-# A spot this sure on a slice this thick would have been a tumor, had a second slice shown it.
+# A spot this sure is never cleared, however little of it there is.
 _CLEAR, _THICK_MM = special.logit(0.9), 3.0
+# A region of the map ends at even odds. One that never gets there ends at this logit.
+_FAINT = -3.0
 _MOST_REGIONS = 50
+_TOUCHING = np.ones((3, 3, 3))
 
 
 @dataclass(frozen=True)
 class Evidence:
     """Logits on the cells of a stack's maps, by position: (K, h, w), and (K, types, h, w) for the type.
 
-    `map` is the network's own. `tumor` is the same, moved to the height of each slice's calibrated answer. A network
-    with no map has one cell for each slice.
+    `map` is the network's own, and `core` its second if it draws two. `tumor` is `map`, moved to the height of each
+    slice's calibrated answer. A network with no map has one cell for each slice. `voted` is for three planes' mean.
     """
 
     map: np.ndarray
@@ -26,15 +30,19 @@ class Evidence:
     types: np.ndarray
     thickness: float
     cell_ml: float
+    core: np.ndarray | None = None
+    voted: bool = False
 
 
 @dataclass(frozen=True)
 class Region:
-    """`strength` is the map's probability in the region's slices, from `start` on, and 0 outside the region."""
+    """`strength` and `core` are the maps' probabilities in the region's slices, from `start` on, and 0 outside it."""
 
     score: float
+    presence: float
     start: int
     strength: np.ndarray
+    core: np.ndarray | None
     types: np.ndarray
 
     @property
@@ -42,22 +50,76 @@ class Region:
         """The position of the slice that shows most of it."""
         return self.start + int(self.strength.sum((1, 2)).argmax())
 
+    @property
+    def has_core(self) -> bool:
+        return self.core is not None and self.core.max() >= 0.5
+
+    @property
+    def cells(self) -> np.ndarray:
+        """The indices of its stronger part, the strongest first."""
+        values = self.core if self.core is not None and self.has_core else self.strength
+        inside = values >= values.max() / 2
+        return (np.argwhere(inside) + [self.start, 0, 0])[np.argsort(-values[inside], kind="stable")]
+
 
 def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
     """Highest score first. There is always one, since even a scan with no tumor has its likeliest place."""
-    joined = join_slices(evidence.tumor, evidence.thickness, rule.span)
-    labels, count = ndimage.label(joined >= min(rule.edge, joined.max() - 1))
-    peaks = ndimage.maximum(joined, labels, range(1, count + 1))
+    if rule.by_peak:
+        logits, labels = evidence.map, _pieces_of_map(evidence)
+    else:
+        logits = join_slices(evidence.tumor, evidence.thickness, rule.span)
+        edge = max(rule.even_at, 0) - 1 if rule.span else special.logit(rule.level)
+        labels = ndimage.label(logits >= min(edge, logits.max() - 1))[0]
     boxes, regions = ndimage.find_objects(labels), []
+    peaks = ndimage.maximum(logits[labels > 0], labels[labels > 0], range(1, len(boxes) + 1))
     for number in np.argsort(peaks)[::-1][:_MOST_REGIONS]:
         slices = slice(max(0, boxes[number][0].start - 1), boxes[number][0].stop + 1)
         own = labels[slices] == number + 1
-        around = ndimage.binary_dilation(own, np.ones((3, 3, 3))) & (own | (labels[slices] == 0))
+        around = ndimage.binary_dilation(own, _TOUCHING) & (own | (labels[slices] == 0))
         # With no span, a region ends where its outline does, and the cells around it say where between cells that is.
-        strength = special.expit(evidence.map[slices]) * (own if rule.span else around)
-        score = core_score(joined[slices][around], rule.core_ml / evidence.cell_ml)
-        regions.append(Region(score, slices.start, strength, type_under(strength, evidence.types[slices])))
+        inside = own if rule.span and not rule.by_peak else around
+        strength = special.expit(evidence.map[slices]) * inside
+        core = None if evidence.core is None else special.expit(evidence.core[slices]) * inside
+        if rule.by_peak:
+            score = peaks[number] + rule.size_weight * np.log(own.sum() * evidence.cell_ml)
+            score += 0 if evidence.core is None else rule.core_weight * evidence.core[slices][own].max()
+        else:
+            score = core_score(logits[slices][around], rule.core_ml / evidence.cell_ml)
+        types = type_under(strength if core is None else core + REST_WEIGHT * strength, evidence.types[slices])
+        regions.append(Region(score, rule.probability(score, evidence.voted), slices.start, strength, core, types))
     return sorted(regions, key=lambda region: -region.score)
+
+
+def weak_regions(regions: list[Region], evidence: Evidence, rule: Rule) -> list[Region]:
+    """Those that are too weak to outline, and too strong to clear."""
+    weak = [one for one in regions if rule.possible_above <= one.presence < 0.5]
+    if rule.by_peak or weak or regions[0].presence >= 0.5 or (rule.span and evidence.thickness < _THICK_MM):
+        return weak
+    # A rule that asks for size would clear a small tumor, however plainly the network saw it.
+    own = evidence if not rule.span else replace(evidence, map=evidence.tumor)
+    spots = find_regions(replace(own, map=np.maximum(own.map, own.tumor)), Rule(by_peak=True, even_at=_CLEAR))
+    return [replace(one, presence=regions[0].presence) for one in spots if one.presence >= 0.5]
+
+
+def _pieces_of_map(evidence: Evidence) -> np.ndarray:
+    """Numbered from 1. Two clear cores in one field of edema are two lesions, and each takes what is nearer to it."""
+    labels, count = ndimage.label(evidence.map >= 0)
+    for number, box in enumerate(ndimage.find_objects(labels) if evidence.core is not None else (), 1):
+        assert evidence.core is not None
+        core = np.where(labels[box] == number, evidence.core[box], NOTHING)
+        cores = ndimage.label(ndimage.binary_dilation(core >= 0, _TOUCHING))[0]
+        if len(clear := np.unique(cores[core >= _CLEAR])) > 1:
+            width = np.sqrt(1000 * evidence.cell_ml / evidence.thickness)
+            steps = (evidence.thickness, width, width)
+            nearest = cores[tuple(ndimage.distance_transform_edt(~np.isin(cores, clear), steps, False, True))]
+            for other in clear[1:]:
+                count += 1
+                labels[box][(labels[box] == number) & (nearest == other)] = count
+    faint = ndimage.label(evidence.map >= min(_FAINT, evidence.map.max() - 1))[0]
+    faint[np.isin(faint, faint[labels > 0])] = 0
+    return np.unique(np.append(0, labels + (faint + count) * (faint > 0)), return_inverse=True)[1][1:].reshape(
+        labels.shape
+    )
 
 
 def join_slices(tumor: np.ndarray, thickness: float, span: float) -> np.ndarray:
@@ -82,9 +144,3 @@ def type_under(strength: np.ndarray, types: np.ndarray) -> np.ndarray:
     weights = strength.sum((1, 2), float) + 1e-30
     logits = np.einsum("khw,kthw->kt", strength, types) / weights[:, None]
     return weights @ special.softmax(logits.astype(float), 1) / weights.sum()
-
-
-def lone_spot(evidence: Evidence) -> int | None:
-    """The position of a thick slice that shows a clear tumor, for a scan in which no region counts."""
-    peaks = evidence.tumor.max((1, 2))
-    return int(peaks.argmax()) if evidence.thickness >= _THICK_MM and peaks.max() >= _CLEAR else None

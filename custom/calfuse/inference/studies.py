@@ -11,7 +11,7 @@ import numpy as np
 from calfuse.catalog.choosing import choose
 from calfuse.catalog.studies import Acquisition, Study, short_key
 from calfuse.errors import CalfuseError, is_out_of_memory
-from calfuse.inference.finding import Finding
+from calfuse.inference.finding import POSSIBLE, SEEN, Finding
 from calfuse.inference.judge import judge_together
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.preprocess import NoHead
@@ -27,7 +27,8 @@ from calfuse.transforms.head import Survey
 class Case:
     """One scan with its verdict. `name` is for its files: the study's key, and more where every series is judged.
 
-    `reference` is its true mask, if that was asked for. It is empty where the scan has none.
+    `reference` is its true mask, if that was asked for. It is empty where the scan has none. `whole_reference` has
+    the mask's other values too, where `mask_labels` leaves some out.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Case:
     scan: Scan
     finding: Finding
     reference: np.ndarray | None = None
+    whole_reference: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,8 +91,7 @@ def answer_batch(studies: Sequence[Study], predictor: Predictor, wanted: str, re
         left = {one: [*choice.passed_over] for one, choice in choices.items() if choice.judged and not one.cases}
         for answer in choices.keys() - left.keys():
             answer.passed_over.update(choices[answer].passed_over)
-    absent = predictor.description.absent
-    return [_one_verdict(one, absent) if wanted == "auto" and one.cases else one for one in answers]
+    return [_one_verdict(one) if wanted == "auto" and one.cases else one for one in answers]
 
 
 def read(one: Acquisition, read_file: Callable[[Path, int | None], Scan] = read_scan) -> Scan:
@@ -119,14 +120,14 @@ def _judge(
         for answer, one in group:
             try:
                 scan = read(one, read_file)
-                reference = _reference(one, scan) if references else None
+                masks = _references(one, scan) if references else []
             except CalfuseError as error:
                 answer.failed[one] = str(error)
                 continue
             if wanted == "auto" and not (one.is_slice or one.entry.forced) and (kind := _no_scan(one, scan)):
                 answer.passed_over[one] = f"it is a {kind}"
             else:
-                ready.append((answer, one, scan, reference))
+                ready.append((answer, one, scan, masks))
         findings = judge_together([scan for _, _, scan, _ in ready], predictor)
     except NoHead as error:
         group[0][0].passed_over[group[0][1]] = str(error)
@@ -137,15 +138,17 @@ def _judge(
         for answer, one in group:
             answer.failed.setdefault(one, TOO_LARGE)
         return
-    for (answer, one, scan, reference), finding in zip(ready, findings, strict=True):
+    for (answer, one, scan, masks), finding in zip(ready, findings, strict=True):
         own = "" if wanted == "auto" else "-" + short_key(f"{one.entry.volume} {one.name}", one.entry.path.parent)[:6]
-        answer.cases.append(Case(answer.study.key + own, one, scan, finding, reference))
+        answer.cases.append(Case(answer.study.key + own, one, scan, finding, *masks))
 
 
-def _reference(one: Acquisition, scan: Scan) -> np.ndarray:
-    whole = scan.context or scan
-    mask = mask_for(whole, one.entry.masks, one.entry.mask_labels)
-    return replace(whole, voxels=mask).pick(*scan.slices).voxels if scan.context else mask
+def _references(one: Acquisition, scan: Scan) -> list[np.ndarray]:
+    """The true mask, and then that of the whole lesion if it differs."""
+    volume, entry = scan.context or scan, one.entry
+    masks = [mask_for(volume, entry.masks, labels) for labels in dict.fromkeys([entry.mask_labels, ()])]
+    masks = [replace(volume, voxels=mask).pick(*scan.slices).voxels if scan.context else mask for mask in masks]
+    return masks[:1] if np.array_equal(masks[0], masks[-1]) else masks
 
 
 def _no_scan(one: Acquisition, scan: Scan) -> str:
@@ -155,18 +158,22 @@ def _no_scan(one: Acquisition, scan: Scan) -> str:
     return kind if kind in NOT_SCANS else ""
 
 
-def _one_verdict(answer: Answer, absent: str) -> Answer:
+def _one_verdict(answer: Answer) -> Answer:
     """Of several series, a tumor outranks none, and doubt outranks ease. So a study is cleared only if all are."""
     cases = sorted(answer.cases, key=lambda case: case.finding.unfamiliar)
     best, settled = cases[0], answer.cases[0].acquisition.identity.contrast >= Contrast.AFTER
     doubts = ["a series that could be the contrast T1 could not be read"] if answer.failed else []
-    if tumors := [case for case in cases if case.finding.prediction != absent]:
-        kept = max(tumors, key=lambda case: (not case.finding.unfamiliar, settled or round(case.finding.confidence, 2)))
+    if tumors := [case for case in cases if case.finding.presence == SEEN]:
+        kept = max(
+            tumors, key=lambda case: (not case.finding.unfamiliar, settled or round(case.finding.tumor_probability, 2))
+        )
         doubts += ["another series with contrast shows no tumor"] if settled and best not in tumors else []
+    elif possible := [case for case in cases if case.finding.presence == POSSIBLE]:
+        kept = possible[0]
     else:  # A part of the brain is no doubt beside a likelier series of the whole.
         kept = next((case for case in cases if case.finding.defer and not case.finding.extent.is_partial), best)
     others = [case for case in answer.cases if case is not kept]
     finding = replace(kept.finding, defer=kept.finding.defer or bool(doubts), reasons=(*kept.finding.reasons, *doubts))
-    also = {case.acquisition: f"it could be the contrast T1 too, and gave {case.finding.prediction}" for case in others}
+    also = {case.acquisition: f"it could be the contrast T1 too, and gave {case.finding.presence}" for case in others}
     passed_over = answer.passed_over | also
     return replace(answer, cases=[replace(kept, finding=finding)], passed_over=passed_over, outranked=others)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from calfuse.catalog.columns import column_named
 from calfuse.inference.description import Description
+from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN
 from calfuse.report.cases import cases_section
 from calfuse.report.changes import Change, changes_section
 from calfuse.report.evaluation import MOST_ROWS, unreadable_section
@@ -51,7 +52,10 @@ def write_prediction_report(
 
 
 def _counts(rows: pd.DataFrame, noun: str) -> str:
-    totals = ", ".join(f"{number:,} {name}" for name, number in rows["prediction"].value_counts().items())
+    present, types = rows["presence"].value_counts(), rows["prediction"][rows["presence"] == SEEN].value_counts()
+    like = f" (most like {', '.join(f'{name} in {number:,}' for name, number in types.items())})" if len(types) else ""
+    words = {SEEN: f"with a tumor{like}", POSSIBLE: "with a possible one", NONE_SEEN: "with none seen"}
+    totals = ", ".join(f"{present[name]:,} {text}" for name, text in words.items() if name in present)
     flags = {"defer": "to defer to a person", "unfamiliar": "as unfamiliar, so that confidence means little"}
     flagged = "; ".join(f"{rows[flag].eq(True).sum():,} {words}" for flag, words in flags.items() if flag in rows)
     return f"{count(len(rows), noun)}: {totals}." + (f" Flagged: {flagged}." if flagged else "")

@@ -15,10 +15,12 @@ from typing import Any
 import nibabel
 import numpy as np
 import pandas as pd
+from nibabel.affines import apply_affine
 from PIL import Image
 
 from calfuse.files import atomic_file, write_text
 from calfuse.inference.description import Description
+from calfuse.inference.finding import POSSIBLE, SEEN, Candidate, Lesion
 from calfuse.inference.studies import Case
 from calfuse.locations import in_package
 from calfuse.measuring.coarse import places_of
@@ -27,37 +29,25 @@ from calfuse.reading.side_files import stem
 from calfuse.report.changes import Change
 from calfuse.report.page import Section
 from calfuse.report.pictures import Gallery, image_name, key_slice, short
-from calfuse.report.wording import without_names
+from calfuse.report.wording import size_of, verdict, without_names
 from calfuse.results.rows import Row, Rows
 from calfuse.transforms.head import Survey, finite
 
 # The viewer's copy of a scan has at most so many voxels a side. So many single slices get Grad-CAM.
 _MOST_VOXELS, _MOST_PICTURES = 320, 100
-_LESION = [
-    "lesion",
-    "prediction",
-    "confidence",
-    "volume_ml",
-    "longest_diameter_mm",
-    "perpendicular_diameter_mm",
-    "side",
-    "region",
-]
 
 
 def write_pictures(case: Case, folder: Path) -> list[str]:
-    """A key slice for each lesion, or else one, and the viewer's copy of a whole scan. Returns their names."""
+    """A key slice for each lesion and candidate, or else one, and the viewer's copy of a scan. Returns their names."""
     scan, finding = case.scan, case.finding
-    keys = {0: finding.key_slice}
-    if finding.lesions and scan.grid.depth > 1:
-        keys = {lesion.number: lesion.key_slice for lesion in finding.lesions}
+    spots: list[Lesion | Candidate] = [*finding.lesions, *finding.candidates] if scan.grid.depth > 1 else []
+    keys = {spot.number: spot.key_slice for spot in spots} or {0: finding.key_slice}
     names = [f"key_slices/{case.name}-{number}.png" for number in keys]
     for name, (number, key) in zip(names, keys.items(), strict=True):
-        outline = np.equal(finding.mask, number) if number and finding.mask is not None else finding.mask
-        _save(key_slice(scan, outline, key), folder / name)
+        _save(key_slice(scan, finding, key, number), folder / name)
     if scan.grid.depth == 1:
         return names
-    overlays = {"outline": finding.mask, "reference": case.reference}
+    overlays = {"whole": finding.whole, "outline": finding.mask, "reference": case.reference}
     content = {
         "scan": _encoded(_in_8_bits(scan), scan),
         "overlays": {
@@ -79,12 +69,12 @@ def cases_section(
     rows: Rows, description: Description, folder: Path, gallery: Gallery | None, changes: Sequence[Change] = ()
 ) -> Section | None:
     """With no `gallery`, the page has no picture, and names each case only by its row in its table."""
-    lesions = defaultdict(list)
-    for row in rows.lesions:
-        lesions[row["study"], row["path"], row["series"]].append({name: row.get(name) for name in _LESION})
+    spots = defaultdict(list)
+    for row in [*rows.lesions, *rows.candidates]:
+        spots[row["study"], row["path"], row["series"]].append(_spot(row, description))
     cases = [
-        _case(row, f"Scan {number}", gallery is not None)
-        | {"lesions": lesions[row.get("study"), row["path"], row.get("series")]}
+        _case(row, f"Scan {number}", gallery is not None, description)
+        | {"spots": spots[row.get("study"), row["path"], row.get("series")]}
         for number, row in enumerate(rows.scans, 1)
     ]
     if not cases:
@@ -93,7 +83,7 @@ def cases_section(
         with atomic_file(folder / "cases" / "niivue.js") as file:
             file.write(in_package("nilearn", "_assets/js/niivue.umd.js").read_bytes())
     _link_visits(cases, rows.scans, changes)
-    cases.sort(key=lambda case: _urgency(case, description.absent))
+    cases.sort(key=_urgency)
     if gallery:
         _explain_singles([case for case in cases if case["picture"]], folder, gallery)
     viewer = {
@@ -107,17 +97,39 @@ def cases_section(
     return Section("Cases", viewer=viewer)
 
 
-def _case(row: Row, anonymous: str, named: bool) -> dict[str, Any]:
+def _spot(row: Row, model: Description) -> dict[str, Any]:
+    """A lesion's or a candidate's button."""
+    place = f"{row.get('side') or ''} {row.get('region') or ''}".strip()
+    if "candidate" in row:
+        parts = [f"possible {row['tumor_probability']:.0%}", f"slice {row['key_slice']}", place]
+    else:
+        longest, across = (row.get(f"{name}_diameter_mm") for name in ("longest", "perpendicular"))
+        sure = (
+            f"tumor {row['tumor_probability']:.0%}"
+            if row.get("tumor_probability") and model.absent in model.classes
+            else ""
+        )
+        size = "" if longest is None else f"{longest:.0f} × {across:.0f} mm"
+        parts = [sure, f"most like {row['prediction']}", size_of(row), size, place]
+    number = row.get("lesion") or row["candidate"]
+    return {"number": number, "text": f"{number}: {', '.join(filter(None, parts))}"}
+
+
+def _case(row: Row, anonymous: str, named: bool, model: Description) -> dict[str, Any]:
     single = bool(row.get("_single"))
     case: dict[str, Any] = {
         "id": row.get("name") or hashlib.sha256(ascii(row["path"] if named else anonymous).encode()).hexdigest()[:12],
         "patient": anonymous,
-        "prediction": row.get("prediction") or "not read",
+        "prediction": row.get("prediction"),
+        "presence": row.get("presence", "not read").replace("_", " "),
+        "type": row["prediction"] if row.get("presence") == SEEN else None,
+        "verdict": verdict(row, model) if "presence" in row else "not read",
+        "outlined": bool(row.get("lesions")),
         "flags": ", ".join(flag for flag in ("defer", "unfamiliar") if row.get(flag)),
         "reason": (row.get("reason") or "") if named else without_names(row.get("reason") or ""),
         "volumes": named and "name" in row and not single,
         "picture": named and single,
-        **{name: row.get(name) for name in ("confidence", "volume_ml", "label", "dice")},
+        **{name: row.get(name) for name in ("confidence", "tumor_probability", "volume_ml", "label", "dice")},
     }
     if named:
         file = short(image_name(row))
@@ -137,13 +149,13 @@ def _explain_singles(cases: list[dict[str, Any]], folder: Path, gallery: Gallery
                 _save(card.pictures[-1], folder / "key_slices" / f"{case['id']}-0.png")
 
 
-def _urgency(case: dict[str, Any], absent: str) -> tuple[float, ...]:
-    """Unread scans, then tumors by size, then doubtful cases."""
+def _urgency(case: dict[str, Any]) -> tuple[float, ...]:
+    """Unread scans, then tumors by size, then possible ones and other doubtful cases."""
     if case["confidence"] is None:
         return (0,)
-    if case["prediction"] != absent:
+    if case["presence"] == SEEN:
         return 1, -(case["volume_ml"] or 0), -case["confidence"]
-    return 2 if case["flags"] else 3, case["confidence"]
+    return 2, case["presence"] != POSSIBLE, not case["flags"], case["confidence"]
 
 
 def _link_visits(cases: list[dict[str, Any]], scans: Sequence[Row], changes: Sequence[Change]) -> None:
@@ -168,6 +180,8 @@ def _link_visits(cases: list[dict[str, Any]], scans: Sequence[Row], changes: Seq
 def _centre(case: Case, number: int, key: int) -> list[float]:
     """In millimetres: the lesion's voxel nearest its middle on its key slice, or with no lesion that slice's middle."""
     scan, marked = case.scan, np.zeros(case.scan.grid.shape, bool)
+    if voxel := next((one.voxel for one in case.finding.candidates if one.number == number), ()):
+        return apply_affine(scan.grid.affine, voxel).round(2).tolist()
     inside = scan.by_number(case.finding.mask)[key] == number if number and case.finding.mask is not None else None
     scan.by_number(marked)[key][...] = inside if inside is not None and inside.any() else True
     places = places_of(marked, scan.grid, 10**6)

@@ -15,6 +15,8 @@ from calfuse.report.wording import show
 from calfuse.scoring.overlap import LEAST_DICE, SURFACE_TOLERANCE_MM
 
 FIGURES = {
+    "tumors_cleared": ("Tumors cleared: none seen, with no flag", "share"),
+    "free_cleared": ("Tumor-free scans cleared", "share"),
     "right": ("Verdict right", "share"),
     "found": ("Sensitivity: scans whose tumor is found", "share"),
     "specificity": ("Specificity: tumor-free scans called free", "share"),
@@ -26,6 +28,7 @@ FIGURES = {
     "mean_dice": ("Dice, mean", "short"),
     "median_dice": ("Dice, median", "short"),
     "mean_dice_of_found": ("Dice, mean of those found", "short"),
+    "mean_whole_dice": ("Dice of the whole lesion, mean", "short"),
     "median_hd95_mm": ("HD95 in mm, median", "tenths"),
     "mean_surface_dice": (f"Surface Dice at {SURFACE_TOLERANCE_MM:g} mm, mean", "short"),
     "mean_volume_error_ml": ("Volume less the reference's in ml, mean", "tenths"),
@@ -33,9 +36,8 @@ FIGURES = {
 }
 RULES = (
     f"A true lesion is found if the outlines that touch it reach a Dice of {LEAST_DICE} with it, and a scan's tumor is "
-    "found if one of its lesions is. Dice counts a missed tumor as 0. HD95 leaves out empty outlines. "
-    "Brackets hold 95% "
-    "intervals by patient."
+    "found if one of its lesions is, or if the outline of the whole lesion reaches as much. Dice counts a missed tumor "
+    "as 0. HD95 leaves out empty outlines. Brackets hold 95% intervals by patient."
 )
 
 

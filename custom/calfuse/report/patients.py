@@ -23,7 +23,10 @@ def summarise_scans(scans: pd.DataFrame, classes: Sequence[str], absent: str, by
     typed = tumor & scans["label"].isin(classes)
     unflagged = ~(scans["defer"] | scans["unfamiliar"]).astype(bool)
     key, every = scans.get("key_slice_in_mask", pd.Series(None, scans.index)), pd.Series(True, scans.index)
+    cleared = ~called & unflagged  # A possible tumor is always deferred.
     shares = {
+        "tumors_cleared": (cleared, tumor),
+        "free_cleared": (cleared, ~tumor),
         "right": (right, every),
         "found": (found, tumor),
         "specificity": (~called, ~tumor),
@@ -36,6 +39,11 @@ def summarise_scans(scans: pd.DataFrame, classes: Sequence[str], absent: str, by
     }
     summary: Summary = {name: share(*parts, groups) for name, parts in shares.items()}
     summary |= {"dice": None} | (summarise_outlines(scans) if "found" in scans else {})
+    if "whole_dice" in scans:
+        summary |= {
+            "found": share(found, tumor, groups),
+            "mean_whole_dice": estimate(scans["whole_dice"], groups, np.mean),
+        }
     summary["calibration"] = _calibration(scans, classes, absent, groups)
     if by:
         parts = values_of(scans, column_named(by, scans))

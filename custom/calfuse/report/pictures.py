@@ -11,10 +11,12 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib import colormaps
-from PIL import Image, ImageOps
+from nibabel.affines import apply_affine
+from PIL import Image, ImageDraw, ImageOps
 from scipy.ndimage import binary_dilation
 
 from calfuse.errors import CalfuseError
+from calfuse.inference.finding import Finding
 from calfuse.inference.judge import judge
 from calfuse.inference.predictor import Predictor
 from calfuse.networks.gradcam import grad_cam
@@ -26,6 +28,8 @@ from calfuse.transforms.pipeline import onto_slice
 from calfuse.transforms.steps import normalise
 
 _SIZE = 224
+# Of an outline, a reference, and the whole lesion or a place to look at. The viewer has the same.
+AMBER, GREEN, VIOLET = "#ffb000", "#3cdc82", "#b48cff"
 
 
 def image_name(row: Mapping[str, Any] | pd.Series) -> str:
@@ -110,17 +114,27 @@ def _mark(scan: Scan, predictor: Predictor) -> np.ndarray:
     return onto_slice(heat[0].cpu().numpy(), affine, len(square), scan.stack.shape[1:])
 
 
-def key_slice(scan: Scan, mask: np.ndarray | None, number: int, side: int = 512) -> Image.Image:
-    """One slice in its true proportions, with the mask's outline drawn in."""
+def key_slice(scan: Scan, finding: Finding, number: int, only: int = 0, side: int = 512) -> Image.Image:
+    """One slice in its true proportions, with the outlines drawn in, and a ring around each candidate on it.
+
+    `only` picks one lesion or candidate by its number.
+    """
     values, (low, high) = scan.slices[number], Survey(list(scan.slices.values())).window(99.5)
     extent = np.multiply(values.shape, scan.grid.spacing)
     height, width = np.maximum(1, np.rint(side * extent / extent.max())).astype(int).tolist()
     grey = ((finite(values) - low) * (255 / (high - low))).clip(0, 255).astype(np.uint8)
-    picture = Image.fromarray(grey).resize((width, height), Image.Resampling.BICUBIC)
-    if mask is None:
-        return picture.convert("RGB")
-    inside = Image.fromarray(np.where(scan.by_number(mask)[number], 255, 0).astype(np.uint8))
-    return outlined(picture, np.asarray(inside.resize((width, height), Image.Resampling.BILINEAR)))
+    picture = Image.fromarray(grey).resize((width, height), Image.Resampling.BICUBIC).convert("RGB")
+    for mask, colour in ((finding.whole, VIOLET), (finding.mask, AMBER)):
+        if mask is not None:
+            plane = scan.by_number(mask)[number]
+            inside = Image.fromarray(np.where(plane == only if only else plane, 255, 0).astype(np.uint8))
+            picture = outlined(picture, np.asarray(inside.resize((width, height), Image.Resampling.BILINEAR)), colour)
+    for one in finding.candidates:
+        if one.voxel and one.key_slice == number and only in (0, one.number):
+            row, column = (apply_affine(np.linalg.inv(scan.grid.from_stack), one.voxel)[1:] + 0.5) / values.shape
+            x, y, radius = column * width, row * height, side / 16
+            ImageDraw.Draw(picture).ellipse((x - radius, y - radius, x + radius, y + radius), outline=VIOLET, width=2)
+    return picture
 
 
 def _small(grey: np.ndarray) -> Image.Image:
@@ -132,6 +146,6 @@ def _heated(picture: Image.Image, heat: np.ndarray) -> Image.Image:
     return Image.composite(colours, picture.convert("RGB"), Image.fromarray((0.7 * heat).astype(np.uint8)))
 
 
-def outlined(picture: Image.Image, mask: np.ndarray) -> Image.Image:
+def outlined(picture: Image.Image, mask: np.ndarray, colour: str = AMBER) -> Image.Image:
     edge = binary_dilation(mask > 127, iterations=2) & (mask <= 127)
-    return Image.composite(Image.new("RGB", picture.size, "#ffb000"), picture.convert("RGB"), Image.fromarray(edge))
+    return Image.composite(Image.new("RGB", picture.size, colour), picture.convert("RGB"), Image.fromarray(edge))

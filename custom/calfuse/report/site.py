@@ -8,11 +8,13 @@ import pandas as pd
 
 from calfuse.calibration.sets import patients_needed
 from calfuse.inference.description import Description
+from calfuse.inference.finding import NONE_SEEN
+from calfuse.metrics.intervals import paired_difference
 from calfuse.report import figures
 from calfuse.report.methods import methods
 from calfuse.report.page import Plot, Section, write_report
 from calfuse.report.summary import Summary, summarise, write_summary
-from calfuse.report.wording import NAMES, chance, deferral_sentence, overlap, show, span
+from calfuse.report.wording import NAMES, chance, count, deferral_sentence, overlap, show, span
 from calfuse.results.predictions import Predictions
 
 _ENOUGH_PATIENTS = 10
@@ -28,7 +30,11 @@ class _Part:
 
 
 def write_calibration_report(
-    folder: Path, slices: tuple[Predictions, Predictions] | None, scans: pd.DataFrame | None, model: Description
+    folder: Path,
+    slices: tuple[Predictions, Predictions] | None,
+    scans: pd.DataFrame | None,
+    model: Description,
+    types: pd.DataFrame | None = None,
 ) -> tuple[list[str], Path]:
     """`slices` are the answers before and, cross-fitted, after; `scans` has both for whole volumes.
 
@@ -36,6 +42,7 @@ def write_calibration_report(
     """
     parts = [_by_scan(scans, model)] if scans is not None else []
     parts += [_by_slice(*slices, model)] if slices else []
+    parts += [_by_type(types, model)] if types is not None else []
     write_summary({name: value for part in parts for name, value in part.summary.items()}, folder)
     sentences, sections = ([one for part in parts for one in getattr(part, name)] for name in ("sentences", "sections"))
     subtitle = " ".join(part.subtitle for part in parts)
@@ -47,38 +54,72 @@ def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
     for stage, rows in scans.groupby("stage", sort=False):
         dice = rows["dice"].astype(float).mean()
         figures[stage] = {"right": int(rows["right"].sum()), "nll": float(-np.log(rows["p_label"].clip(1e-16)).mean())}
+        tumors = rows["presence"][rows["label"] != model.absent]
+        figures[stage] |= {"tumors": len(tumors), "none_seen": int((tumors == NONE_SEEN).sum())}
         figures[stage] |= {} if np.isnan(dice) else {"dice": float(dice)}
     before, after = figures["before"], figures["after"]
     sentence = (
         f"The rule for scans was fitted on {rule.fitted_on} volumes. It takes the right verdicts from "
         f"{before['right']} to {after['right']}, and their NLL from {before['nll']:.3f} to {after['nll']:.3f}, "
-        "each patient scored by the "
-        "others' odds."
+        f"each patient scored by the others' odds. Of {count(after['tumors'], 'tumor')}, none is seen in "
+        f"{after['none_seen']}, and before in {before['none_seen']}."
     )
     fitted = {
         "Score at which the odds of a tumor are even": rule.even_at,
         "Change of score that multiplies the odds by e": rule.spread,
+        "The first, for thick slices": rule.thick_even_at,
+        "The second, for thick slices": rule.thick_spread,
+        "A region is possible from a probability of": rule.possible_above,
+        "The whole lesion's outline follows this share of its peak": rule.whole_level,
         "The outline follows this share of the peak": rule.level,
         "Defer under a confidence of": rule.defer_below,
         "Unfamiliar over a median distance of": rule.unfamiliar_above,
         "Share by which a moved copy's volume may differ": rule.change_margin,
     }
-    table = pd.DataFrame(
-        [(name, show("thousandths", value)) for name, value in fitted.items()], columns=["Number", "Value"]
-    )
     text = "scans.csv has each volume before and after. The outline's level was chosen on these same volumes."
     summary = {"rule": asdict(rule), "by_scan": figures}
-    return _Part(summary, [sentence], [Section("The rule for scans", text, [table])], f"{rule.fitted_on} volumes.")
+    return _Part(
+        summary, [sentence], [Section("The rule for scans", text, [_numbers(fitted)])], f"{rule.fitted_on} volumes."
+    )
+
+
+def _by_type(lesions: pd.DataFrame, model: Description) -> _Part:
+    right, kept, rule = lesions["right"], ~lesions["defer"], model.rule
+    figures = {"n": len(lesions), "right": int(right.sum()), "kept": int(kept.sum())}
+    figures["wrong_kept"] = int((kept & ~right).sum())
+    sentence = (
+        f"Of {count(len(lesions), 'lesion')} found, {right.mean():.0%} get the right type. The mean confidence in it "
+        f"goes from {lesions['before'].mean():.0%} to {lesions['after'].mean():.0%}, each patient scored by the "
+        f"others' fit. The type is not flagged in {figures['kept']}, and wrong in {figures['wrong_kept']} of those."
+    )
+    fitted = {
+        "Temperature of the types": rule.type_temperature,
+        "Share that is spread evenly over them": rule.type_doubt,
+        "Defer under a type confidence of": rule.type_defer_below,
+    }
+    section = Section("The types", "scans.csv has each lesion's confidence before and after.", [_numbers(fitted)])
+    return _Part({"rule": asdict(rule), "by_type": figures}, [sentence], [section], f"{len(lesions)} lesions.")
+
+
+def _numbers(fitted: dict[str, float | None]) -> pd.DataFrame:
+    rows = [(name, show("thousandths", value)) for name, value in fitted.items()]
+    return pd.DataFrame(rows, columns=["Number", "Value"])
 
 
 def _by_slice(before: Predictions, after: Predictions, model: Description) -> _Part:
     old, new = summarise(before), summarise(after)
-    summary = new | {"before": old, "temperature": model.temperature, "class_shifts": model.class_shifts}
+    summary: Summary = new | {"before": old, "temperature": model.temperature, "class_shifts": model.class_shifts}
+    losses = [-one.probabilities.gather(1, one.labels[:, None])[:, 0].clamp(min=1e-16).log() for one in (before, after)]
+    summary["nll_gain"] = {
+        "value": old["nll"] - new["nll"],
+        "interval": paired_difference(losses[0], losses[1], after.groups),
+    }
     changes = [
         f"{NAMES[name]} from {show(name, old[name])} to {show(name, new[name])}" for name in ("ece", "nll", "accuracy")
     ]
     sentences = [
         f"Calibration takes {', '.join(changes).replace('Acc', 'acc')}, each patient scored by the others' fit.",
+        _gain(summary["nll_gain"]),
         *_warnings(old, new, after),
         chance(new),
         deferral_sentence(new["deferral"]),
@@ -105,6 +146,13 @@ def _by_slice(before: Predictions, after: Predictions, model: Description) -> _P
         Section("Methods", methods(new, model)),
     ]
     return _Part(summary, sentences, sections, f"{new['n']:,} slices of {new['groups']:,} patients.")
+
+
+def _gain(gain: Summary) -> str:
+    if not gain["interval"]:
+        return "The patients are too few to say whether that is a gain."
+    sentence = f"The gain in NLL is {show('nll', gain['value'])} (95% interval {span('nll', gain['interval'])})"
+    return sentence + ("." if gain["interval"][0] > 0 else ", so the sample does not show that calibration helps.")
 
 
 def _warnings(old: Summary, new: Summary, after: Predictions) -> list[str]:

@@ -1,10 +1,14 @@
 """Numbers as text, and the plain sentences that open a report."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
+from calfuse.catalog.masks import OUTLINED
+from calfuse.inference.description import Description
+from calfuse.inference.finding import POSSIBLE, SEEN
 from calfuse.report.summary import Summary
 from calfuse.results.predictions import Predictions
 
@@ -26,6 +30,7 @@ LINK_NAMES = {
     "unknown": "Not checked",
 }
 _SHARES = ("accuracy", "precision", "recall", "f1", "share")
+_SMALL = dict(enumerate(["two", "three", "four", "five", "six"], 2))
 _DECIMALS = {"tenths": 1, "short": 2, "thousandths": 3}
 
 
@@ -43,8 +48,37 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def suggestion(name: str, types: int, confidence: float | None = None) -> str:
+    """A lesion may be of a type that the model has no name for, so it can only say which of its own comes nearest."""
+    if types == 1:
+        return f"most like {name}, the only type that it knows"
+    share = "" if confidence is None else f" ({confidence:.0%})"
+    return f"most like {name}{share}, of the {_SMALL.get(types, types)} types that it knows"
+
+
+def verdict(row: Mapping[str, Any], model: Description) -> str:
+    """A scan's presence, and then its type."""
+    if row["presence"] != SEEN:
+        return (
+            f"{'possible tumor' if row['presence'] == POSSIBLE else 'none seen'} (tumor {row['tumor_probability']:.1%})"
+        )
+    typed = suggestion(row["prediction"], len(model.types), row["type_confidence"])
+    parts = [f"tumor {row['tumor_probability']:.1%}"] if model.absent in model.classes else []
+    return ", ".join(parts if model.types == [OUTLINED] else [*parts, typed])
+
+
+def size_of(row: Mapping[str, Any]) -> str:
+    """A scan's or a lesion's millilitres, and what they are of."""
+    if row.get("volume_ml") is None:
+        return ""
+    size, whole = f"{row['volume_ml']:.1f} ml", f"{row.get('whole_ml') or 0:.1f} ml in all"
+    what = {"core": f" of core ({whole})", "whole": " with no core", "mixed": f", partly with no core ({whole})"}
+    return size + what.get(row.get("measured", ""), "")
+
+
 def findings(predictions: Predictions, summary: Summary) -> list[str]:
     sentences = _scan_findings(summary["by_scan"]) if "by_scan" in summary else []
+    sentences += filter(None, [summary.get("smallest_found")])
     sentences += [_accuracy(predictions, summary), chance(summary), overlap(predictions.table), _calibration(summary)]
     sentences += filter(None, [summary.get("audited"), predictions.remark])
     if sets := summary.get("sets"):
@@ -85,7 +119,14 @@ def outline_sentence(scans: Summary) -> str:
 
 def _scan_findings(scans: Summary) -> list[str]:
     right, kept, wrong = scans["right"], scans["unflagged"], scans["wrong_unflagged"]
+    cleared, free = scans["tumors_cleared"], scans["free_cleared"]
+    sentences = [
+        f"Of {count(one['n'], noun)}, {one['hits']:,} are cleared{_bracket('share', one)}."
+        for one, noun in ((cleared, "tumor"), (free, "tumor-free scan"))
+        if one["n"]
+    ]
     return [
+        " ".join([*sentences, "Cleared means none seen, with no flag."]),
         outline_sentence(scans),
         f"By scan, {right['hits']:,} of {count(right['n'], 'verdict')} are right. Of the {kept['hits']:,} that are "
         f"neither deferred nor flagged, {wrong['hits']:,} are wrong.",

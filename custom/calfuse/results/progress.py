@@ -10,7 +10,8 @@ from pathlib import Path
 
 from calfuse.catalog.studies import Study, short_key
 from calfuse.files import write_text
-from calfuse.results.rows import Rows
+from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN
+from calfuse.results.rows import Row, Rows
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,12 @@ class Progress:
             tables = vars(replace(rows, inputs=_inputs(study)))
             write_text(self.folder / f"{study.key}.json", json.dumps({_signature(study): tables}))
 
-    def gather(self, studies: Sequence[Study]) -> Rows:
+    def gather(self, studies: Sequence[Study], absent: str) -> Rows:
         """These studies' rows in their order, and then those of earlier runs into the folder."""
         places = {study.key: place for place, study in enumerate(studies)}
         ordered = sorted(self._kept, key=lambda one: (places.get(one.key, len(places)), min(one.inputs, default="")))
-        return Rows.join(one.rows for one in ordered)
+        rows = Rows.join(one.rows for one in ordered)
+        return replace(rows, scans=[_with_presence(row, absent) for row in rows.scans])
 
     @cached_property
     def _kept(self) -> list[_Kept]:
@@ -82,6 +84,20 @@ class Progress:
             except (AttributeError, TypeError, ValueError):  # Its work is done again.
                 continue
         return kept
+
+
+def _with_presence(row: Row, absent: str) -> Row:
+    """Release 0.3.0 kept none. A scan that it deferred may have shown a spot, so that one is not cleared."""
+    if "presence" in row or "prediction" not in row:
+        return row
+    tumor_probability = 1 - row.get(f"p_{absent}", 0)
+    if row["prediction"] == absent:
+        return row | {"presence": POSSIBLE if row["defer"] else NONE_SEEN, "tumor_probability": tumor_probability}
+    return row | {
+        "presence": SEEN,
+        "tumor_probability": tumor_probability,
+        "type_confidence": row["confidence"] / tumor_probability,
+    }
 
 
 def _signature(study: Study) -> str:

@@ -9,7 +9,7 @@ import pandas as pd
 from calfuse.catalog.columns import given
 from calfuse.catalog.listing import COLUMNS, SELECTORS
 from calfuse.catalog.studies import Acquisition
-from calfuse.inference.finding import Lesion
+from calfuse.inference.finding import Candidate, Lesion
 from calfuse.inference.studies import Answer, Case
 from calfuse.results.predictions import Predictions
 
@@ -17,14 +17,17 @@ Row = dict[str, Any]
 _SCAN_FIRST = ["path", "patient", "series", "prediction", "confidence"]
 _SCAN_LAST = ["defer", "unfamiliar", "key_slice", "volume_ml", "mask", "reason"]
 _SCAN_LAST += ["study", "date", "lesions", "side", "region", "longest_diameter_mm", "coverage"]
+_SCAN_LAST += ["presence", "tumor_probability", "type_confidence", "measured", "whole_ml"]
 # What a scan's row carries for the report and the follow-up, and scans.csv leaves out.
 _UNSHOWN = ["name", "_single", "_visit", "_guessed", "_found_at", "_false_at"]
 # What `evaluate` adds.
 SCORES = ["label", "key_slice_in_mask", "dice", "hd95_mm", "surface_dice", "reference_ml", "found", "missed", "false"]
+SCORES += ["whole_dice"]
 _LESION = (
     "path patient lesion prediction confidence volume_ml longest_diameter_mm perpendicular_diameter_mm side region"
 )
-_LESION += " key_slice mni_x mni_y mni_z study series"
+_LESION += " key_slice mni_x mni_y mni_z study series tumor_probability type_confidence measured whole_ml"
+_CANDIDATE = "path patient candidate tumor_probability key_slice side region mni_x mni_y mni_z study series"
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,12 @@ class Rows:
 
     scans: list[Row] = field(default_factory=list)
     lesions: list[Row] = field(default_factory=list)
+    candidates: list[Row] = field(default_factory=list)
     slices: list[Row] = field(default_factory=list)
     passed_over: list[Row] = field(default_factory=list)
     unreadable: list[Row] = field(default_factory=list)
     studies: list[Row] = field(default_factory=list)
+    shrunk: list[Row] = field(default_factory=list)
     # What was written for them, from the output folder, and what they were made from.
     files: list[str] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)
@@ -51,6 +56,7 @@ class Rows:
             scans=[_scan(case, answer.study.key) for case in cases]
             + [{"path": str(entry.path), "reason": why} for entry, why in failed],
             lesions=[_lesion(case, one, answer.study.key) for case in cases for one in case.finding.lesions],
+            candidates=[_candidate(case, one, answer.study.key) for case in cases for one in case.finding.candidates],
             slices=[row for case in cases for row in _slices(case)],
             passed_over=[_passed_over(one, reason) for one, reason in answer.passed_over.items()],
             unreadable=[{"path": str(path), "label": label, "problem": why} for path, label, why in lost],
@@ -67,7 +73,8 @@ class Rows:
     @property
     def whole_scans(self) -> "Rows":
         """The verdicts that are not of single slices."""
-        return Rows([row for row in self.scans if "prediction" in row and not row.get("_single")], self.lesions)
+        scans = [row for row in self.scans if "prediction" in row and not row.get("_single")]
+        return Rows(scans, self.lesions, self.candidates)
 
     def predictions(self, classes: Sequence[str], more: pd.DataFrame | None = None) -> Predictions:
         """`more` has further columns, with a row for each slice."""
@@ -90,14 +97,20 @@ class Rows:
         return table[[*first, *(name for name in table if name not in (*COLUMNS, *SELECTORS))]]
 
     def lesions_table(self) -> pd.DataFrame:
-        table = pd.DataFrame(self.lesions)
-        return table.reindex(columns=_LESION.split()).astype({f"mni_{axis}": "Int64" for axis in "xyz"})
+        return _placed(self.lesions, _LESION)
+
+    def candidates_table(self) -> pd.DataFrame:
+        return _placed(self.candidates, _CANDIDATE)
+
+
+def _placed(rows: list[Row], columns: str) -> pd.DataFrame:
+    return pd.DataFrame(rows).reindex(columns=columns.split()).astype({f"mni_{axis}": "Int64" for axis in "xyz"})
 
 
 def _scan(case: Case, study: str) -> Row:
     finding, metadata = case.finding, case.scan.metadata
     entry, identity = case.acquisition.entry, case.acquisition.identity
-    largest = _measures(finding.lesions[0]) if finding.lesions else {}
+    leading = _measures(finding.lesions[finding.leading]) if finding.lesions else {}
     taken = {*_SCAN_FIRST, *_SCAN_LAST, *SCORES, *_UNSHOWN} - {"date"}
     return {
         "path": str(case.acquisition.entry.path),
@@ -105,6 +118,8 @@ def _scan(case: Case, study: str) -> Row:
         "series": metadata.series,
         "prediction": finding.prediction,
         "confidence": finding.confidence,
+        **{name: getattr(finding, name) for name in ("presence", "tumor_probability", "type_confidence", "measured")},
+        "whole_ml": _rounded(finding.whole_ml, 2),
         **{f"p_{name}": share for name, share in finding.probabilities.items()},
         "defer": finding.defer,
         "unfamiliar": finding.unfamiliar,
@@ -115,7 +130,7 @@ def _scan(case: Case, study: str) -> Row:
         "name": case.name,
         "date": metadata.date,
         "lesions": None if finding.mask is None else len(finding.lesions),
-        **{name: largest.get(name) for name in ("side", "region", "longest_diameter_mm")},
+        **{name: leading.get(name) for name in ("side", "region", "longest_diameter_mm")},
         "coverage": finding.coverage,
         **{name: number for name in ("slice", "frame") if (number := getattr(entry, name)) is not None},
         "_single": case.acquisition.is_slice,
@@ -126,19 +141,35 @@ def _scan(case: Case, study: str) -> Row:
 
 
 def _lesion(case: Case, lesion: Lesion, study: str) -> Row:
-    named = {"path": str(case.acquisition.entry.path), "patient": case.scan.metadata.patient, "lesion": lesion.number}
-    answer = {name: getattr(lesion, name) for name in ("prediction", "confidence", "key_slice")}
-    return named | answer | _measures(lesion) | {"study": study, "series": case.scan.metadata.series}
+    answer = {name: getattr(lesion, name) for name in ("prediction", "confidence", "type_confidence", "measured")}
+    return _spot(case, lesion, study) | {"lesion": lesion.number} | answer | _measures(lesion)
+
+
+def _candidate(case: Case, candidate: Candidate, study: str) -> Row:
+    return _spot(case, candidate, study) | {"candidate": candidate.number}
+
+
+def _spot(case: Case, spot: Lesion | Candidate, study: str) -> Row:
+    metadata = case.scan.metadata
+    return {
+        "path": str(case.acquisition.entry.path),
+        "patient": metadata.patient,
+        "study": study,
+        "series": metadata.series,
+        "tumor_probability": spot.presence,
+        **{name: getattr(spot, name) for name in ("key_slice", "side", "region")},
+        **{f"mni_{axis}": round(place) for axis, place in zip("xyz", spot.mni, strict=False)},
+    }
 
 
 def _measures(lesion: Lesion) -> Row:
     return {
         "volume_ml": _rounded(lesion.volume_ml, 2),
+        "whole_ml": _rounded(lesion.whole_ml, 2),
         "longest_diameter_mm": _rounded(lesion.longest_diameter_mm, 1),
         "perpendicular_diameter_mm": _rounded(lesion.perpendicular_diameter_mm, 1),
         "side": lesion.side,
         "region": lesion.region,
-        **{f"mni_{axis}": round(place) for axis, place in zip("xyz", lesion.mni, strict=False)},
     }
 
 

@@ -22,6 +22,7 @@ from calfuse.tables import read_table, write_table
 BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"
 PREDICTIONS, SCANS, EARLIER = "predictions.csv", "scans.csv", "earlier_fingerprints.npz"
 LESIONS, CHANGES, PASSED_OVER, UNREADABLE = "lesions.csv", "changes.csv", "passed_over.csv", "unreadable.csv"
+CANDIDATES, SHRUNK = "candidates.csv", "shrunk.csv"
 
 
 def check_unused(folder: Path, outputs: Collection[str], remedy: str = "Choose another output_dir.") -> None:

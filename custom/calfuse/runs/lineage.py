@@ -14,6 +14,7 @@ from calfuse.calibration.fitting import Calibration
 from calfuse.errors import CalfuseError, first_line
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
+from calfuse.inference.rule import ONE_SLICE
 from calfuse.networks.base import last_linear
 from calfuse.networks.locating import Locator
 from calfuse.networks.outlining import Outliner
@@ -22,11 +23,12 @@ from calfuse.runs import folder as run
 
 
 def take_weights(network: nn.Module, parent: Model, classes: Sequence[str], head_only: bool) -> None:
-    """With other classes, the last linear layer starts anew."""
+    """With other classes, the layers that give them start anew."""
     weights, last = parent.network.state_dict(), last_linear(network)
-    if list(classes) != parent.describe().classes and last is not None:
-        (prefix,) = (name for name, module in network.named_modules() if module is last)
-        weights |= last.state_dict(prefix=f"{prefix}.")
+    layers = (last, network.kind) if isinstance(network, Outliner) else (last,)
+    for name, module in network.named_modules() if list(classes) != parent.describe().classes else ():
+        if module in layers:
+            weights |= module.state_dict(prefix=f"{name}.")
     try:
         network.load_state_dict(weights)
     except RuntimeError as error:
@@ -59,7 +61,7 @@ def calibrated_model(
     limits = [parent.describe().unfamiliar_above, *parent.describe().earlier_limits] if parent else []
     others = parent.describe().other_kinds if parent else []
     # The scale of the distances has changed, so the scans' own threshold on them no longer holds.
-    values["rule"] = replace(description.rule, unfamiliar_above=None)
+    values |= {"rule": replace(description.rule, unfamiliar_above=None), "slice_rule": ONE_SLICE}
     model = Model(network, replace(description, **values, earlier_limits=limits, other_kinds=others), fitted.distance)
     if parent:
         model.earlier = copy.deepcopy(nn.ModuleList([parent.distance, *parent.earlier])).cpu()

@@ -1,17 +1,20 @@
 """Everything that a training run settles before its first step."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from calfuse.calibration.fitting import fit_calibration
 from calfuse.calibration.temperature import BOUNDS
+from calfuse.catalog.classes import absent_among
+from calfuse.catalog.entries import Entry
 from calfuse.datasets.answers import run_model, sample_of
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError
@@ -20,10 +23,13 @@ from calfuse.inference.model import Model
 from calfuse.inference.predictor import Outputs, Predictor
 from calfuse.reading.kinds import family
 from calfuse.runs.lineage import calibrated_model, take_weights
+from calfuse.scoring.rule_fitting import FEWEST_OF_EACH
 
 logger = logging.getLogger(__name__)
 
 _FEWEST_OF_A_KIND = 10
+# With a tumor, and without. Each is held in memory while the rule for scans is fitted.
+_MOST_VOLUMES = 40
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class Plan:
     describe: Callable[[], Description]
     resumed: dict[str, Any] | None
     parent: Model | None = None
+    # What the column `entry` of the slices counts.
+    entries: Sequence[Entry] = ()
 
     @cached_property
     def description(self) -> Description:
@@ -46,15 +54,27 @@ class Plan:
 
     def index(self, name: object) -> int:
         """The position of a class that a config names."""
-        if str(name) not in self.classes:
+        if (name := absent_among(self.classes, str(name))) not in self.classes:
             raise CalfuseError(
                 f"This recipe needs the class {name}, and the data has {', '.join(self.classes)}. "
                 "Rename one with --class_map, or name the class that shows nothing with --absent_class."
             )
-        return self.classes.index(str(name))
+        return self.classes.index(name)
 
     def part(self, split: str) -> SliceSet:
         return self.slices.where(self.slices.table["split"] == split)
+
+    def volumes_to_fit(self) -> tuple[list[Entry], int]:
+        """Validation's whole volumes, with some of training's where it has too few, and how many of those."""
+        table, entries, trained_on = self.slices.table, [], 0
+        whole = table[table["whole"]].drop_duplicates("entry")
+        free = np.array([self.entries[k].label == self.description.absent for k in whole["entry"]], bool)
+        for part in (whole[free], whole[~free]):
+            held, trained = (part["entry"][part["split"] == split].tolist() for split in ("validation", "train"))
+            added = trained[:_MOST_VOLUMES] if len(held) < FEWEST_OF_EACH else []
+            entries += [self.entries[k] for k in held[:_MOST_VOLUMES] + added]
+            trained_on += len(added)
+        return entries, trained_on
 
     def other_kinds(self) -> list[str]:
         """The kinds of image that training holds enough of to recognise, and no tumor in."""

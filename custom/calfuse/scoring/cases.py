@@ -13,7 +13,7 @@ from calfuse.inference.finding import Finding
 from calfuse.inference.studies import Case
 from calfuse.reading.scan import to_8_bit
 from calfuse.results.rows import Row, Rows
-from calfuse.scoring.overlap import match, pieces, score_mask
+from calfuse.scoring.overlap import LEAST_DICE, match, pieces, score_mask
 
 
 def with_scores(rows: Rows, cases: Sequence[Case], absent: str) -> Rows:
@@ -24,20 +24,33 @@ def with_scores(rows: Rows, cases: Sequence[Case], absent: str) -> Rows:
     return replace(rows, scans=scans + rows.scans[len(cases) :], slices=slices)
 
 
+def whole_of(case: Case) -> np.ndarray | None:
+    return case.reference if case.whole_reference is None else case.whole_reference
+
+
 def label_of(case: Case, absent: str) -> str:
     """A whole scan has a tumor only where its mask has one. A slice's own label stands."""
-    entry, reference = case.acquisition.entry, case.reference
+    entry, reference = case.acquisition.entry, whole_of(case)
     by_mask = entry.label_from_mask or not case.acquisition.is_slice
     return absent if by_mask and not (reference is not None and reference.any()) else entry.label
 
 
-def outline_scores(finding: Finding, reference: np.ndarray, distances: bool = True) -> Row:
-    return {} if finding.mask is None else score_mask(finding.mask > 0, reference, finding.grid, distances).as_row()
+def outline_scores(finding: Finding, reference: np.ndarray, whole: np.ndarray | None, distances: bool = True) -> Row:
+    """With no `whole`, the one reference stands for that too."""
+    if finding.mask is None:
+        return {}
+    scores = score_mask(finding.mask > 0, reference, finding.grid, distances).as_row()
+    if finding.whole is not None:
+        of_whole = score_mask(finding.whole > 0, reference if whole is None else whole, finding.grid, distances=False)
+        scores["whole_dice"] = of_whole.as_row()["dice"]
+    return scores
 
 
 def is_found(scans: pd.DataFrame, absent: str) -> pd.Series:
-    """Where the model outlines, a tumor is found only if a true lesion is."""
-    return scans["found"].gt(0).astype(bool) if "found" in scans else scans["prediction"] != absent
+    """Where the model outlines, a tumor is found only if a true lesion is, by its core or as a whole."""
+    if "found" not in scans:
+        return scans["prediction"] != absent
+    return scans["found"].gt(0).astype(bool) | (scans.reindex(columns=["whole_dice"])["whole_dice"] >= LEAST_DICE)
 
 
 def is_right(scans: pd.DataFrame, classes: Sequence[str], absent: str) -> pd.Series:
@@ -67,7 +80,7 @@ def _scan_scores(case: Case, absent: str) -> Row:
     if reference.any():
         scores["key_slice_in_mask"] = bool(case.scan.by_number(reference)[finding.key_slice].any())
     if reference.any() or label == absent:
-        scores |= outline_scores(finding, reference) | _lesion_probabilities(finding, reference)
+        scores |= outline_scores(finding, reference, case.whole_reference) | _lesion_probabilities(finding, reference)
     return scores
 
 

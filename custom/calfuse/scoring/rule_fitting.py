@@ -2,15 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from nibabel.affines import apply_affine
 
-from calfuse.calibration.scans import fit_change_margin, fit_presence, fit_scan_deferral, fit_scan_familiarity
+from calfuse.calibration.scans import (
+    fit_change_margin,
+    fit_possible,
+    fit_presence,
+    fit_scan_deferral,
+    fit_scan_familiarity,
+)
 from calfuse.inference.decide import decide
 from calfuse.inference.description import Description
+from calfuse.inference.finding import POSSIBLE
 from calfuse.inference.infer import Inference
 from calfuse.inference.judge import judge
 from calfuse.inference.predictor import Predictor
@@ -18,74 +24,102 @@ from calfuse.inference.regions import find_regions
 from calfuse.inference.rule import Rule
 from calfuse.inference.studies import Case
 from calfuse.reading.scan import Scan
-from calfuse.scoring.cases import is_right, label_of, outline_scores
+from calfuse.results.rows import Row
+from calfuse.scoring.cases import is_right, label_of, outline_scores, whole_of
+from calfuse.scoring.shrinking import shrunk_cases
 from calfuse.transforms.shifts import moved
 
 FEWEST_OF_EACH = 3
-_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
+FOLDS = 10
+_LEVELS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
 # Another level must gain this much mean Dice over the checkpoint's own.
 _WORTH = 0.005
-_FOLDS = 10
+# Real samples hold few small tumors, and the odds matter most for those.
+_SMALL_ML = 1
+Indices = tuple[np.ndarray, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Volume:
-    """A volume that the network has read. Its scan keeps no voxels, and `truth` lists those of its mask.
+    """A volume that the network has read. Its scan keeps no voxels, and `truth` and `whole` list those of its masks.
 
-    `again` is a second reading of a volume with a tumor, turned and shifted a little.
+    `samples` are what its regions teach the odds. `again` is a second reading of a volume with a tumor, turned and
+    shifted a little.
     """
 
     scan: Scan
     inference: Inference
     label: str
-    truth: tuple[np.ndarray, ...]
+    truth: Indices
+    whole: Indices | None
+    samples: list[Row]
     again: Inference | None = None
 
     @classmethod
     def of(cls, case: Case, predictor: Predictor, seed: int) -> "Volume":
         assert case.reference is not None
+        description, inference = predictor.description, case.finding.inference
         again = judge(moved(case.scan, seed), predictor).inference if case.reference.any() else None
-        label, scan = label_of(case, predictor.description.absent), replace(case.scan, voxels=np.empty(0))
-        return cls(scan, case.finding.inference, label, case.reference.nonzero(), again)
+        small = shrunk_cases(case, predictor, [_SMALL_ML] if inference.evidence.voted else [])
+        samples = _samples(case, description.rule)
+        samples += [row for _, one in small for row in _samples(one, description.rule) if row["tumor"]]
+        return cls(
+            scan=replace(case.scan, voxels=np.empty(0)),
+            inference=replace(inference, unvoted=None),
+            label=label_of(case, description.absent),
+            truth=case.reference.nonzero(),
+            whole=None if case.whole_reference is None else case.whole_reference.nonzero(),
+            samples=samples,
+            again=again and replace(again, unvoted=None),
+        )
 
-    def row(self, description: Description, rule: Rule) -> dict[str, Any]:
+    def row(self, description: Description, rule: Rule) -> Row:
         """Its answer under this rule, scored as `evaluate` would."""
-        finding, reference = decide(self.scan, self.inference, description, rule), np.zeros(self.scan.grid.shape, bool)
-        reference[self.truth] = True
-        scores = outline_scores(finding, reference, distances=False)
-        answer = {"label": self.label, "prediction": finding.prediction, "confidence": finding.confidence}
-        answer |= {
-            "p_label": finding.probabilities[self.label],
-            "dice": scores.get("dice"),
-            "volume_ml": finding.volume_ml,
-        }
-        return answer | {name: scores[name] for name in scores.keys() & {"found"}}
+        finding = decide(self.scan, self.inference, description, rule)
+        whole = self._mask(self.whole) if self.whole else None
+        scores = outline_scores(finding, self._mask(self.truth), whole, distances=False)
+        names = ("presence", "tumor_probability", "prediction", "confidence", "volume_ml", "measured")
+        answer = {"label": self.label} | {name: getattr(finding, name) for name in names}
+        answer |= {"p_label": finding.probabilities.get(self.label, 0.0), "dice": scores.get("dice")}
+        return answer | {name: scores[name] for name in ("found", "false", "whole_dice") if name in scores}
 
-    def scores(self, rule: Rule) -> dict[bool, float]:
-        """The best score of a region on the true tumor, and of one elsewhere.
+    def _mask(self, indices: Indices) -> np.ndarray:
+        mask = np.zeros(self.scan.grid.shape, bool)
+        mask[indices] = True
+        return mask
 
-        Tumor-free volumes seldom have had contrast, so the rest of a patient's head is the harder test.
-        """
-        evidence = self.inference.evidence
-        cells = np.rint(apply_affine(np.linalg.inv(self.inference.from_cells), np.transpose(self.truth))).astype(int)
-        true = np.zeros(evidence.map.shape, bool)
-        true[tuple(cells.clip(0, np.array(true.shape) - 1).T)] = True
+
+def starting_rule(rule: Rule) -> Rule:
+    """A rule that asks a map's regions for a size gives way to one that goes by their peaks."""
+    return rule if rule.span or rule.by_peak else replace(rule, by_peak=True, core_ml=0, even_at=2.2, spread=1)
+
+
+def _samples(case: Case, rule: Rule) -> list[Row]:
+    """The best score of a region on the true tumor, and of one elsewhere.
+
+    Tumor-free volumes seldom have had contrast, so the rest of a patient's head is the harder test. Before its vote, a
+    thin scan is like a thick one, and so it teaches both.
+    """
+    inference, rows = case.finding.inference, []
+    cells = np.rint(apply_affine(np.linalg.inv(inference.from_cells), np.argwhere(whole_of(case)))).astype(int)  # type: ignore[arg-type]
+    true = np.zeros(inference.evidence.map.shape, bool)
+    true[tuple(cells.clip(0, np.array(true.shape) - 1).T)] = True
+    for evidence in filter(None, [inference.evidence, inference.unvoted]):
         regions = reversed(find_regions(evidence, rule))
-        return {bool(one.strength[true[one.start : one.start + len(one.strength)]].any()): one.score for one in regions}
+        best = {bool(one.strength[true[one.start : one.start + len(one.strength)]].any()): one.score for one in regions}
+        thick = rule.other_planes and not evidence.voted
+        rows += [{"thick": thick, "tumor": tumor, "score": score} for tumor, score in best.items()]
+    return rows
 
 
 def fit_rule(volumes: Sequence[Volume], description: Description, target_error: float) -> tuple[Rule, pd.DataFrame]:
     """The rule, and each volume's answer before and after. After is under odds fitted without that patient."""
-    rule = replace(
-        description.rule, level=_best_level([one for one in volumes if one.label != description.absent], description)
-    )
-    patients = pd.factorize(pd.Series([one.scan.metadata.patient or k for k, one in enumerate(volumes)]))[0] % _FOLDS
-    scores = [one.scores(rule) for one in volumes]
+    description = description.with_own_rule()
+    rule = _with_best_levels(volumes, description, starting_rule(description.rule))
+    patients = pd.factorize(pd.Series([one.scan.metadata.patient or k for k, one in enumerate(volumes)]))[0] % FOLDS
 
     def fitted(among: np.ndarray) -> Rule:
-        tumor, score = np.array([pair for k in np.flatnonzero(among) for pair in scores[k].items()]).T
-        even_at, spread = fit_presence(score, tumor > 0, rule.even_at, rule.spread)
-        return replace(rule, even_at=even_at, spread=spread)
+        return _with_odds([one for one, used in zip(volumes, among, strict=True) if used], description.absent, rule)
 
     rules = {fold: fitted(patients != fold) for fold in set(patients)}
     table = pd.DataFrame(
@@ -96,7 +130,10 @@ def fit_rule(volumes: Sequence[Volume], description: Description, target_error: 
         for stage, used in (("before", description.rule), ("after", rules[fold]))
     )
     table["right"] = is_right(table, description.classes, description.absent)
-    after = table.query("stage == 'after'")
+    after = table[(table["stage"] == "after") & (table["presence"] != POSSIBLE)]  # Those are deferred anyway.
+    if rule.type_defer_below:  # The type has its own threshold.
+        present = np.maximum(after["tumor_probability"], 1 - after["tumor_probability"])
+        after = after.assign(confidence=present, right=is_right(after, [], description.absent))
     distances = np.array([one.inference.flags["distance"].median() for one in volumes])
     return replace(
         fitted(patients >= 0),
@@ -107,17 +144,40 @@ def fit_rule(volumes: Sequence[Volume], description: Description, target_error: 
     ), table
 
 
-def _moved(volume: Volume, description: Description, rule: Rule) -> dict[str, Any]:
+def _with_odds(volumes: Sequence[Volume], absent: str, rule: Rule) -> Rule:
+    samples = pd.DataFrame([row for one in volumes for row in one.samples], columns=["thick", "tumor", "score"])
+    odds = {False: rule.odds(voted=True), True: rule.odds(voted=False)}
+    for thick, rows in samples.groupby("thick"):
+        odds[bool(thick)] = fit_presence(rows["score"].to_numpy(), rows["tumor"].to_numpy(), *odds[bool(thick)])
+    rule = replace(rule, even_at=odds[False][0], spread=odds[False][1])
+    if rule.other_planes:
+        rule = replace(rule, thick_even_at=odds[True][0], thick_spread=odds[True][1])
+    free = [one.samples[0] for one in volumes if one.label == absent]
+    likeliest = np.array([rule.probability(row["score"], voted=not row["thick"]) for row in free])
+    return replace(rule, possible_above=fit_possible(likeliest, rule.possible_above))
+
+
+def _moved(volume: Volume, description: Description, rule: Rule) -> Row:
     again = volume.again and decide(volume.scan, volume.again, description, rule)
-    return {"moved_prediction": again and again.prediction, "moved_ml": again and again.volume_ml}
+    names = {"moved_presence": "presence", "moved_prediction": "prediction", "moved_ml": "volume_ml"}
+    return {column: again and getattr(again, name) for column, name in names.items()}
 
 
-def _best_level(tumors: Sequence[Volume], description: Description) -> float:
-    own = description.rule.level
-    if tumors[0].inference.evidence.map[0].size == 1:
-        return own
-    dice = {
-        level: np.mean([one.row(description, replace(description.rule, level=level))["dice"] for one in tumors])
-        for level in {*_LEVELS, own}
-    }
-    return max(sorted(dice), key=lambda level: dice[level] + (_WORTH if level == own else 0))
+def _with_best_levels(volumes: Sequence[Volume], description: Description, rule: Rule) -> Rule:
+    """A mask of one value may be of a core or of a whole lesion, so graded masks alone count if there are any."""
+    tumors = [one for one in volumes if len(one.truth[0]) and one.inference.evidence.map[0].size > 1]
+    graded = [one for one in tumors if one.whole and one.inference.evidence.core is not None]
+    if not tumors:
+        return rule
+    dice = pd.DataFrame(
+        {"level": level} | one.row(description, replace(rule, level=level, whole_level=level))
+        for level in sorted({*_LEVELS, rule.level, rule.whole_level})
+        for one in graded or tumors
+    ).groupby("level")
+
+    def best(column: str, own: float) -> float:
+        means = dice[column].mean()
+        return float((means + _WORTH * (means.index == own)).idxmax())
+
+    rule = replace(rule, level=best("dice", rule.level))
+    return replace(rule, whole_level=best("whole_dice", rule.whole_level)) if graded else rule

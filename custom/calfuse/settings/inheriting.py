@@ -36,18 +36,17 @@ def inherit(parser: ConfigParser, chosen: Training) -> Training:
 
     wiring: dict[str, Any] = {}
     if overlay := _RECIPES.get(parent.network["_target_"]):
-        chosen = replace(chosen, use_masks=True)
+        chosen = replace(chosen, use_masks=True, two_maps=parent.network.get("two_maps", False))
         recipe = yaml.safe_load((CONFIGS / overlay).read_bytes())
+        own = {"fusion": parent.network.get("fusion"), "network_def#probe": parent.network.get("probe", False)}
         wiring = {
-            at.replace("handlers#schedule", "train#handlers#5"): parent.network.get("fusion")
-            if at == "fusion"
-            else value
+            at.replace("handlers#schedule", "train#handlers#5"): own.get(at, value)
             for at, value in recipe.items()
             if at not in (*defaults, "scan_rule", "imitations")
         }
     elif not parent.network["_target_"].endswith(".build_network"):
         wiring = {"network_def": parent.network}
     for at, value in (wiring | {"preprocessing#transforms": parent.transforms}).items():
-        if not any(f"{own}#".startswith(f"{at}#") or f"{at}#".startswith(f"{own}#") for own in chosen.wiring):
+        if not any(f"{used}#".startswith(f"{at}#") or f"{at}#".startswith(f"{used}#") for used in chosen.wiring):
             parser[at] = copy.deepcopy(value)
     return chosen

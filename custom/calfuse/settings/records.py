@@ -121,6 +121,7 @@ class Evaluating(_Shifts, Judging, _Masks):
     dataset_dir: Path | None = setting(
         None, PATH.optional, "Class folders, a download, a table or a JSON list. Unset: BT-MRI, from Kaggle."
     )
+    shrink: bool = setting(False, FLAG, "Shrink each tumor in its own head, and report the share found at each size.")
     split: str = setting("auto", SPLIT, "Which split to score; auto means test. With no dataset_dir, the run's own.")
     reference_dir: Path | None = setting(
         None, PATH.optional, "The model's training images, for the audit. Unset: its run's fingerprints."
@@ -135,6 +136,7 @@ class Calibrating(_Running, _Masks):
     dataset_dir: Path | None = setting(None, PATH.optional, "Class folders, a table or a list of ten patients or more.")
     split: str = setting("auto", SPLIT, "Which split to fit on; auto means validation.")
     scans_only: bool = setting(False, FLAG, "Fit only the rule for scans, and leave the slices' calibration as it is.")
+    types_only: bool = setting(False, FLAG, "Fit only how far to trust a type. The label `other` has no right type.")
     target_error: float | None = setting(
         None, number(0, 1).optional, "The error rate that what is not deferred must meet. Unset: the checkpoint's."
     )
@@ -176,14 +178,19 @@ class Training(_Running, _Masks):
     learning_rate: float = setting(1e-4, number(1e-12, 1e6), "AdamW's starting learning rate.")
     weight_decay: float = setting(1e-2, number(0, 10), "AdamW's weight decay.")
     balance_classes: bool = setting(False, FLAG, "Weight the loss so that every class counts equally.")
-    absent_class: str = setting("auto", TEXT, "The class that means there is nothing to find; auto means no_tumor.")
+    absent_class: str = setting(
+        "auto", TEXT, "The class that means there is nothing to find; auto means no_tumor, none or negative."
+    )
     use_masks: bool = setting(False, FLAG, "Read the masks, for a loss that uses them, as locate.yaml's does.")
+    two_maps: bool = setting(
+        False, FLAG, "Tell the core, which is the values in mask_labels, from the whole lesion, which is any but 0."
+    )
     seed: int = setting(43, SEED, "Seeds the new weights, the order of slices and the augmentation.")
     split_seed: int = setting(43, SEED, "Seeds the splits. Runs to be compared or ensembled share it.")
     split_by: str = setting("patient", one_of("patient", "image"), "What stays whole in a split, with its copies.")
     validation_fraction: float = setting(0.1, number(0.001, 0.5), "The share that chooses the epoch and calibrates.")
     test_fraction: float = setting(0.0, number(0, 0.5), "The share held out for `evaluate --split test`.")
-    select_by: str = setting("accuracy", one_of("accuracy", "nll", "last"), "What chooses the best epoch.")
+    select_by: str = setting("accuracy", one_of("accuracy", "nll", "dice", "last"), "What chooses the best epoch.")
     mirror_average: bool = setting("auto", FLAG.or_auto, "Average each slice with its mirror image; auto means false.")
     temperature_scaling: bool = setting("auto", FLAG.or_auto, "Fit a temperature on validation; auto means false.")
     target_error: float = setting(

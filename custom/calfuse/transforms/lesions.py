@@ -56,12 +56,14 @@ class FadeEnhancement:
 class DarkLesion:
     """Draw a dim, swollen patch with few sulci into the brain of an `absent` slice, and call it `label`.
 
-    Public gliomas nearly all enhance. Lower-grade ones often look like this instead.
+    Public gliomas nearly all enhance. Lower-grade ones often look like this instead. For a network with `two_maps`,
+    the patch is a lesion with no core.
     """
 
     prob: float
     absent: int
     label: int
+    two_maps: bool = False
 
     def on_batch(self, batch: Batch) -> Batch:
         grey, level = batch.grey, brain_level(batch.grey)
@@ -82,7 +84,7 @@ class DarkLesion:
         chosen &= room & (region.mean((2, 3), keepdim=True) > 0.008)
         return Batch(
             torch.where(chosen, torch.lerp(swollen, lesion, region).clamp(0, 1), grey),
-            torch.where(chosen, (region > 0.4).float(), batch.mask),
+            torch.where(chosen, (region > 0.4) * (0.5 if self.two_maps else 1.0), batch.mask),
             torch.where(chosen.flatten(), self.label, batch.label),
         )
 

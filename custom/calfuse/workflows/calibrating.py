@@ -1,7 +1,6 @@
 """`calibrate`: a checkpoint's calibration, fitted again on a labelled sample from a new site."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,12 +8,12 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups, link_to
 from calfuse.calibration.deferral import fit_deferral
 from calfuse.calibration.fitting import Sample, cross_fitted, fit_calibration
+from calfuse.calibration.types import UNNAMED
 from calfuse.catalog.choosing import check_wanted
 from calfuse.catalog.columns import is_answer
 from calfuse.catalog.sources import find_labelled
@@ -23,15 +22,11 @@ from calfuse.datasets.answers import sample_of
 from calfuse.datasets.loading import (
     check_labelled,
     check_some_read,
-    log_unreadable,
 )
 from calfuse.errors import CalfuseError
-from calfuse.handlers.context import cache_tokens
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.rule import Rule
-from calfuse.inference.studies import Answer, answer_all
-from calfuse.networks.folding import for_prediction
 from calfuse.report.page import REPORT
 from calfuse.report.site import write_calibration_report
 from calfuse.report.summary import METRICS
@@ -41,9 +36,10 @@ from calfuse.runs import folder as run
 from calfuse.runs import lineage
 from calfuse.runs.checkpoint import find_checkpoint, load_model, save_model
 from calfuse.scoring.cases import fingerprints, with_scores
-from calfuse.scoring.rule_fitting import FEWEST_OF_EACH, Volume, fit_rule
+from calfuse.scoring.rule_fitting import FEWEST_OF_EACH
 from calfuse.settings.records import Calibrating
 from calfuse.tables import write_table
+from calfuse.workflows.fitting import answers_of, predictor_for, read_volumes, with_fitted_rule, with_fitted_types
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +62,8 @@ def calibrate(chosen: Calibrating, bundle_root: Path) -> None:
     checkpoint = find_checkpoint(chosen.checkpoint, bundle_root)
     parent = load_model(checkpoint, trust_code=chosen.trust_code)
     description = parent.describe()
+    if chosen.scans_only and chosen.types_only:
+        raise CalfuseError("Choose one of scans_only and types_only.")
     if chosen.dataset_dir is None:
         raise CalfuseError("Nothing to calibrate on. Pass --dataset_dir with labelled scans or slices from your site.")
     split = chosen.split.replace("auto", "validation")
@@ -73,16 +71,21 @@ def calibrate(chosen: Calibrating, bundle_root: Path) -> None:
         chosen.dataset_dir,
         split,
         chosen.class_map,
-        description.classes,
+        [*description.classes, UNNAMED] if chosen.types_only else description.classes,
         encoding=chosen.encoding,
         mask_labels=chosen.mask_labels,
     )
     target = description.recipe.get("target_error", 0.01) if chosen.target_error is None else chosen.target_error
     studies = find_studies(entries)
     check_wanted(studies, chosen.series)
-    check_labelled(studies, description.absent if description.absent in description.classes else None)
-    model, by_slice = (parent, None) if chosen.scans_only else _fit_slices(chosen, studies, parent, checkpoint, target)
-    model, by_scan = _fit_scans(chosen, [study for study in studies if not study.is_slice], model, target)
+    model, by_slice, by_scan, by_type = parent, None, None, None
+    if chosen.types_only:
+        model, by_type = with_fitted_types(studies, parent, chosen, target)
+    else:
+        check_labelled(studies, description.absent if description.absent in description.classes else None)
+        if not chosen.scans_only:
+            model, by_slice = _fit_slices(chosen, studies, parent, checkpoint, target)
+        model, by_scan = _fit_scans(chosen, [study for study in studies if not study.is_slice], model, target)
 
     with run.claim(folder, outputs):
         if by_slice:
@@ -93,23 +96,20 @@ def calibrate(chosen: Calibrating, bundle_root: Path) -> None:
         else:
             lineage.copy_fingerprints(checkpoint, folder)
         save_model(model, folder / run.BEST, description.recipe.get("half_precision", False))
-        if by_scan is not None:
-            write_table(by_scan, folder / run.SCANS)
+        for table in (table for table in (by_scan, by_type) if table is not None):
+            write_table(table, folder / run.SCANS)
         tables = (by_slice.before, by_slice.after) if by_slice else None
-        sentences, page = write_calibration_report(folder, tables, by_scan, model.describe())
+        sentences, page = write_calibration_report(folder, tables, by_scan, model.describe(), by_type)
     logger.info("%s\nModel: %s\nReport: %s", "\n".join(sentences), folder / run.BEST, page)
 
 
 def _fit_scans(
     chosen: Calibrating, studies: list[Study], model: Model, target: float
 ) -> tuple[Model, pd.DataFrame | None]:
-    description, predictor = model.describe(), _predictor(model, chosen)
-    cases = (case for answer in _answers(studies, predictor, chosen) for case in answer.cases)
-    volumes = [Volume.of(case, predictor, seed) for seed, case in enumerate(cases)]
-    tumors = sum(one.label != description.absent for one in volumes)
+    volumes = read_volumes(studies, model, chosen)
+    tumors = sum(one.label != model.describe().absent for one in volumes)
     if min(tumors, len(volumes) - tumors) >= FEWEST_OF_EACH:
-        rule, table = fit_rule(volumes, description, target)
-        return model.described_as(replace(description, rule=rule)), table
+        return with_fitted_rule(model, volumes, target)
     problem = (
         f"The rule for scans needs {FEWEST_OF_EACH} whole volumes with a tumor and {FEWEST_OF_EACH} without, and the "
         f"sample has {tumors} and {len(volumes) - tumors}."
@@ -124,13 +124,14 @@ def _fit_scans(
 def _fit_slices(
     chosen: Calibrating, studies: list[Study], parent: Model, checkpoint: Path, target: float
 ) -> tuple[Model, _BySlice]:
-    description = parent.describe()
+    description = parent.describe().with_own_rule()
     # Every slice as it was acquired, at a temperature of 1.
     raw = parent.described_as(replace(description, temperature=1.0, class_shifts=[], rule=Rule()))
-    table, images, features, unreadable = _read_sample(studies, _predictor(raw, chosen), chosen)
+    table, images, features, unreadable = _read_sample(studies, predictor_for(raw, chosen), chosen)
     description = replace(description, kinds=lineage.kinds_of(images.table, description.absent, parent))
     logits = Predictions.of(table, description.classes).probabilities.clamp(min=1e-300).log().float()
     sample = sample_of(images.table, {"logits": logits, "features": features}, description)
+    sample = replace(sample, start=(description.temperature, description.class_shifts))
 
     seen, complete = lineage.seen_by(checkpoint, description)
     site = {"target_error": target, "site_patients": len(sample.groups.unique()), "ancestry_known": complete}
@@ -153,25 +154,12 @@ def _fit_slices(
     )
 
 
-def _predictor(model: Model, chosen: Calibrating) -> Predictor:
-    ready = for_prediction(model, chosen.device)
-    cache_tokens(ready, chosen.cache_dir)
-    return Predictor(ready, atlas=None)
-
-
-def _answers(studies: list[Study], predictor: Predictor, chosen: Calibrating) -> Iterator[Answer]:
-    answers = answer_all(studies, predictor, chosen.series, references=True)
-    for answer in tqdm(answers, "Studies", len(studies), leave=False, delay=1, disable=None):
-        log_unreadable(Rows.of(answer).unreadable)
-        yield answer
-
-
 def _read_sample(
     studies: list[Study], predictor: Predictor, chosen: Calibrating
 ) -> tuple[pd.DataFrame, Fingerprints, Tensor, pd.DataFrame]:
     """The slices that show a head: their rows, fingerprints and features. And the files that could not be read."""
     parts, prints, features = [], [], []
-    for answer in _answers(studies, predictor, chosen):
+    for answer in answers_of(studies, predictor, chosen.series):
         parts.append(with_scores(Rows.of(answer), answer.cases, predictor.description.absent))
         for case in answer.cases:
             own = fingerprints(case)

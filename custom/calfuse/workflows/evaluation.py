@@ -28,6 +28,7 @@ from calfuse.report.methods import methods
 from calfuse.report.page import REPORT
 from calfuse.report.patient_sections import patient_sections
 from calfuse.report.patients import froc, summarise_scans
+from calfuse.report.sizes import sizes_section, smallest_found, summarise_sizes
 from calfuse.report.summary import METRICS, Summary, headline, summarise, write_summary
 from calfuse.report.wording import findings
 from calfuse.results.predictions import Predictions, with_unknown_type
@@ -131,6 +132,9 @@ def _report(
             [p for row in whole.scans for p in row.get(name, [])] for name in ("_found_at", "_false_at")
         )
         summary["by_scan"] |= froc(scans, found_at, false_at)
+    if chosen.shrink:
+        summary["shrunk"] = summarise_sizes(pd.DataFrame(rows.shrunk), description.absent) if rows.shrunk else []
+        summary["smallest_found"] = smallest_found(summary["shrunk"])
     if chosen.shift:
         summary["simulated_shift"] = _under_shift(chosen, predictor, studies, predictions)
     write_summary(summary, folder)
@@ -147,7 +151,11 @@ def _report(
         pd.DataFrame(rows.unreadable),
         description.note,
         methods(summary, description),
-        [*patient_sections(scans, summary), cases_section(whole, description, folder, gallery)],
+        [
+            *patient_sections(scans, summary),
+            sizes_section(summary.get("shrunk")),
+            cases_section(whole, description, folder, gallery),
+        ],
     )
     logger.info("Report: %s", page)
 

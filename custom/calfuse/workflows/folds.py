@@ -13,6 +13,7 @@ from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
 from calfuse.catalog import public
 from calfuse.catalog.choosing import chosen_entries
+from calfuse.catalog.classes import absent_among
 from calfuse.catalog.columns import column_named
 from calfuse.catalog.entries import Entry
 from calfuse.catalog.sources import find_labelled
@@ -118,7 +119,7 @@ def _pool(chosen: Training, places: list[Path]) -> None:
     pooled.write(chosen.output_dir / run.PREDICTIONS)
     by_column = isinstance(chosen.folds, str)
     by = None if len(places) > MOST_VALUES else str(chosen.folds) if by_column else "fold"
-    summary = summarise(pooled, by, chosen.absent_class)
+    summary = summarise(pooled, by, absent_among(pooled.classes, chosen.absent_class))
     write_summary(summary, chosen.output_dir)
     design = f"one {chosen.folds} left out in turn" if by_column else f"{len(places)} folds by patient"
     subtitle = f"Cross-validation with {design}. Each slice was predicted by a model that had not seen its patient."

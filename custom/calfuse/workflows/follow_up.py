@@ -87,11 +87,15 @@ def follow_up(
 
 
 def _compare(earlier: _Visit, later: _Visit, margin: float | None, folder: Path) -> Change:
-    before, after = earlier.row["volume_ml"], later.row["volume_ml"]
+    measured = {one.row.get("measured") for one in (earlier, later)} - {"", None}
+    # A core and a whole lesion cannot be compared.
+    column = "whole_ml" if len(measured) > 1 or "mixed" in measured else "volume_ml"
+    before, after = earlier.row[column], later.row[column]
     new, motion, alike = later.row["lesions"], None, False
     reasons = [
         f"the {name} scan is flagged" for name, one in (("earlier", earlier), ("later", later)) if _is_flagged(one.row)
     ]
+    reasons += ["whole lesions are compared, as not every lesion has a core"] if column == "whole_ml" else []
     try:
         (first, first_mask), (second, second_mask) = earlier.read(folder), later.read(folder)
         motion = to_other_visit(first, second)

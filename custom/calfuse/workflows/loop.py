@@ -33,6 +33,7 @@ from calfuse.report.pictures import Gallery, short
 from calfuse.report.summary import check_column
 from calfuse.results.rows import Rows
 from calfuse.scoring.cases import fingerprints, with_scores
+from calfuse.scoring.shrinking import shrunk_rows
 from calfuse.settings.records import Evaluating, Judging, Predicting
 from calfuse.transforms.pipeline import Step
 
@@ -133,10 +134,12 @@ class JudgeStudies:
     def _written(self, answer: Answer, scoring: bool) -> Rows:
         description, folder = self.predictor.description, self.chosen.output_dir
         try:
-            rows = write_answer(answer, description.classes, folder)
+            rows = write_answer(answer, description, folder)
             if self.chosen.show_images and not (scoring and answer.study.is_slice):
                 rows.files.extend(path for case in answer.cases for path in write_pictures(case, folder))
             rows = with_scores(rows, answer.cases, description.absent) if scoring else rows
+            if isinstance(self.chosen, Evaluating) and self.chosen.shrink:
+                rows.shrunk.extend(row for case in answer.cases for row in shrunk_rows(case, self.predictor))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

@@ -14,7 +14,7 @@ from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
 from calfuse.catalog import public
 from calfuse.catalog.choosing import chosen_entries
-from calfuse.catalog.classes import class_key, class_names, whole_number
+from calfuse.catalog.classes import absent_among, class_names, whole_number
 from calfuse.catalog.entries import Entry
 from calfuse.catalog.sources import find_labelled, find_listed
 from calfuse.datasets.loading import for_fitting, load_slices
@@ -59,18 +59,27 @@ def plan_run(chosen: Training) -> Plan:
         raise CalfuseError("head_only is for fine-tuning. Pass --checkpoint with the model to start from.")
     # A run of an earlier format took every series.
     series = "all" if resumed and resumed["format_version"] < 3 else chosen.series
-    slices = _read(chosen, chosen_entries(_entries(chosen), series, parent.describe().kinds if parent else None))
+    entries = chosen_entries(_entries(chosen), series, parent.describe().kinds if parent else None)
+    slices = _read(chosen, entries)
     classes = sorted(set(slices.table["label"]))
-    if parent and set(map(class_key, classes)) <= set(map(class_key, parent.describe().classes)):
+    if parent and _are_known(classes, parent.describe().classes):
         classes = parent.describe().classes  # A site with only some of the classes keeps them all.
         names = class_names(slices.table["label"], classes=classes)
+        entries = [replace(entry, label=names.get(entry.label, entry.label)) for entry in entries]
         slices = replace(slices, table=slices.table.assign(label=slices.table["label"].map(names)))
     slices = _with_stored_splits(slices, folder) if resumed else _with_new_splits(slices, chosen)
     for name, counts in _counts(slices.table, classes).items():
         logger.info("%s: %d slices (%s)", name, sum(counts.values()), ", ".join(f"{c} {n}" for c, n in counts.items()))
+    validation = slices.where(slices.table["split"] == "validation")
+    if chosen.select_by == "dice" and not (chosen.use_masks and validation.field("area").any()):
+        raise CalfuseError("select_by dice needs a recipe that outlines, such as outline.yaml, and validation masks.")
     if parent:
         _name_held_out(slices.table)
-    return Plan(folder, slices, classes, partial(_describe, slices, classes, chosen, parent), resumed, parent)
+    return Plan(folder, slices, classes, partial(_describe, slices, classes, chosen, parent), resumed, parent, entries)
+
+
+def _are_known(classes: list[str], known: list[str]) -> bool:
+    return all(absent_among(known, name) in known for name in classes)
 
 
 def _name_held_out(table: pd.DataFrame) -> None:
@@ -89,7 +98,9 @@ def _name_held_out(table: pd.DataFrame) -> None:
 
 def _read(chosen: Training, entries: list[Entry]) -> SliceSet:
     pipeline, masks = pipeline_of(_transforms(chosen), chosen.image_size), chosen.use_masks
-    slices = load_slices(entries, pipeline, chosen.cache_dir, masks=masks, absent=chosen.absent_class)
+    slices = load_slices(
+        entries, pipeline, chosen.cache_dir, masks=masks, two_maps=chosen.two_maps, absent=chosen.absent_class
+    )
     if masks:
         logger.info("%d slices have a mask that is not empty.", np.count_nonzero(slices.field("area")))
     return for_fitting(slices)
@@ -185,7 +196,7 @@ def _describe(slices: SliceSet, classes: list[str], chosen: Training, parent: Mo
         recipe=recipe,
         public_slices=public_slices,
         counts=_counts(table, classes),
-        kinds=kinds_of(table, chosen.absent_class, parent),
+        kinds=kinds_of(table, absent_among(classes, chosen.absent_class), parent),
         network=chosen.written("network_def"),
         transforms=_transforms(chosen),
         rule=_rule(chosen, parent),
@@ -196,7 +207,7 @@ def _rule(chosen: Training, parent: Model | None) -> Rule:
     given = chosen.written("scan_rule") or {}
     if stray := given.keys() - {part.name for part in fields(Rule)}:
         raise unknown("part of scan_rule", min(stray), [part.name for part in fields(Rule)])
-    return replace(parent.describe().rule if parent else Rule(), change_margin=None, fitted_on=0, **given)
+    return replace(parent.describe().rule.for_new_weights() if parent else Rule(), **given)
 
 
 def _counts(table: pd.DataFrame, classes: list[str]) -> dict[str, dict[str, int]]:

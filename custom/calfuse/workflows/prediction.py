@@ -81,11 +81,11 @@ def predict(
         evaluator.run()
         processes.gather(None)
         if processes.is_main():
-            _finish(chosen, predictor, inputs.studies, Progress(folder).gather(inputs.studies))
+            _finish(chosen, predictor, inputs.studies, Progress(folder).gather(inputs.studies, model.describe().absent))
 
 
 def _settings(chosen: Predicting, model: Model) -> dict[str, object]:
-    described, weights = hashlib.sha256(model.describe().to_json()), hashlib.sha256()
+    described, weights = hashlib.sha256(model.description.cpu().numpy().tobytes()), hashlib.sha256()
     for tensor in model.state_dict().values():
         weights.update(tensor.cpu().numpy().tobytes())
     return chosen.as_config() | {"model": described.hexdigest()[:16], "weights": weights.hexdigest()[:16]}
@@ -115,5 +115,5 @@ def _finish(chosen: Predicting, predictor: Predictor, studies: Sequence[Study], 
         (folder / run.CHANGES).unlink(missing_ok=True)
     gallery, title = gallery_for(chosen, predictor), subtitle(description, chosen)
     report = write_prediction_report(folder, rows, changes, notes, description, title, gallery, chosen.by)
-    lines = [*closing_lines(rows, description.absent, changes), *notes]
+    lines = [*closing_lines(rows, description, changes), *notes]
     logger.info("%s", "\n".join([*lines, f"Scans: {folder / run.SCANS}", f"Report: {report}"]))

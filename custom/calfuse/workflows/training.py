@@ -13,6 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
+from calfuse.catalog.studies import find_studies
 from calfuse.datasets.answers import run_model, slice_rows
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError, first_line
@@ -23,6 +24,7 @@ from calfuse.inference.predictor import Predictor
 from calfuse.networks import AllOutputs
 from calfuse.networks.folding import for_prediction
 from calfuse.report.comparison import write_comparison
+from calfuse.report.site import write_calibration_report
 from calfuse.results.predictions import Predictions
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import find_checkpoint, load_model, save_model
@@ -32,11 +34,14 @@ from calfuse.runs.plan import Plan
 from calfuse.settings.records import Training
 from calfuse.tables import write_table
 from calfuse.workflows.auditing import Seen
+from calfuse.workflows.fitting import read_volumes, with_fitted_rule
 from calfuse.workflows.planning import plan_run
 
 __all__ = ["plan_run", "train"]
 
 logger = logging.getLogger(__name__)
+
+_BY_SCAN = "by_scan"
 
 
 def train(
@@ -57,12 +62,39 @@ def train(
             trainer.run()
         if (chosen.half_precision or plan.other_kinds() or imitations) and processes.is_main():
             _finish_stored_model(plan, trainer, imitations or {}, chosen)
+        if processes.is_main():
+            _answer_by_scan(plan, chosen)
         if plan.parent and processes.is_main():
             _report_before_and_after(plan, plan.parent, chosen)
     processes.gather(None)
     logger.info("Finished epoch %d. The best model is %s", trainer.state.epoch, plan.folder / run.BEST)
     if own := parts.foreign([plan.description.network, plan.description.transforms]):
         logger.info("It runs %s, so loading it needs --trust_code true.", own[0])
+
+
+def _answer_by_scan(plan: Plan, chosen: Training) -> None:
+    """Slices' accuracy says little of scans, and a rule that was fitted to other weights may lose every tumor."""
+    entries, trained_on = plan.volumes_to_fit()
+    if all(entry.label == plan.description.absent for entry in entries):
+        if plan.parent:
+            logger.warning(
+                "Warning: the data has no whole volume with a tumor, so the rule for scans is still the earlier "
+                "model's. Before you use it on scans, fit it with `calfuse calibrate --scans_only`."
+            )
+        return
+    model = load_model(plan.folder / run.BEST, trust_code=True)
+    if model.describe().rule.fitted_on or not (volumes := read_volumes(find_studies(entries), model, chosen)):
+        return
+    model, table = with_fitted_rule(model, volumes, chosen.target_error)
+    write_table(table, plan.folder / _BY_SCAN / run.SCANS)
+    sentences, page = write_calibration_report(plan.folder / _BY_SCAN, None, table, model.describe())
+    save_model(model, plan.folder / run.BEST, chosen.half_precision)
+    if trained_on:
+        sentences.append(
+            f"Warning: validation has too few volumes, so {trained_on} of these were trained on, which flatters the "
+            "rule. Fit it on other patients with `calfuse calibrate --scans_only`."
+        )
+    logger.info("%s\nReport by scan: %s", "\n".join(sentences), page)
 
 
 def _report_before_and_after(plan: Plan, parent: Model, chosen: Training) -> None:

@@ -1,14 +1,14 @@
 // The list of cases, and which one is open. The address names it, so that Back, a reload and a copied link all work.
 const percent = share => share > 0.9995 ? ">99.9%" : (100 * share).toFixed(1) + "%";
-const columns = {patient: "Case", prediction: "Verdict", confidence: "Confidence", volume_ml: "ml", flags: "Flags"};
+const columns = {patient: "Case", presence: "Presence", tumor_probability: "Tumor", type: "Most like", volume_ml: "ml", flags: "Flags"};
 if (report.cases.some(one => one.label)) Object.assign(columns, {label: "Label", dice: "Dice"});
 const filters = {
   all: () => true,
-  tumors: one => one.confidence && one.prediction != report.absent,
+  tumors: one => ["tumor", "possible"].includes(one.presence),
   flagged: one => one.flags || !one.confidence,
   open: one => !reviewOf(one).label,
 };
-const formats = {confidence: percent, volume_ml: ml => ml.toFixed(1), dice: dice => dice.toFixed(2)};
+const formats = {tumor_probability: percent, volume_ml: ml => ml.toFixed(1), dice: dice => dice.toFixed(2)};
 const firstCase = report.cases.find(one => one.confidence) ?? report.cases[0];
 let current;
 
@@ -32,7 +32,7 @@ function rowOf(one) {
 
 function list() {
   const wanted = find("#search").value.trim().toLowerCase();
-  const matches = one => [one.patient, one.series, one.date, one.prediction].join(" ").toLowerCase().includes(wanted);
+  const matches = one => [one.patient, one.series, one.date, one.presence, one.prediction].join(" ").toLowerCase().includes(wanted);
   const shown = report.cases.filter(filters[find("#filter").value]).filter(matches);
   find("#list tbody").replaceChildren(...shown.map(one => one.row));
   find("#listed").textContent = `${shown.length} of ${report.cases.length}`;
@@ -48,25 +48,16 @@ function sortBy(name, heading) {
   list();
 }
 
-function describe(lesion) {
-  const diameters = [lesion.longest_diameter_mm, lesion.perpendicular_diameter_mm].map(Math.round).join(" × ");
-  const size = lesion.volume_ml == null ? "" : `${lesion.volume_ml.toFixed(1)} ml, ${diameters} mm`;
-  const place = [lesion.side, lesion.region].filter(Boolean).join(" ");
-  const parts = [`${lesion.prediction} ${percent(lesion.confidence)}`, size, place];
-  return `${lesion.lesion}: ${parts.filter(Boolean).join(", ")}`;
-}
-
 function openCase(one) {
   current?.row.classList.remove("open");
   current = one;
   one?.row.classList.add("open");
   find("#viewer h3").textContent = one ? [one.patient, one.date].filter(Boolean).join(", ") : "No such case";
-  const answer = one?.confidence ? `${one.prediction} ${percent(one.confidence)}` : one?.prediction;
-  const said = one ? [answer, one.flags, one.reason, one.visit?.text] : ["The address names a case that this report lacks."];
+  const said = one ? [one.verdict, one.flags, one.reason, one.visit?.text] : ["The address names a case that this report lacks."];
   find("#verdict").textContent = said.filter(Boolean).join(" · ");
-  find("#lesions").replaceChildren(...(one?.lesions ?? []).map(lesion => report.shown
-    ? element("button", describe(lesion), {type: "button", onclick: () => goToLesion(lesion.lesion)})
-    : element("span", describe(lesion))));
+  find("#lesions").replaceChildren(...(one?.spots ?? []).map(spot => report.shown
+    ? element("button", spot.text, {type: "button", onclick: () => goToLesion(spot.number)})
+    : element("span", spot.text)));
   if (report.shown) {
     showScan(one);
     showReview(one);

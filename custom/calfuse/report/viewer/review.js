@@ -4,7 +4,7 @@ const reviewOf = one => JSON.parse(localStorage.getItem(reviewKey(one)) ?? "{}")
 let reviewedCase;
 
 // A scan with a tumor trains nothing without an outline, and its empty mask would teach that it has none.
-const lacksMask = (one, review) => one.volumes && review.label != report.absent && !review.mask && !one.lesions.length;
+const lacksMask = (one, review) => one.volumes && review.label != report.absent && !review.mask && !one.outlined;
 
 function showReview(one) {
   reviewedCase = one;

@@ -1,5 +1,5 @@
 // The open case in three planes, through NiiVue, or its key slices in a browser with no WebGL.
-const COLOURS = {outline: [255, 176, 0], reference: [60, 220, 130]};
+const COLOURS = {whole: [180, 140, 255], outline: [255, 176, 0], reference: [60, 220, 130]};
 // The opacity inside an outline. Its edge is solid.
 const FILL = 0.12;
 const hasWebGL = Boolean(document.createElement("canvas").getContext("webgl2"));
@@ -72,19 +72,21 @@ async function showVolumes(one) {
     find("#other span").textContent = `${one.visit.which}: ${report.cases.find(other => other.id == one.visit.id).date}`;
   }
   if (one != shownCase) return;
-  find("#outline + span").textContent = "reference" in panes.own.content.overlays ? "Outline, and reference in green" : "Outline";
+  const legend = {whole: "whole lesion in violet", reference: "reference in green"};
+  const drawn = Object.keys(legend).filter(kind => kind in panes.own.content.overlays).map(kind => legend[kind]);
+  find("#outline + span").textContent = ["Outline", ...drawn].join(", ");
   find("#slice").max = panes.own.content.numbers.length - 1;
   find("#own").style.visibility = find("#other").style.visibility = "";
   visiblePanes().forEach(pane => pane.view.resizeListener());
   applyTools();
-  goToLesion(one.lesions.length ? 1 : 0);
+  goToLesion(one.spots.length ? 1 : 0);
   find("#stage").dataset.case = one.id;
 }
 
 function showPictures(one) {
   if (one != shownCase) return;
   find("#tools").hidden = find("#own").hidden = find("#other").hidden = !(find("#pictures").hidden = false);
-  const numbers = one.lesions.length ? one.lesions.map(lesion => lesion.lesion) : one.volumes || one.picture != null ? [0] : [];
+  const numbers = one.volumes && one.spots.length ? one.spots.map(spot => spot.number) : one.volumes || one.picture != null ? [0] : [];
   const pictures = numbers.map(number => {
     const alt = number ? `Key slice of lesion ${number}` : one.picture || "Key slice";
     const picture = Object.assign(new Image(), {src: `key_slices/${one.id}-${number}.png`, alt, title: alt, id: `lesion-${number}`});
@@ -156,7 +158,7 @@ addEventListener("keydown", event => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input:not([type=checkbox], [type=range]), select")) return;
   const key = event.key.toLowerCase(), step = {arrowup: 1, arrowright: 1, arrowdown: -1, arrowleft: -1}[key];
   if (key == "o") find("#outline").click();
-  if (key == "k" && shownCase) goToLesion(shownCase.lesions.length ? 1 : 0);
+  if (key == "k" && shownCase) goToLesion(shownCase.spots.length ? 1 : 0);
   if (step && event.target == find("#stage")) {
     event.preventDefault();
     goToSlice(Number(find("#slice").value) + step);

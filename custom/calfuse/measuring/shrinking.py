@@ -1,0 +1,82 @@
+"""A real tumor, made smaller in its own head. It is a simulation, so nothing should be trained on it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from nibabel.affines import apply_affine, from_matvec
+from scipy import ndimage
+
+from calfuse.measuring.coarse import Coarse
+from calfuse.measuring.midline import find_midline
+from calfuse.reading.scan import Scan
+from calfuse.transforms.head import finite
+
+# What is replaced reaches this far past the lesion, and fades out over the second length.
+_MARGIN_MM, _FADE_MM = 4, 1.5
+# With more of a lesion on its own mirror image, there is no healthy side to copy.
+_MOST_MIRRORED = 0.15
+
+
+def shrunk(
+    scan: Scan, core: np.ndarray, whole: np.ndarray, sizes: Sequence[float]
+) -> Iterator[tuple[float, Scan, np.ndarray, np.ndarray]]:
+    """For each size of the core in millilitres: that size, the scan, and its two masks. At 0 the tumor is gone.
+
+    The healthy side is mirrored over the lesion, and a scaled copy is blended back in at the core's centre. Nothing
+    comes of a lesion on both sides, of a scan that is not placed, or of a size over the tumor's own.
+    """
+    grid = scan.grid
+    if not (grid.placed and grid.sized and grid.depth > 2 and core.any()):
+        return
+    values = finite(scan.voxels).astype(np.float32)
+    if (healed := _healed(values, whole, scan)) is None:
+        return
+    centre, own_ml = np.argwhere(core).mean(0), core.sum() * grid.voxel_ml
+    for size in (size for size in sizes if size < own_ml):
+        if not size:
+            yield size, replace(scan, voxels=healed), np.zeros_like(core), np.zeros_like(core)
+            continue
+        factor = (own_ml / size) ** (1 / 3)
+        matrix, box = (
+            from_matvec(factor * np.eye(3), (1 - factor) * centre),
+            _around(whole, 2 * _MARGIN_MM / grid.steps),
+        )
+        small, small_core, small_whole = (_scaled(one, matrix, box) for one in (values, core, whole))
+        share = (2 * ndimage.gaussian_filter(small_whole, 0.5 / grid.steps)).clip(0, 1)
+        yield size, replace(scan, voxels=healed + share * (small - healed)), small_core > 0.5, small_whole > 0.5
+
+
+def _healed(values: np.ndarray, whole: np.ndarray, scan: Scan) -> np.ndarray | None:
+    grid, midline = scan.grid, find_midline(Coarse.of(values, scan.grid))
+    box, covered = _around(whole, 3 * _MARGIN_MM / grid.steps), np.zeros(grid.shape, np.float32)
+    near = ndimage.distance_transform_edt(~whole[box], grid.steps) <= _MARGIN_MM
+    covered[box] = ndimage.gaussian_filter(near.astype(np.float32), _FADE_MM / grid.steps)
+    index = np.nonzero(covered > 0.01)
+    places = apply_affine(grid.affine, np.transpose(index))
+    across = apply_affine(np.linalg.inv(grid.affine), places - 2 * midline.distance(places)[:, None] * midline.normal).T
+    mirrored = ndimage.map_coordinates(values, across, order=1, mode="nearest")
+    on_itself = ndimage.map_coordinates(whole, across, order=0)
+    if on_itself[whole[index]].mean() > _MOST_MIRRORED:
+        return None
+    mirrored[on_itself] = np.median(mirrored[~on_itself])
+    healed = values.copy()
+    healed[index] += covered[index] * (mirrored - values[index])
+    return healed
+
+
+def _around(mask: np.ndarray, margins: np.ndarray) -> tuple[slice, ...]:
+    (box,) = ndimage.find_objects(mask.astype(np.uint8))
+    return tuple(
+        slice(max(0, one.start - k), one.stop + k) for one, k in zip(box, np.ceil(margins).astype(int), strict=True)
+    )
+
+
+def _scaled(values: np.ndarray, matrix: np.ndarray, box: tuple[slice, ...]) -> np.ndarray:
+    """Inside `box`, blurred first as a scanner's larger voxels would."""
+    part, start = values[box].astype(np.float32), np.array([one.start for one in box])
+    offset = matrix[:3, :3] @ start + matrix[:3, 3] - start
+    scaled = np.zeros(values.shape, np.float32)
+    blurred = ndimage.gaussian_filter(part, 0.3 * np.sqrt(matrix[0, 0] ** 2 - 1))
+    scaled[box] = ndimage.affine_transform(blurred, matrix[:3, :3], offset, order=1, mode="nearest")
+    return scaled
