@@ -13,6 +13,8 @@ NOTHING = -20.0
 _CLEAR, _THICK_MM = special.logit(0.9), 3.0
 # A region of the map ends at even odds. One that never gets there ends at this logit.
 _FAINT = -3.0
+# A smaller core stays part of the lesion in whose edema it lies.
+_OWN_CORE_ML = 0.5
 _MOST_REGIONS = 50
 _TOUCHING = np.ones((3, 3, 3))
 
@@ -75,14 +77,13 @@ def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
     for number in np.argsort(peaks)[::-1][:_MOST_REGIONS]:
         slices = slice(max(0, boxes[number][0].start - 1), boxes[number][0].stop + 1)
         own = labels[slices] == number + 1
-        around = ndimage.binary_dilation(own, _TOUCHING) & (own | (labels[slices] == 0))
+        around = ndimage.binary_dilation(own, _TOUCHING) & (own | (labels[slices] == 0) | rule.by_peak)
         # With no span, a region ends where its outline does, and the cells around it say where between cells that is.
         inside = own if rule.span and not rule.by_peak else around
         strength = special.expit(evidence.map[slices]) * inside
         core = None if evidence.core is None else special.expit(evidence.core[slices]) * inside
         if rule.by_peak:
-            score = peaks[number] + rule.size_weight * np.log(own.sum() * evidence.cell_ml)
-            score += 0 if evidence.core is None else rule.core_weight * evidence.core[slices][own].max()
+            score = peaks[number] + (0 if evidence.voted else rule.size_weight * np.log(own.sum() * evidence.cell_ml))
         else:
             score = core_score(logits[slices][around], rule.core_ml / evidence.cell_ml)
         types = type_under(strength if core is None else core + REST_WEIGHT * strength, evidence.types[slices])
@@ -108,7 +109,8 @@ def _pieces_of_map(evidence: Evidence) -> np.ndarray:
         assert evidence.core is not None
         core = np.where(labels[box] == number, evidence.core[box], NOTHING)
         cores = ndimage.label(ndimage.binary_dilation(core >= 0, _TOUCHING))[0]
-        if len(clear := np.unique(cores[core >= _CLEAR])) > 1:
+        clear = np.unique(cores[core >= _CLEAR])
+        if len(clear := clear[np.bincount(cores[core >= 0])[clear] * evidence.cell_ml >= _OWN_CORE_ML]) > 1:
             width = np.sqrt(1000 * evidence.cell_ml / evidence.thickness)
             steps = (evidence.thickness, width, width)
             nearest = cores[tuple(ndimage.distance_transform_edt(~np.isin(cores, clear), steps, False, True))]

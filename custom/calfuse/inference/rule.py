@@ -23,9 +23,8 @@ class Rule:
     temperature: float | None = None
     class_shifts: tuple[float, ...] = ()
 
-    # Scoring. By the peak of the network's own map, plus these shares of its core's peak and its log volume.
+    # Scoring. By the peak of the network's map, plus this many times its log millilitres if there was no vote.
     by_peak: bool = False
-    core_weight: float = 0.0
     size_weight: float = 0.0
     # Or else by the slices' answers, which must hold through over half of this many millimetres, and two slices.
     span: float = 10.0

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+import yaml
 from nibabel.affines import apply_affine
 
 from calfuse.calibration.scans import (
@@ -23,6 +24,7 @@ from calfuse.inference.predictor import Predictor
 from calfuse.inference.regions import find_regions
 from calfuse.inference.rule import Rule
 from calfuse.inference.studies import Case
+from calfuse.locations import CONFIGS
 from calfuse.reading.scan import Scan
 from calfuse.results.rows import Row
 from calfuse.scoring.cases import is_right, label_of, outline_scores, whole_of
@@ -36,6 +38,7 @@ _LEVELS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
 _WORTH = 0.005
 # Real samples hold few small tumors, and the odds matter most for those.
 _SMALL_ML = 1
+_SCORING = ("by_peak", "size_weight", "even_at", "spread", "thick_even_at", "thick_spread")
 Indices = tuple[np.ndarray, ...]
 
 
@@ -90,8 +93,11 @@ class Volume:
 
 
 def starting_rule(rule: Rule) -> Rule:
-    """A rule that asks a map's regions for a size gives way to one that goes by their peaks."""
-    return rule if rule.span or rule.by_peak else replace(rule, by_peak=True, core_ml=0, even_at=2.2, spread=1)
+    """A rule that asks a map's regions for a size gives way to the recipe's, which goes by their peaks."""
+    if rule.span or rule.by_peak:
+        return rule
+    recipe = yaml.safe_load((CONFIGS / "outline.yaml").read_bytes())["scan_rule"]
+    return replace(rule, core_ml=0, **{name: recipe[name] for name in _SCORING})
 
 
 def _samples(case: Case, rule: Rule) -> list[Row]:
