@@ -7,9 +7,10 @@ from pathlib import Path
 import pandas as pd
 import paper_tables
 import shipped_results
-from paper_tables import Table, overall, read_runs, score, side_by_side
+from paper_tables import NONE, Table, overall, read_runs, score, side_by_side
 from result_figures import overlap_figure, shift_figure
 
+from calfuse.report.sizes import found_by_size, summarise_sizes
 from calfuse.report.wording import NAMES
 
 ROOT = Path(__file__).parents[1]
@@ -60,6 +61,9 @@ def main() -> None:
         print(f"## {title}", *(paper_tables.markdown(*table) for table in tables), sep="\n\n", end="\n\n")
 
     figures.mkdir(exist_ok=True)
+    found_by_size(summarise_sizes(pd.read_csv(results / "shipped/test/shrunk.csv"), NONE)).savefig(
+        figures / "found_by_size.png", dpi=110
+    )
     any_run = read_runs(results / "paper/test", "swin_t")[0]  # They share their split, and so their links.
     overlap_figure(any_run.predictions).savefig(figures / "overlap.png", dpi=110)
     shifts = {name: pd.read_csv(results / study / "shift/fusion-seed43.csv") for study, name in RECIPES.items()}

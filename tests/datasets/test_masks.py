@@ -116,3 +116,18 @@ def test_a_mask_lies_where_its_header_says_or_is_refused(tmp_path):
     assert areas(tmp_path, stored.repeat(2, 0), finer) == masks.sum((1, 2)).tolist()
     with pytest.raises(CalfuseError, match="lies outside the scan"):
         areas(tmp_path, stored, from_matvec(np.diag([1, 1, 5]), [60, 0, 0]))
+
+
+def test_a_row_names_its_own_core_and_two_maps_keep_the_rest_at_half(tmp_path):
+    values, mask = head((24, 19))
+    graded = mask * np.where(np.indices(mask.shape)[0] < 24, 1, 3).astype(np.uint8)
+    Image.fromarray(values).save(tmp_path / "a.png")
+    Image.fromarray(graded).save(tmp_path / "b.png")
+    for cell in ("2 3", '"2,3"', "3.0"):
+        (tmp_path / "t.csv").write_text(f"path,label,mask,mask_labels\na.png,glioma,b.png,{cell}\n")
+        entries = find_labelled(tmp_path / "t.csv", "all", mask_labels=[1])
+        one, two = (load_slices(entries, 64, masks=True, two_maps=both).field("mask")[0] for both in (False, True))
+        assert (one[20, 22], one[28, 22], two[20, 22], two[28, 22]) == (0, 255, 128, 255)
+    (tmp_path / "t.csv").write_text("path,label,mask,mask_labels\na.png,glioma,b.png,core\n")
+    with pytest.raises(CalfuseError, match="line 2: mask_labels is 'core'"):
+        find_labelled(tmp_path / "t.csv", "all")

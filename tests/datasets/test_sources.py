@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from calfuse import CalfuseError
-from calfuse.catalog.classes import class_names
+from calfuse.catalog.classes import absent_among, class_names
 from calfuse.catalog.sources import find_labelled, find_unlabelled
 from calfuse.datasets import decoding
 from calfuse.datasets.loading import load_slices
@@ -198,3 +198,11 @@ def test_another_code_page_is_read_when_named_and_named_when_not(tmp_path, encod
     for classes in (None, [word, "x"]):
         with pytest.raises(CalfuseError, match="--encoding"):
             load_slices(find_labelled(tmp_path / "t.csv", "all", classes=classes), 8)
+
+
+def test_none_and_negative_mean_no_tumor_unless_another_class_does():
+    assert class_names(["Negative", "glioma"], classes=["glioma", "no_tumor"])["Negative"] == "no_tumor"
+    assert class_names(["healthy"], classes=["lesion", "none"]) == {"healthy": "none"}
+    assert [absent_among(names) for names in (["None", "a"], ["negative", "normal"])] == ["None", "normal"]
+    with pytest.raises(CalfuseError, match="Unknown class 'negative'"):
+        class_names(["negative", "normal"], classes=["glioma", "no_tumor"])

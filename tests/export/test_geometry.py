@@ -47,7 +47,7 @@ def predictor(locator):
 def predicted(source, predictor, folder):
     """The scan's row, and its mask's path."""
     (study,) = find_studies(find_unlabelled(source))
-    (row,) = write_answer(*answer_all([study], predictor), predictor.description.classes, folder).scans
+    (row,) = write_answer(*answer_all([study], predictor), predictor.description, folder).scans
     return row, folder / row["mask"]
 
 

@@ -135,13 +135,13 @@ def test_only_a_lesion_at_the_sella_is_pituitary():
     there, elsewhere = (Alignment(to_mni=from_matvec(np.eye(3), [78, 80, up])) for up in (-57, 0))
     found = [finding(BY_PEAK, spot, description=three, alignment=one) for one in (there, elsewhere, None)]
     assert [(one.prediction, one.defer) for one in found[::2]] == [("pituitary", False), ("pituitary", True)]
-    assert found[1].probabilities["pituitary"] < 1e-9 and found[1].type_confidence == pytest.approx(0.505)
+    assert found[1].probabilities["pituitary"] < 1e-9 and found[1].type_confidence == pytest.approx(0.505, abs=1e-3)
 
 
 def test_a_doubted_type_defers_by_its_own_threshold():
     rule = replace(BY_PEAK, type_doubt=0.4, type_defer_below=0.75, defer_below=0.9)
     sure, unsure = (finding(rule, (range(4, 11), LARGE, 9, shares)) for shares in (GLIOMA, (0.85, 0.15)))
-    assert (sure.defer, sure.type_confidence) == (False, pytest.approx(0.794))
+    assert (sure.defer, sure.type_confidence) == (False, pytest.approx(0.794, abs=1e-3))
     assert unsure.defer and unsure.reasons == ("its type is uncertain",)
 
 

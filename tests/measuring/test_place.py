@@ -1,5 +1,7 @@
 """Size, side and region, on drawn heads whose answers are known."""
 
+from types import SimpleNamespace
+
 import nibabel
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from scipy import ndimage
 from calfuse import CalfuseError
 from calfuse.inference.finding import Finding, Lesion
 from calfuse.inference.localize import localize
+from calfuse.measuring.alignment import align
 from calfuse.measuring.atlas import Atlas
 from calfuse.measuring.change import direction, new_lesions
 from calfuse.measuring.coarse import STEP_MM, Coarse
@@ -23,8 +26,9 @@ LESIONS = [(LEFT_FRONTAL, 14), (RIGHT_PARIETAL, 10), ((0, 10, 50), 10)]
 def place(image, numbers, atlas=LOBES):
     scan = as_scan(image.get_fdata(), image.affine)
     lesions = [Lesion(number, "glioma", 1, 1, 0) for number in range(1, numbers.max() + 1)]
-    finding = Finding("glioma", {}, False, False, (), 0, lesions, numbers, scan.grid, None, None)
-    return localize(finding, scan.voxels, atlas)
+    inference = SimpleNamespace(alignment=align(scan.voxels, scan.grid))
+    known = {"lesions": lesions, "candidates": [], "reasons": (), "mask": numbers, "grid": scan.grid}
+    return localize(Finding(**dict.fromkeys(Finding.__annotations__) | known | {"inference": inference}), atlas)
 
 
 @pytest.mark.parametrize("spacing", [(1, 1, 1), (0.5, 0.8, 5)])

@@ -91,9 +91,8 @@ def test_what_was_passed_over_is_listed_with_its_reason_and_has_no_rows(predicte
 
 def test_the_terminal_ends_with_the_verdicts_and_the_two_paths(predicted):
     *_, free, lost, tumor, scans, report = (predicted.parent / "printed.txt").read_text().splitlines()
-    assert (
-        "no_tumor" in free and "007" in tumor and "glioma" in tumor and "ml in 1 lesion" in tumor and "not read" in lost
-    )
+    assert "none seen" in free and "007" in tumor and "ml in 1 lesion" in tumor and "not read" in lost
+    assert "most like glioma, the only type that it knows" in tumor
     assert (scans, report) == (f"Scans: {predicted / 'scans.csv'}", f"Report: {predicted / 'report.html'}")
 
 

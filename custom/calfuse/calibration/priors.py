@@ -12,7 +12,7 @@ from torch import Tensor
 from calfuse.calibration.temperature import BOUNDS
 
 # How far a site's log temperature, and each of its shifts, is expected to lie from the model's own.
-_DEVIATIONS = (0.3, 0.7)
+_DEVIATIONS = (0.25, 0.5)
 Priors = tuple[float, Sequence[float]]
 
 
