@@ -22,6 +22,8 @@ DESCRIPTION = Description("any", ["glioma", "meningioma", "no_tumor"], 24)
 SHIPPED = read_description(find_checkpoint(None)).rule
 FORMAT_3 = Rule(span=0, core_ml=0.5, even_at=2.2, level=0.5)
 BY_PEAK = Rule(by_peak=True, span=0, even_at=2, level=0.5)
+THREE = replace(DESCRIPTION, classes=["glioma", "meningioma", "no_tumor", "pituitary"])
+AT_SELLA, ELSEWHERE = (Alignment(to_mni=from_matvec(np.eye(3), [78, 80, up])) for up in (-47, 20))
 GLIOMA, MENINGIOMA = (0.99, 0.01), (0.01, 0.99)
 LARGE, SMALL = np.s_[2:12, 2:12], np.s_[18:22, 18:22]
 each_rule = pytest.mark.parametrize("rule", [Rule(), FORMAT_3, SHIPPED], ids=["format 2", "format 3", "shipped"])
@@ -109,8 +111,11 @@ def test_thick_slices_have_their_own_odds():
 
 def test_one_lesion_gives_the_scan_its_type_and_its_confidence():
     found = finding(BY_PEAK, (range(4, 11), LARGE, 2.04, GLIOMA), (range(5, 9), SMALL, 9, MENINGIOMA))
-    assert [one.prediction for one in found.lesions] == ["glioma", "meningioma"] and found.defer
-    assert (found.prediction, found.confidence) == ("meningioma", pytest.approx(found.lesions[1].confidence))
+    (lesion,), (candidate,) = found.lesions, found.candidates
+    assert (found.prediction, found.confidence) == ("meningioma", pytest.approx(lesion.confidence))
+    assert (
+        found.defer and candidate.presence == pytest.approx(0.51, abs=1e-3) and found.volume_ml == pytest.approx(5.12)
+    )
 
 
 def test_the_mask_is_the_core_or_else_the_whole_lesion():
@@ -130,12 +135,21 @@ def test_two_cores_in_one_field_of_edema_are_two_lesions():
 
 
 def test_only_a_lesion_at_the_sella_is_pituitary():
-    three = replace(DESCRIPTION, classes=["glioma", "meningioma", "no_tumor", "pituitary"])
     spot = (range(4, 7), SMALL, 9, (0.02, 0.01, 0.97))
-    there, elsewhere = (Alignment(to_mni=from_matvec(np.eye(3), [78, 80, up])) for up in (-57, 0))
-    found = [finding(BY_PEAK, spot, description=three, alignment=one) for one in (there, elsewhere, None)]
+    found = [
+        finding(BY_PEAK, spot, thickness=2, description=THREE, alignment=one) for one in (AT_SELLA, ELSEWHERE, None)
+    ]
     assert [(one.prediction, one.defer) for one in found[::2]] == [("pituitary", False), ("pituitary", True)]
     assert found[1].probabilities["pituitary"] < 1e-9 and found[1].type_confidence == pytest.approx(0.505, abs=1e-3)
+
+
+def test_on_thick_slices_what_may_be_the_normal_gland_is_never_a_confident_answer():
+    gland, glioma = (range(4, 7), SMALL, 9, (0.02, 0.01, 0.97)), (range(4, 11), LARGE, 7, (0.98, 0.01, 0.01))
+    alone, beside = (
+        finding(BY_PEAK, *spots, description=THREE, alignment=AT_SELLA) for spots in ([gland], [gland, glioma])
+    )
+    assert alone.prediction == "pituitary" and alone.defer and "normal pituitary gland" in alone.reasons[0]
+    assert [one.prediction for one in beside.lesions] == ["glioma"] and len(beside.candidates) == 1 and beside.defer
 
 
 def test_a_doubted_type_defers_by_its_own_threshold():

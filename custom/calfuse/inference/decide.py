@@ -1,6 +1,5 @@
 """The fourth step of `judge`: which regions are tumors, their outlines and sizes, and the flags."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -31,10 +30,11 @@ def decide(scan: Scan, inference: Inference, description: Description, rule: Rul
         own = {name: float(inference.slices[f"p_{name}"].iloc[0]) for name in description.classes}
         regions, tumors, weak = _of_one_slice(regions, own, description, rule)
     elif description.absent in description.classes:
-        tumors, weak = [one for one in regions if one.presence >= 0.5], weak_regions(regions, evidence, rule)
+        likely = [_where_it_can_be(one, scan, inference, description) for one in regions if one.presence >= 0.5]
+        tumors, weak = _worth_outlining(likely, inference, description)
+        weak += weak_regions(regions, evidence, rule)
     else:
-        tumors, weak = [replace(regions[0], presence=1.0)], []
-    tumors = [_where_it_can_be(one, scan, inference, description) for one in tumors]
+        tumors, weak = [_where_it_can_be(replace(regions[0], presence=1.0), scan, inference, description)], []
 
     # What rests on a header that cannot be right is not given.
     grid = replace(scan.grid, sized=False) if inference.extent.impossible else scan.grid
@@ -56,9 +56,11 @@ def decide(scan: Scan, inference: Inference, description: Description, rule: Rul
     probabilities = own or {name: shares.get(name, 1 - leading.presence) for name in description.classes}
     prediction = description.types[leading.types.argmax()] if tumors else description.absent
 
-    doubts = _doubts(scan, inference, lesions)
+    doubts = _doubts(scan, inference)
     if tumors:
         doubts += _doubts_of_type(prediction, leading, scan, inference, rule)
+        if candidates and candidates[0].presence >= 0.5:
+            doubts.append(f"slice {candidates[0].key_slice} shows what may be another tumor, which is not measured")
     elif candidates:
         where = "it" if scan.grid.depth == 1 else f"slice {candidates[0].key_slice}"
         doubts.append(f"{where} shows what may be a tumor, too faint or small to be sure of")
@@ -97,6 +99,28 @@ def _of_one_slice(
         return regions, regions, []
     deferred = 1 - presence < (description.defer_below or 0) - 1e-6
     return regions, [], regions[:1] if presence >= (rule.possible_above if deferred else 0.5) else []
+
+
+def _worth_outlining(
+    likely: list[Region], inference: Inference, description: Description
+) -> tuple[list[Region], list[Region]]:
+    """Of the regions over even odds, the lesions, and the rest, which would add a guess to a measured volume.
+
+    Those are any unsure one beside a sure one, and what may be the normal gland, unless it is sure and alone.
+    """
+
+    def may_be_gland(region: Region) -> bool:
+        return _unvoted_at_sella(description.types[region.types.argmax()], inference)
+
+    kept = [one for one in likely if not may_be_gland(one)]
+    kept = [one for one in kept or likely if one.presence >= LEAST_CONFIDENCE] or kept
+    return kept, [one for one in likely if not any(one is other for other in kept)]
+
+
+def _unvoted_at_sella(prediction: str, inference: Inference) -> bool:
+    """The normal gland enhances, and on thick slices of one plane the network takes it for a tumor."""
+    aligned = inference.alignment is not None and inference.alignment.to_mni is not None
+    return prediction == _PITUITARY and aligned and not inference.evidence.voted
 
 
 def _at_sella(region: Region, scan: Scan, inference: Inference) -> bool | None:
@@ -151,10 +175,12 @@ def _doubts_of_type(prediction: str, leading: Region, scan: Scan, inference: Inf
     drawn = scan.grid.depth > 1 and leading.strength[0].size > 1
     if prediction == _PITUITARY and drawn and _at_sella(leading, scan, inference) is None:
         doubts.append("whether the lesion lies at the sella could not be checked")
+    if _unvoted_at_sella(prediction, inference):
+        doubts.append("on thick slices, a normal pituitary gland can look like a tumor")
     return doubts
 
 
-def _doubts(scan: Scan, inference: Inference, lesions: Sequence[Lesion]) -> list[str]:
+def _doubts(scan: Scan, inference: Inference) -> list[str]:
     """What defers a scan whatever its confidence."""
     if scan.grid.depth == 1:
         return []
@@ -162,8 +188,6 @@ def _doubts(scan: Scan, inference: Inference, lesions: Sequence[Lesion]) -> list
     doubts = [extent.impossible] if extent.impossible else []
     if extent.is_partial:
         doubts.append(f"it covers only about {extent.coverage:.0%} of the brain")
-    if weak := [one for one in lesions if one.presence < LEAST_CONFIDENCE and len(lesions) > 1]:
-        doubts.append(f"lesion {weak[0].number} is only {weak[0].presence:.0%} likely, and counts towards the volume")
     if scan.unreadable:
         doubts.append(f"{len(scan.unreadable)} of its files could not be read")
     if not scan.grid.sized:

@@ -108,7 +108,7 @@ def _pieces_of_map(evidence: Evidence) -> np.ndarray:
     for number, box in enumerate(ndimage.find_objects(labels) if evidence.core is not None else (), 1):
         assert evidence.core is not None
         core = np.where(labels[box] == number, evidence.core[box], NOTHING)
-        cores = ndimage.label(ndimage.binary_dilation(core >= 0, _TOUCHING))[0]
+        cores = ndimage.label(core >= 0)[0]
         clear = np.unique(cores[core >= _CLEAR])
         if len(clear := clear[np.bincount(cores[core >= 0])[clear] * evidence.cell_ml >= _OWN_CORE_ML]) > 1:
             width = np.sqrt(1000 * evidence.cell_ml / evidence.thickness)
