@@ -71,14 +71,14 @@ def step_train(arguments: argparse.Namespace) -> None:
 
 def step_test_scans(arguments: argparse.Namespace) -> None:
     table = volume_table(arguments.outside, arguments.work)
-    folder = _test("scans", arguments, dataset_dir=table, mask_labels=MASK_LABELS, by="source")
+    folder = _test("scans", arguments, dataset_dir=table, by="source", **_of_volumes(arguments))
     scored = pd.read_csv(folder / "scans.csv").drop(columns=_UNUSED, errors="ignore")
     store(scored, arguments.results / "test" / "scans.csv", arguments.outside)
 
 
 def step_test_shrunk(arguments: argparse.Namespace) -> None:
     table = arguments.outside / "gliomas" / "volumes.csv"
-    folder = _test("shrunk", arguments, dataset_dir=table, mask_labels=MASK_LABELS, shrink=True)
+    folder = _test("shrunk", arguments, dataset_dir=table, shrink=True, **_of_volumes(arguments))
     store(pd.read_csv(folder / "shrunk.csv"), arguments.results / "test" / "shrunk.csv", arguments.outside)
 
 
@@ -104,6 +104,10 @@ def step_test_slices(arguments: argparse.Namespace) -> None:
     folder = once("predict", work / "test" / "other", checkpoint=work / "calibrated", dataset_dir=work / "other.csv")
     answers = pd.read_csv(folder / "scans.csv")[["path", "presence", "prediction", "defer", "unfamiliar"]]
     store(answers.assign(patient=unnamed["patient"].to_numpy()), results / "other.csv", outside / "other")
+
+
+def _of_volumes(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"mask_labels": MASK_LABELS, "cache_dir": arguments.work / "cache"}
 
 
 def _test(name: str, arguments: argparse.Namespace, **settings: Any) -> Path:

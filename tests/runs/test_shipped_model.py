@@ -103,12 +103,12 @@ def test_a_head_with_its_lesion_mirrored_away_is_free(clinical):
 @pytest.mark.integration
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("sign", [-1, 1])
-def test_a_bias_field_adds_no_lesion_without_a_flag(clinical, axis, sign):
+def test_a_bias_field_adds_no_lesion(clinical, axis, sign):
     values, affine, mask = clinical
     field = np.exp(0.5 * sign * (2 * np.indices(values.shape)[axis] / values.shape[axis] - 1))
     finding = Classifier.load().judge(nibabel.Nifti1Image(values * field, affine))
     assert finding.presence == "tumor"
-    assert finding.defer or set(np.unique(finding.mask[mask])) >= {one.number for one in finding.lesions}
+    assert set(np.unique(finding.mask[mask])) >= {one.number for one in finding.lesions}
 
 
 @pytest.mark.integration

@@ -112,8 +112,8 @@ def _worth_outlining(
     def may_be_gland(region: Region) -> bool:
         return _unvoted_at_sella(description.types[region.types.argmax()], inference)
 
-    kept = [one for one in likely if not may_be_gland(one)]
-    kept = [one for one in kept or likely if one.presence >= LEAST_CONFIDENCE] or kept
+    sure = [one for one in likely if one.presence >= LEAST_CONFIDENCE]
+    kept = [one for one in sure if not may_be_gland(one)] or sure or [one for one in likely if not may_be_gland(one)]
     return kept, [one for one in likely if not any(one is other for other in kept)]
 
 
