@@ -23,7 +23,6 @@ from calfuse.catalog.sources import find_unlabelled
 from calfuse.catalog.studies import find_studies
 from calfuse.export.answers import write_answer
 from calfuse.export.masks import nifti_mask
-from calfuse.inference.description import Description
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.studies import answer_all
 from calfuse.reading.reader import read_scan
@@ -223,6 +222,6 @@ def test_a_scan_with_no_pixel_spacing_gets_no_millilitres_and_the_reason(tmp_pat
         header = "NRRD0004\ntype: uint8\ndimension: 3\nsizes: 56 64 11\nencoding: raw\n\n"
         (tmp_path / "in" / "a.nrrd").write_bytes(header.encode() + VALUES.tobytes())
     (study,) = find_studies(find_unlabelled(tmp_path / "in"))
-    (row,) = write_answer(*answer_all([study], predictor), predictor.description.classes, tmp_path).scans
+    (row,) = write_answer(*answer_all([study], predictor), predictor.description, tmp_path).scans
     assert row["volume_ml"] is None and row["defer"] and "spacing" in row["reason"]
-    assert "ml" not in describe_answer(row, Description("any", ["glioma", "no_tumor"], 24)).split()
+    assert "ml" not in describe_answer(row, predictor.description).split()

@@ -20,5 +20,6 @@ def test_a_thin_scan_is_read_sparsely_and_in_three_planes(monkeypatch):
     (lesion,) = finding.lesions
     assert (lesion.side, lesion.region) == ("left", "frontal")
     assert 2 * np.sum(finding.mask * truth) / (finding.mask.sum() + truth.sum()) > 0.8
-    # As release 0.3.0 gave them.
-    assert (finding.volume_ml, finding.confidence) == pytest.approx((13.76, 0.565), rel=5e-3)
+    assert finding.measured == "core" and finding.whole_ml > finding.volume_ml
+    # As the shipped model gave them when its results were measured.
+    assert (finding.volume_ml, finding.confidence) == pytest.approx((12.69, 0.620), rel=5e-3)

@@ -23,7 +23,7 @@ from scipy.spatial.transform import Rotation
 from calfuse import CalfuseError, Classifier
 from calfuse.inference.predictor import Predictor
 from calfuse.reading import volumes
-from calfuse.runs.checkpoint import load_model
+from calfuse.runs.checkpoint import load_model, save_model
 from commands import calfuse, flags, python, refusal
 from scans import AFFINE, VOXEL_ML, enhanced, lesion_stack, save, write_nifti, write_series, write_studies
 
@@ -273,3 +273,17 @@ def test_predict_imports_neither_tensorboard_nor_the_training_code(tmp_path, loc
     imported = set(python("-c", program, "predict", *settings).stdout.splitlines()[-1].split())
     training = {f"calfuse.{name}" for name in ("workflows.training", "runs.plan", "handlers.checkpointer")}
     assert "monai" in imported and not imported & {"tensorboard", "sklearn", "scipy.stats", *training}
+
+
+def test_a_possible_tumor_is_listed_with_where_to_look(tmp_path, locator):
+    model = load_model(locator)
+    strict = replace(model.describe(), rule=replace(model.describe().rule, even_at=30, spread=30))
+    save_model(model.described_as(strict), tmp_path / "model.pt")
+    scan, out = write_nifti(tmp_path / "a.nii", lesion_stack()[0]), tmp_path / "out"
+    assert "possible tumor" in calfuse("predict", checkpoint=tmp_path / "model.pt", dataset_dir=scan, output_dir=out)
+    row, first = (pd.read_csv(out / name).iloc[0] for name in ("scans.csv", "candidates.csv"))
+    assert (row["presence"], row["prediction"], row["defer"], row["lesions"]) == ("possible", "no_tumor", True, 0)
+    assert (first["side"], first["key_slice"]) == ("right", row["key_slice"]) and row["key_slice"] in range(4, 8)
+    assert (out / "key_slices" / f"{row['study']}-1.png").exists() and "1: possible" in (
+        out / "report.html"
+    ).read_text()

@@ -83,7 +83,9 @@ def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
         strength = special.expit(evidence.map[slices]) * inside
         core = None if evidence.core is None else special.expit(evidence.core[slices]) * inside
         if rule.by_peak:
-            score = peaks[number] + (0 if evidence.voted else rule.size_weight * np.log(own.sum() * evidence.cell_ml))
+            # Where nothing stands out, the likeliest place may be as wide as the head, which is no evidence.
+            millilitres = min(own.sum() * evidence.cell_ml, np.inf if peaks[number] >= _FAINT else 1)
+            score = peaks[number] + (0 if evidence.voted else rule.size_weight * np.log(millilitres))
         else:
             score = core_score(logits[slices][around], rule.core_ml / evidence.cell_ml)
         types = type_under(strength if core is None else core + REST_WEIGHT * strength, evidence.types[slices])

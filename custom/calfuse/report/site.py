@@ -61,7 +61,7 @@ def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
     sentence = (
         f"The rule for scans was fitted on {rule.fitted_on} volumes. It takes the right verdicts from "
         f"{before['right']} to {after['right']}, and their NLL from {before['nll']:.3f} to {after['nll']:.3f}, "
-        f"each patient scored by the others' odds. Of {count(after['tumors'], 'tumor')}, none is seen in "
+        f"each patient scored by the others' odds. Of {count(int(after['tumors']), 'tumor')}, none is seen in "
         f"{after['none_seen']}, and before in {before['none_seen']}."
     )
     fitted = {

@@ -58,12 +58,11 @@ def suggestion(name: str, types: int, confidence: float | None = None) -> str:
 
 def verdict(row: Mapping[str, Any], model: Description) -> str:
     """A scan's presence, and then its type."""
+    tumor = f"tumor {row['tumor_probability']:.1%}"
     if row["presence"] != SEEN:
-        return (
-            f"{'possible tumor' if row['presence'] == POSSIBLE else 'none seen'} (tumor {row['tumor_probability']:.1%})"
-        )
+        return f"possible {tumor}" if row["presence"] == POSSIBLE else f"none seen ({tumor})"
     typed = suggestion(row["prediction"], len(model.types), row["type_confidence"])
-    parts = [f"tumor {row['tumor_probability']:.1%}"] if model.absent in model.classes else []
+    parts = [tumor] if model.absent in model.classes else []
     return ", ".join(parts if model.types == [OUTLINED] else [*parts, typed])
 
 

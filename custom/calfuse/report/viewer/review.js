@@ -11,6 +11,7 @@ function showReview(one) {
   find("#review").hidden = !one?.confidence;
   if (!one?.confidence) return;
   const review = reviewOf(one);
+  find("#accept").disabled = one.presence == "possible";  // There is no verdict to accept.
   find("#reviewed").value = review.label ?? "";
   find("#note").value = review.note ?? "";
   find("#mask").value = review.mask ?? "";
