@@ -1,7 +1,6 @@
-"""How well the measures of each BraTS tumor agree with its reference mask's, and what share of the time they take."""
+"""How well the measures of each BraTS tumor agree with its reference mask's."""
 
 import argparse
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +11,6 @@ from outside import MASK_LABELS
 from calfuse.inference.judge import judge
 from calfuse.inference.localize import localize
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.preprocess import preprocess
-from calfuse.measuring.alignment import align
 from calfuse.measuring.atlas import Atlas
 from calfuse.measuring.sizes import diameters
 from calfuse.networks.folding import for_prediction
@@ -27,13 +24,10 @@ ATLAS = Atlas()
 
 def compare(path: Path, mask: Path, predictor: Predictor) -> dict[str, float]:
     """The largest lesion against the reference's largest. Both are placed by the same alignment."""
-    scan, start = read_scan(path), time.process_time()
-    finding = judge(scan, predictor)
-    took = time.process_time() - start
-    voxels, judged = preprocess(scan, predictor).voxels, time.process_time()
-    align(voxels, scan.grid)
-    ours, placing = localize(finding, ATLAS).lesions[0], time.process_time() - judged
-    added = placing / (took - placing)
+    finding = judge(scan := read_scan(path), predictor)
+    if not finding.lesions:
+        return {}
+    ours = finding.lesions[0]
 
     numbers = pieces(mask_for(scan, [mask], MASK_LABELS), scan.grid)
     truth = numbers == np.bincount(numbers[numbers > 0]).argmax()
@@ -46,7 +40,6 @@ def compare(path: Path, mask: Path, predictor: Predictor) -> dict[str, float]:
         "centre, mm apart": float(np.linalg.norm(np.subtract(ours.mni, theirs.mni))) if ours.mni else np.nan,
         "same side": ours.side == theirs.side,
         "same region": bool(ours.region) and ours.region == theirs.region,
-        "time that placing adds": added,
     }
 
 

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 def class_logits(present: Tensor, kind: Tensor, absent: int) -> Tensor:
     """Log-probabilities (B, C), from the logit of a tumor (B, 1) and the logits of its type (B, C - 1)."""
-    types = F.logsigmoid(present) + kind.log_softmax(1)
-    return torch.cat([types[:, :absent], F.logsigmoid(-present), types[:, absent:]], 1)
+    # Not `logsigmoid`: ONNX writes that as the log of a sigmoid, which loses the small probabilities.
+    types = kind.log_softmax(1) - F.softplus(-present)
+    return torch.cat([types[:, :absent], -F.softplus(present), types[:, absent:]], 1)
 
 
 class Locator(nn.Module):
