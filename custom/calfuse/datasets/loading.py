@@ -103,7 +103,8 @@ def check_some_read(unreadable: Sequence[Mapping[str, str]]) -> None:
 
 def log_unreadable(unreadable: Sequence[Mapping[str, str]]) -> None:
     for row in unreadable:
-        logger.warning("Left out: %s %s.%s", row["path"], row["problem"], _hint(row["path"], row["problem"]))
+        path = row["path"].encode(errors="backslashreplace").decode()  # A name that is not UTF-8 cannot be logged.
+        logger.warning("Left out: %s %s.%s", path, row["problem"], _hint(row["path"], row["problem"]))
 
 
 def _log(table: pd.DataFrame, unreadable: pd.DataFrame, warnings: dict[Path, str]) -> None:
