@@ -78,10 +78,12 @@ def test_the_recipe_trains_and_fine_tunes_all_but_the_context(tmp_path):
     data, first, tuned = write_heads(tmp_path / "heads", 16), tmp_path / "first", tmp_path / "tuned"
     split = {"dataset_dir": data, "split_by": "image", "validation_fraction": 0.25}
     calfuse("train", **TINY | {"architecture": SMALL}, **split, overlay="outline.yaml", output_dir=first)
-    calfuse("train", checkpoint=first, epochs=1, **split, output_dir=tuned)
+    renamed = {"class_map": "glioma=lesion,no_tumor=negative"}
+    calfuse("train", checkpoint=first, epochs=1, **split, **renamed, output_dir=tuned)
     before, after = (load_model(folder).network.state_dict() for folder in (first, tuned))
     changed = pd.Series({name: not before[name].equal(after[name]) for name in before})
     assert changed["map.weight"] and changed.filter(like="context").value_counts().index.tolist() == [False]
     assert load_model(tuned).describe().rule.step == 4 and not (first / "tokens").exists()
     assert EventAccumulator(str(first)).Reload().Images("val_outlines") and "probe.linear.weight" in after
+    assert load_model(tuned).describe().absent == "negative"
     assert len(Classifier.load(tuned).predict(data / "images")) == 16

@@ -9,32 +9,32 @@ from nibabel.affines import apply_affine
 from calfuse.calibration.scans import LEAST_CONFIDENCE
 from calfuse.inference.description import Description
 from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN, Candidate, Finding, Lesion
+from calfuse.inference.flags import doubts_of_scan, doubts_of_type, strangeness
 from calfuse.inference.infer import Inference
 from calfuse.inference.outlines import Outlines, draw
-from calfuse.inference.predictor import FAR
 from calfuse.inference.regions import Region, find_regions, weak_regions
 from calfuse.inference.rule import Rule
+from calfuse.inference.sella import unvoted_at_sella, where_it_can_be
 from calfuse.measuring.sizes import diameters
 from calfuse.reading.scan import Scan
 from calfuse.reading.stacking import GAP
 
 _MOST_CANDIDATES = 5
-_PITUITARY = "pituitary"
 
 
 def decide(scan: Scan, inference: Inference, description: Description, rule: Rule) -> Finding:
     """It needs no network and none of the scan's voxels."""
-    evidence, strange = inference.evidence, _strangeness(inference.flags, rule)
+    evidence, strange = inference.evidence, strangeness(inference.flags, rule)
     regions, own = find_regions(evidence, rule), None
     if scan.grid.depth == 1:
         own = {name: float(inference.slices[f"p_{name}"].iloc[0]) for name in description.classes}
         regions, tumors, weak = _of_one_slice(regions, own, description, rule)
     elif description.absent in description.classes:
-        likely = [_where_it_can_be(one, scan, inference, description) for one in regions if one.presence >= 0.5]
+        likely = [where_it_can_be(one, scan, inference, description) for one in regions if one.presence >= 0.5]
         tumors, weak = _worth_outlining(likely, inference, description)
         weak += weak_regions(regions, evidence, rule)
     else:
-        tumors, weak = [_where_it_can_be(replace(regions[0], presence=1.0), scan, inference, description)], []
+        tumors, weak = [where_it_can_be(replace(regions[0], presence=1.0), scan, inference, description)], []
 
     # What rests on a header that cannot be right is not given.
     grid = replace(scan.grid, sized=False) if inference.extent.impossible else scan.grid
@@ -56,9 +56,9 @@ def decide(scan: Scan, inference: Inference, description: Description, rule: Rul
     probabilities = own or {name: shares.get(name, 1 - leading.presence) for name in description.classes}
     prediction = description.types[leading.types.argmax()] if tumors else description.absent
 
-    doubts = _doubts(scan, inference)
+    doubts = doubts_of_scan(scan, inference)
     if tumors:
-        doubts += _doubts_of_type(prediction, leading, scan, inference, rule)
+        doubts += doubts_of_type(prediction, leading, scan, inference, rule)
         if candidates and candidates[0].presence >= 0.5:
             doubts.append(f"slice {candidates[0].key_slice} shows what may be another tumor, which is not measured")
     elif candidates:
@@ -110,30 +110,11 @@ def _worth_outlining(
     """
 
     def may_be_gland(region: Region) -> bool:
-        return _unvoted_at_sella(description.types[region.types.argmax()], inference)
+        return unvoted_at_sella(description.types[region.types.argmax()], inference)
 
     sure = [one for one in likely if one.presence >= LEAST_CONFIDENCE]
     kept = [one for one in sure if not may_be_gland(one)] or sure or [one for one in likely if not may_be_gland(one)]
     return kept, [one for one in likely if not any(one is other for other in kept)]
-
-
-def _unvoted_at_sella(prediction: str, inference: Inference) -> bool:
-    """The normal gland enhances, and on thick slices of one plane the network takes it for a tumor."""
-    aligned = inference.alignment is not None and inference.alignment.to_mni is not None
-    return prediction == _PITUITARY and aligned and not inference.evidence.voted
-
-
-def _at_sella(region: Region, scan: Scan, inference: Inference) -> bool | None:
-    places = apply_affine(scan.grid.affine @ inference.from_cells, region.cells)
-    return inference.alignment.at_sella(places) if inference.alignment else None
-
-
-def _where_it_can_be(region: Region, scan: Scan, inference: Inference, description: Description) -> Region:
-    """Away from the sella, a pituitary tumor's share goes evenly to the other types, since it favours none of them."""
-    others = np.array(description.types) != _PITUITARY
-    if others.all() or not others.any() or _at_sella(region, scan, inference) is not False:
-        return region
-    return replace(region, types=others * (region.types + region.types[~others].sum() / others.sum()))
 
 
 def _lesion(number: int, outlines: Outlines, scan: Scan, description: Description, rule: Rule) -> Lesion:
@@ -168,45 +149,6 @@ def _candidate(number: int, region: Region, scan: Scan, inference: Inference) ->
     key = min((abs(place - own), source.number) for place, source in enumerate(scan.sources) if source)[1]
     index = np.rint(voxel).astype(int).clip(0, np.array(scan.grid.shape) - 1)
     return Candidate(number, region.presence, key, tuple(index.tolist()) if drawn else ())
-
-
-def _doubts_of_type(prediction: str, leading: Region, scan: Scan, inference: Inference, rule: Rule) -> list[str]:
-    doubts = ["its type is uncertain"] if rule.doubts_type(leading.types) else []
-    drawn = scan.grid.depth > 1 and leading.strength[0].size > 1
-    if prediction == _PITUITARY and drawn and _at_sella(leading, scan, inference) is None:
-        doubts.append("whether the lesion lies at the sella could not be checked")
-    if _unvoted_at_sella(prediction, inference):
-        doubts.append("on thick slices, a normal pituitary gland can look like a tumor")
-    return doubts
-
-
-def _doubts(scan: Scan, inference: Inference) -> list[str]:
-    """What defers a scan whatever its confidence."""
-    if scan.grid.depth == 1:
-        return []
-    extent = inference.extent
-    doubts = [extent.impossible] if extent.impossible else []
-    if extent.is_partial:
-        doubts.append(f"it covers only about {extent.coverage:.0%} of the brain")
-    if scan.unreadable:
-        doubts.append(f"{len(scan.unreadable)} of its files could not be read")
-    if not scan.grid.sized:
-        doubts.append("states no voxel spacing, so nothing in it can be measured")
-    if scan.metadata.warning.startswith(GAP):
-        doubts.append(scan.metadata.warning)
-    return doubts
-
-
-def _strangeness(flags: pd.DataFrame, rule: Rule) -> str:
-    """Why the scan is unfamiliar, if it is. A kind of image is named only if most slices agree on it."""
-    if "unfamiliar" not in flags:
-        return ""
-    kinds = flags["reason"][~flags["reason"].isin(["", FAR])]
-    if len(kinds) and kinds.value_counts().iloc[0] > len(flags) / 2:
-        return kinds.mode()[0]
-    if rule.unfamiliar_above is not None:
-        return FAR if flags["distance"].median() > rule.unfamiliar_above else ""
-    return FAR if flags["unfamiliar"].mean() > 0.5 else ""
 
 
 def _numbered(slices: pd.DataFrame, scan: Scan, strange: str) -> pd.DataFrame:

@@ -105,7 +105,7 @@ def _spot(row: Row, model: Description) -> dict[str, Any]:
     else:
         longest, across = (row.get(f"{name}_diameter_mm") for name in ("longest", "perpendicular"))
         sure = (
-            f"tumor {row['tumor_probability']:.0%}"
+            f"tumor {row['tumor_probability']:.1%}"
             if row.get("tumor_probability") and model.absent in model.classes
             else ""
         )
