@@ -20,7 +20,7 @@ from pathlib import Path
 resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9,) * 2)
 from calfuse import CalfuseError
 from calfuse.datasets.loading import load_slices
-from calfuse.datasets.sources import find_labelled, find_unlabelled
+from calfuse.catalog.sources import find_labelled, find_unlabelled
 from calfuse.transforms import CropToHeadd, Stretchd, Windowd
 from calfuse.transforms.pipeline import Pipeline
 for path in map(Path, sys.argv[1:]):
