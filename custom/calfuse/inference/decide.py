@@ -52,7 +52,8 @@ def decide(scan: Scan, inference: Inference, description: Description, rule: Rul
     # The largest of the sure ones leads, or else the likeliest.
     place = int(np.argmax([min(one.presence, LEAST_CONFIDENCE) for one in tumors] or [0]))
     leading = tumors[place] if tumors else (weak or regions)[0]
-    shares = dict(zip(description.types, (leading.presence * rule.trusted(leading.types)).tolist(), strict=True))
+    trusted = rule.trusted(leading.types)
+    shares = dict(zip(description.types, (leading.presence * trusted).tolist(), strict=True))
     probabilities = own or {name: shares.get(name, 1 - leading.presence) for name in description.classes}
     prediction = description.types[leading.types.argmax()] if tumors else description.absent
 
@@ -72,7 +73,7 @@ def decide(scan: Scan, inference: Inference, description: Description, rule: Rul
         tumor_probability=leading.presence,
         prediction=prediction,
         probabilities=probabilities,
-        type_confidence=float(rule.trusted(leading.types).max()) if tumors else None,
+        type_confidence=float(trusted.max()) if tumors else None,
         defer=sureness < threshold - 1e-6 or bool(doubts),
         unfamiliar=bool(strange),
         reasons=tuple(filter(None, [strange, *doubts, warning])),

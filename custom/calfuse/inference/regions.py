@@ -99,8 +99,8 @@ def weak_regions(regions: list[Region], evidence: Evidence, rule: Rule) -> list[
     if rule.by_peak or weak or regions[0].presence >= 0.5 or (rule.span and evidence.thickness < _THICK_MM):
         return weak
     # A rule that asks for size would clear a small tumor, however plainly the network saw it.
-    own = evidence if not rule.span else replace(evidence, map=evidence.tumor)
-    spots = find_regions(replace(own, map=np.maximum(own.map, own.tumor)), Rule(by_peak=True, even_at=_CLEAR))
+    seen = evidence.tumor if rule.span else np.maximum(evidence.map, evidence.tumor)
+    spots = find_regions(replace(evidence, map=seen), Rule(by_peak=True, even_at=_CLEAR))
     return [replace(one, presence=regions[0].presence) for one in spots if one.presence >= 0.5]
 
 

@@ -13,7 +13,7 @@ from calfuse.catalog.columns import column_named
 from calfuse.metrics.intervals import headline_intervals, statistic_interval
 from calfuse.report.summary import Summary, headline, noise_floor, share, values_of
 from calfuse.results.predictions import Predictions
-from calfuse.scoring.cases import is_found, is_right
+from calfuse.scoring.cases import is_cleared, is_found, is_right
 
 
 def summarise_scans(scans: pd.DataFrame, classes: Sequence[str], absent: str, by: str | None = None) -> Summary:
@@ -23,7 +23,7 @@ def summarise_scans(scans: pd.DataFrame, classes: Sequence[str], absent: str, by
     typed = tumor & scans["label"].isin(classes)
     unflagged = ~(scans["defer"] | scans["unfamiliar"]).astype(bool)
     key, every = scans.get("key_slice_in_mask", pd.Series(None, scans.index)), pd.Series(True, scans.index)
-    cleared = ~called & unflagged  # A possible tumor is always deferred.
+    cleared = is_cleared(scans, absent)
     shares = {
         "tumors_cleared": (cleared, tumor),
         "free_cleared": (cleared, ~tumor),

@@ -4,13 +4,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from calfuse.inference.finding import NONE_SEEN, SEEN
+from calfuse.inference.finding import SEEN
 from calfuse.report.figures import BLUE, GREY
 from calfuse.report.page import Plot, Section
 from calfuse.report.patient_sections import cell
 from calfuse.report.patients import patient_groups
 from calfuse.report.summary import Summary, share
-from calfuse.scoring.cases import is_found
+from calfuse.scoring.cases import is_cleared, is_found
 
 _MOST = 0.8
 _METHOD = (
@@ -24,7 +24,7 @@ def summarise_sizes(shrunk: pd.DataFrame, absent: str) -> list[Summary]:
     """From shrunk.csv, smallest first."""
     sizes = []
     for size, rows in shrunk.groupby("size_ml"):
-        cleared = (rows["presence"] == NONE_SEEN) & ~(rows["defer"] | rows["unfamiliar"])
+        cleared = is_cleared(rows, absent)
         hits = {"found": is_found(rows, absent), "called": rows["presence"] == SEEN, "cleared": cleared}
         every, groups = pd.Series(True, rows.index), patient_groups(rows)
         sizes.append({"size_ml": size} | {name: share(one, every, groups) for name, one in hits.items()})

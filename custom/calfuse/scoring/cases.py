@@ -53,6 +53,11 @@ def is_found(scans: pd.DataFrame, absent: str) -> pd.Series:
     return scans["found"].gt(0).astype(bool) | (scans.reindex(columns=["whole_dice"])["whole_dice"] >= LEAST_DICE)
 
 
+def is_cleared(scans: pd.DataFrame, absent: str) -> pd.Series:
+    """None seen, with no flag. A possible tumor is always deferred."""
+    return (scans["prediction"] == absent) & ~(scans["defer"] | scans["unfamiliar"]).astype(bool)
+
+
 def is_right(scans: pd.DataFrame, classes: Sequence[str], absent: str) -> pd.Series:
     """A tumor must be found, and get its type if the label gives one. A scan with none must be called free."""
     present = is_found(scans, absent).where(scans["label"] != absent, scans["prediction"] == absent)
