@@ -18,9 +18,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from calfuse.checkpoints import find_checkpoint
 from calfuse.errors import CalfuseError
 from calfuse.export.bundle import BUNDLE_NAME, write_bundle
-from calfuse.runs.checkpoint import find_checkpoint, load_model
+from calfuse.runs.checkpoint import load_model
 from calfuse.settings.records import Training
 
 HERE = Path(__file__).resolve().parent

@@ -30,9 +30,9 @@ atlas: null
 coverage: null
 # Slices in each step. It is a whole number from 1 to 65536.
 batch_size: 16
-# float32 gives the same answers everywhere; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16.
+# float32 gives the same answers everywhere; int8 is faster on a CPU; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16, int8.
 precision: float32
-# What runs the network; auto is OpenVINO on a CPU from 1,000 slices, if it is installed. It is one of auto, torch, openvino.
+# What runs the network; auto is ONNX Runtime on a CPU, where it can. It is one of auto, torch, onnx.
 runtime: auto
 # Repeat each test under five simulated changes of acquisition.
 shift: false
@@ -74,19 +74,19 @@ inputs:
   chosen: "@chosen"
   model: "@network"
   bundle_root: "@bundle_root"
-dataset: {_target_: calfuse.workflows.loop.StudyDataset, studies: $@inputs.pending}
+dataset: {_target_: calfuse.workflows.engine.StudyDataset, studies: $@inputs.pending}
 dataloader:
   _target_: torch.utils.data.DataLoader
   dataset: "@dataset"
-  batch_sampler: {_target_: calfuse.workflows.loop.study_batches, dataset: "@dataset", batch_size: "@batch_size"}
+  batch_sampler: {_target_: calfuse.workflows.engine.study_batches, dataset: "@dataset", batch_size: "@batch_size"}
   collate_fn: $list
 inferer: {_target_: calfuse.handlers.FeatureInferer, precision: "@precision"}
 predictor:
-  _target_: calfuse.workflows.loop.build_predictor
+  _target_: calfuse.workflows.engine.build_predictor
   chosen: "@chosen"
   model: "@network"
-  dataset: "@dataset"
   inferer: "@inferer"
+  bundle_root: "@bundle_root"
 handlers: [{_target_: calfuse.handlers.PassProgress}]
 key_metric:
   accuracy: {_target_: calfuse.handlers.Accuracy}
@@ -100,7 +100,7 @@ evaluator:
   device: "@device"
   val_data_loader: "@dataloader"
   # Each iteration chooses, reads, judges and writes one scan, or a batch of single slices.
-  iteration_update: {_target_: calfuse.workflows.loop.JudgeStudies, chosen: "@chosen", predictor: "@predictor"}
+  iteration_update: {_target_: calfuse.workflows.engine.JudgeStudies, chosen: "@chosen", predictor: "@predictor"}
   network: "@network"
   inferer: "@inferer"
   key_val_metric: "@key_metric"

@@ -28,9 +28,9 @@ atlas: null
 coverage: null
 # Slices in each step. It is a whole number from 1 to 65536.
 batch_size: 16
-# float32 gives the same answers everywhere; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16.
+# float32 gives the same answers everywhere; int8 is faster on a CPU; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16, int8.
 precision: float32
-# What runs the network; auto is OpenVINO on a CPU from 1,000 slices, if it is installed. It is one of auto, torch, openvino.
+# What runs the network; auto is ONNX Runtime on a CPU, where it can. It is one of auto, torch, onnx.
 runtime: auto
 # Continue the run in output_dir, and take up what is new or has changed.
 resume: false
@@ -45,10 +45,9 @@ initialize:
 inference:
   - _target_: calfuse.workflows.prediction.predict
     chosen: "@chosen"
-    model: "@network_def"
     inputs: "@inputs"
     predictor: "@predictor"
-    evaluator: "@evaluator"
+    judge_pending: $@evaluator.run
 run: "@inference"
 finalize:
   - _target_: calfuse.processes.finish
@@ -59,24 +58,24 @@ network_def:
   bundle_root: "@bundle_root"
   trust_code: "@trust_code"
 network: {_target_: calfuse.networks.folding.for_prediction, network: "@network_def", device: "@device"}
-inputs: {_target_: calfuse.workflows.prediction.read_inputs, chosen: "@chosen", model: "@network_def"}
+inputs: {_target_: calfuse.workflows.prediction.read_inputs, chosen: "@chosen", model: $@network_def.facts()}
 dataset:
-  _target_: calfuse.workflows.loop.StudyDataset
+  _target_: calfuse.workflows.engine.StudyDataset
   # A list of {image} here takes the place of dataset_dir's, as MONAI's tools expect.
   data: null
   studies: $@inputs.pending
 dataloader:
   _target_: torch.utils.data.DataLoader
   dataset: "@dataset"
-  batch_sampler: {_target_: calfuse.workflows.loop.study_batches, dataset: "@dataset", batch_size: "@batch_size"}
+  batch_sampler: {_target_: calfuse.workflows.engine.study_batches, dataset: "@dataset", batch_size: "@batch_size"}
   collate_fn: $list
 inferer: {_target_: calfuse.handlers.FeatureInferer, precision: "@precision"}
 predictor:
-  _target_: calfuse.workflows.loop.build_predictor
+  _target_: calfuse.workflows.engine.build_predictor
   chosen: "@chosen"
   model: "@network"
-  dataset: "@dataset"
   inferer: "@inferer"
+  bundle_root: "@bundle_root"
   preprocessing: "@preprocessing"
   postprocessing: "@postprocessing"
 handlers: [{_target_: calfuse.handlers.PassProgress}]
@@ -85,7 +84,7 @@ evaluator:
   device: "@device"
   val_data_loader: "@dataloader"
   # Each iteration chooses, reads, judges and writes one scan, or a batch of single slices.
-  iteration_update: {_target_: calfuse.workflows.loop.JudgeStudies, chosen: "@chosen", predictor: "@predictor"}
+  iteration_update: {_target_: calfuse.workflows.engine.JudgeStudies, chosen: "@chosen", predictor: "@predictor"}
   network: "@network"
   inferer: "@inferer"
   val_handlers: "@handlers"

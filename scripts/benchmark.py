@@ -28,7 +28,7 @@ from hardware import describe_hardware
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from calfuse.processes import choose_device
+from calfuse.devices import choose_device
 
 SIDES = {
     "train": {"baseline": contenders.plain_training, "calfuse": contenders.calfuse_training},
@@ -53,10 +53,9 @@ def line_up(job: str, device: torch.device, precision: str) -> dict[str, contend
         default_baseline(device): partial(sides["baseline"], precision="tf32" if on_gpu else "float32")
     }
     field |= {named(side, precision): partial(make, precision=precision) for side, make in sides.items()}
-    if job == "predict" and not on_gpu:
-        field[named("calfuse_openvino", precision)] = partial(sides["calfuse"], precision=precision, runtime="openvino")
-        naive = runtimes.NAIVE if precision == "float32" else ["openvino_bfloat16"]
-        field |= {name: partial(contenders.naive_prediction, runtime=name) for name in naive}
+    if job == "predict" and not on_gpu and precision == "float32":
+        field["calfuse_onnx"] = partial(sides["calfuse"], precision=precision, runtime="onnx")
+        field |= {name: partial(contenders.naive_prediction, runtime=name) for name in runtimes.NAIVE}
     return field
 
 

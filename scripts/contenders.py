@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import runtimes
 import timm
 import torch
@@ -17,19 +18,19 @@ from PIL import Image
 from torch import Tensor, nn
 
 from calfuse.catalog.sources import find_unlabelled
-from calfuse.datasets.batches import PrepareSlices, SliceDataset, batch_share, collate
 from calfuse.datasets.loading import load_slices
-from calfuse.handlers import FeatureInferer
-from calfuse.handlers.inferers import autocast
+from calfuse.devices import start, use_full_float32
 from calfuse.inference.description import Description
+from calfuse.inference.in_torch import TorchNetwork, autocast
 from calfuse.inference.model import Model
-from calfuse.inference.runtime import with_runtime
+from calfuse.inference.predictor import Predictor
 from calfuse.locations import CONFIGS
 from calfuse.networks import FusionNet
 from calfuse.networks.folding import for_prediction
 from calfuse.phantoms import CLASSES, phantom
-from calfuse.processes import start, use_full_float32
-from calfuse.transforms.steps import IMAGENET_MEAN, IMAGENET_STD
+from calfuse.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
+from calfuse.runtime.converting import graph_of
+from calfuse.runtime.in_onnx import OnnxNetwork
 
 SIZE, BATCH = 224, 16
 Pass = Callable[[], object]
@@ -159,12 +160,12 @@ def calfuse_prediction(folder: Path, device: torch.device, precision: str, runti
     """Prediction sees each file once, so reading and decoding count."""
     start(device)
     model = Model(FusionNet(4, False, SIZE), Description("fusion", list(CLASSES), SIZE))
-    network, inferer = with_runtime(for_prediction(model, device), runtime, precision, BATCH), FeatureInferer(precision)
+    ready = TorchNetwork(for_prediction(model, device), precision)
+    predictor = Predictor(OnnxNetwork(graph_of(ready.model), lambda: ready) if runtime == "onnx" else ready)
 
-    @torch.no_grad()
     def predict() -> list[Tensor]:
-        dataset = SliceDataset(load_slices(find_unlabelled(folder / "images"), SIZE), [])
-        batches = (collate([dataset[row] for row in rows]) for rows in batch_share(dataset, BATCH))
-        return [inferer(PrepareSlices()(batch, device)[0], network).softmax(1) for batch in batches]
+        squares = load_slices(find_unlabelled(folder / "images"), SIZE)
+        batches = (squares.grey(np.arange(start, start + BATCH)) for start in range(0, len(squares), BATCH))
+        return [torch.from_numpy(predictor.outputs(list(grey[:, 0].numpy()))["probabilities"]) for grey in batches]
 
     return predict

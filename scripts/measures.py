@@ -13,10 +13,9 @@ from calfuse.inference.localize import localize
 from calfuse.inference.predictor import Predictor
 from calfuse.measuring.atlas import Atlas
 from calfuse.measuring.sizes import diameters
-from calfuse.networks.folding import for_prediction
 from calfuse.reading.masks import mask_for
 from calfuse.reading.reader import read_scan
-from calfuse.runs import load_model
+from calfuse.runtime.choosing import Running
 from calfuse.scoring.overlap import pieces
 
 ATLAS = Atlas()
@@ -46,7 +45,7 @@ def compare(path: Path, mask: Path, predictor: Predictor) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--brats", type=Path, required=True, help="The folder with volumes.csv.")
-    brats, predictor = parser.parse_args().brats, Predictor(for_prediction(load_model(None), "cpu"))
+    brats, predictor = parser.parse_args().brats, Predictor(Running().network())
     volumes = pd.read_csv(brats / "volumes.csv").query("split == 'validation'")
     rows = [compare(brats / one.path, brats / one.mask, predictor) for one in volumes.itertuples()]
     print(pd.DataFrame(rows).astype(float).agg(["count", "mean", "median", "max"]).T.round(2))

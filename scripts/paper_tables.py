@@ -12,8 +12,9 @@ import pandas as pd
 
 from calfuse.calibration.ensemble import ensemble
 from calfuse.report.comparison import write_comparison
+from calfuse.report.phrases import show, span
 from calfuse.report.summary import Summary, headline, summarise
-from calfuse.report.wording import NAMES, show, span
+from calfuse.report.wording import NAMES
 from calfuse.results.predictions import Predictions
 
 Table = tuple[list[str], list[list[str]]]

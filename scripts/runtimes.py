@@ -10,10 +10,9 @@ from onnxruntime import quantization
 from torch import Tensor, nn
 
 from calfuse.export.formats import onnx_function, save_onnx
-from calfuse.inference.runtime import import_openvino
 
 Network = Callable[[Tensor], Tensor]
-NAIVE = ("onnxruntime", "onnxruntime_int8", "openvino", "openvino_int8")
+NAIVE = ("onnxruntime", "onnxruntime_int8")
 
 
 class _Samples(quantization.CalibrationDataReader):
@@ -45,9 +44,5 @@ def export(network: nn.Module, samples: Tensor, folder: Path) -> None:
 def naive(name: str, folder: Path) -> Network:
     """What `export` wrote, with a runtime's own settings. The fusion's graph takes 1 GB a slice, so they go singly."""
     graph = folder / ("int8.onnx" if name.endswith("int8") else "float.onnx")
-    if name.startswith("onnxruntime"):
-        network = onnx_function(graph)
-        return lambda images: torch.cat([*map(network, images.contiguous().split(1))])
-    hint = {"INFERENCE_PRECISION_HINT": "bf16" if name.endswith("bfloat16") else "f32"}
-    compiled = import_openvino().Core().compile_model(graph, "CPU", hint)
-    return lambda images: torch.cat([torch.tensor(compiled(one.numpy())[0]) for one in images.contiguous().split(1)])
+    network = onnx_function(graph)
+    return lambda images: torch.cat([*map(network, images.contiguous().split(1))])

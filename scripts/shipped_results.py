@@ -13,9 +13,9 @@ from calfuse.inference.finding import NONE_SEEN, SEEN
 from calfuse.phantoms import CLASSES
 from calfuse.report.clinical import with_interval
 from calfuse.report.patients import estimate, patient_groups, summarise_scans
+from calfuse.report.phrases import show, span
 from calfuse.report.sizes import summarise_sizes
 from calfuse.report.summary import Summary, share, summarise
-from calfuse.report.wording import show, span
 from calfuse.results.predictions import Predictions
 from calfuse.scoring.cases import is_found
 

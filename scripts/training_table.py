@@ -12,8 +12,8 @@ from calfuse.audit.links import find_groups
 from calfuse.catalog.sources import find_labelled
 from calfuse.datasets.loading import load_slices
 from calfuse.datasets.splits import assign_splits
+from calfuse.preprocessing.head import Survey
 from calfuse.reading.reader import read_scan
-from calfuse.transforms.head import Survey
 
 # How often a training slice is listed, each time for another augmented view. Gliomas vary most.
 VIEWS = {"glioma": 3, "meningioma": 2, "pituitary": 1, "no_tumor": 1}

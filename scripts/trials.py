@@ -10,13 +10,14 @@ from outside import MASK_LABELS
 
 from calfuse.catalog.sources import find_labelled
 from calfuse.catalog.studies import find_studies
-from calfuse.handlers.context import cache_tokens
+from calfuse.devices import choose_device
+from calfuse.inference.in_torch import TorchNetwork
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.rule import Rule
 from calfuse.inference.studies import answer_all
 from calfuse.locations import CONFIGS
 from calfuse.networks.folding import for_prediction
-from calfuse.processes import choose_device
+from calfuse.networks.tokens import cache_tokens
 from calfuse.results.rows import Rows
 from calfuse.runs import load_model
 from calfuse.scoring.cases import with_scores
@@ -43,4 +44,4 @@ def _predictor(folder: Path, rule: Rule, cache: Path) -> Predictor:
     model = load_model(folder)
     ready = for_prediction(model.described_as(replace(model.describe(), rule=rule)), choose_device("auto"))
     cache_tokens(ready, cache)
-    return Predictor(ready, atlas=None)
+    return Predictor(TorchNetwork(ready), atlas=None)

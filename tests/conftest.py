@@ -2,7 +2,7 @@ import logging.config
 import os
 from pathlib import Path
 
-import absl.logging  # noqa: F401  OpenVINO would import it later, in the middle of a test.
+import absl.logging  # noqa: F401  TensorBoard would import it later, in the middle of a test.
 import pytest
 import yaml
 from hypothesis import HealthCheck, Phase, settings
@@ -27,6 +27,13 @@ settings.load_profile("quick")
 def no_foreign_log_handlers():
     """Loading logging.conf closes every handler. With the output redirected, absl's would close pytest's stream."""
     logging.config.dictConfig({"version": 1, "disable_existing_loggers": False})
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The tests' graphs must not push the user's out. Pretrained weights stay where they are."""
+    os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

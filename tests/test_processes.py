@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from calfuse import CalfuseError, processes
+from calfuse import CalfuseError, devices, processes
 from calfuse.settings.records import Training
 
 
@@ -11,15 +11,15 @@ def test_each_process_takes_its_own_gpu(monkeypatch, name):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     monkeypatch.setenv("LOCAL_RANK", "2")
-    assert processes.choose_device(name) == torch.device("cuda:2")
+    assert devices.choose_device(name) == torch.device("cuda:2")
 
 
 def test_apples_gpu_is_taken_where_there_is_one(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert processes.choose_device(Training.declared()["device"].convert("device", "mps")).type == "mps"
+    assert devices.choose_device(Training.declared()["device"].convert("device", "mps")).type == "mps"
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     with pytest.raises(CalfuseError, match="no Apple GPU"):
-        processes.choose_device("mps")
+        devices.choose_device("mps")
 
 
 @pytest.mark.parametrize("rank, order", [("0", ["fetch", "wait"]), ("1", ["wait", "fetch"])])
@@ -34,6 +34,6 @@ def test_only_the_first_process_downloads_before_the_others_look(monkeypatch, ra
 def test_processes_wait_for_a_long_audit(monkeypatch):
     given = {}
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(processes.dist, "init_process_group", lambda backend, **options: given.update(options))
-    processes.start(torch.device("cpu"))
+    monkeypatch.setattr(devices.dist, "init_process_group", lambda backend, **options: given.update(options))
+    devices.start(torch.device("cpu"))
     assert given["timeout"].total_seconds() > 6 * 3600

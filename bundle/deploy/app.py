@@ -19,27 +19,27 @@ from calfuse import CalfuseError
 from calfuse.catalog.entries import Entry
 from calfuse.catalog.sources import find_unlabelled
 from calfuse.catalog.studies import find_studies
-from calfuse.datasets.loading import log_unreadable
+from calfuse.catalog.unreadable import log_unreadable
 from calfuse.errors import printable
 from calfuse.export import dicom_headers, dicom_reports
 from calfuse.export.answers import write_answer, write_key_image, write_tables
 from calfuse.files import write_text
-from calfuse.inference.model import Model
+from calfuse.inference.network import Network
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.studies import Answer, answer_all
-from calfuse.networks.folding import for_prediction
 from calfuse.reading.reader import file_format
 from calfuse.report.terminal import closing_lines
+from calfuse.results import folder as run
 from calfuse.results.rows import Rows
-from calfuse.runs import folder as run
-from calfuse.runs import load_model
+from calfuse.runtime.choosing import Running
+from calfuse.tables import write_table
 
 
 class JudgeStudy(Operator):
     """Reads the study with calfuse's own reader, as `predict` does. A user's mistake ends up in `mistakes`."""
 
-    def __init__(self, fragment: Fragment, model: Model, study: Path, output: Path, mistakes: list[str]) -> None:
-        self.predictor, self.study, self.output, self.mistakes = Predictor(model), study, output, mistakes
+    def __init__(self, fragment: Fragment, network: Network, study: Path, output: Path, mistakes: list[str]) -> None:
+        self.predictor, self.study, self.output, self.mistakes = Predictor(network), study, output, mistakes
         super().__init__(fragment, CountCondition(fragment, 1), name="judge")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
@@ -59,13 +59,13 @@ class JudgeStudy(Operator):
                     write_key_image(case, self.output)
             rows = Rows.join(parts)
             log_unreadable(rows.unreadable)
-            table = Rows.join([rows, *others]).predictions(description.classes).table
+            table = Rows.join([rows, *others]).slices_table(description.classes)
             headers = {path: dicom_headers.read_source(Path(path)) for path in set(table.get("path", []))}
             modalities = {path: str(header.get("Modality")) for path, header in headers.items()}
             if "MR" not in modalities.values():
                 held = ", ".join(sorted(set(modalities.values()))) or "nothing that can be judged"
                 raise CalfuseError(f"The input has no MR series. It holds: {held}.")
-            rows.predictions(description.classes).write(self.output / run.PREDICTIONS)
+            write_table(rows.slices_table(description.classes), self.output / run.PREDICTIONS)
             write_tables(rows, description.classes, self.output)
             unreadable = {row["path"]: row["problem"] for row in rows.unreadable}
             of_mr = table[table["path"].map(modalities) == "MR"]
@@ -114,11 +114,10 @@ class CalfuseApp(Application):
         given, usual = parse_args(self.argv), RuntimeEnv()
         path = Path(given.model or usual.model)
         packaged = path / "model" / "model.pt"  # Where `monai-deploy package` puts it.
-        model = load_model(
-            packaged if packaged.is_file() else path, trust_code=os.environ.get("CALFUSE_TRUST_CODE") == "1"
-        )
+        trusted = os.environ.get("CALFUSE_TRUST_CODE") == "1"
+        network = Running(packaged if packaged.is_file() else path, trust_code=trusted).network()
         study, output = Path(given.input or usual.input), Path(given.output or usual.output)
-        self.add_operator(JudgeStudy(self, for_prediction(model, "cpu"), study, output, self.mistakes))
+        self.add_operator(JudgeStudy(self, network, study, output, self.mistakes))
 
 
 if __name__ == "__main__":

@@ -20,11 +20,9 @@ from calfuse.inference.finding import Finding
 from calfuse.inference.judge import judge
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.studies import Answer, answer_all
-from calfuse.networks.folding import for_prediction
-from calfuse.processes import choose_device
 from calfuse.reading.reader import read_scan
 from calfuse.results.rows import Rows, records
-from calfuse.runs import load_model
+from calfuse.runtime.choosing import Running
 
 # Neither plug-in shows an answer's flags, so the label's own name must.
 DOUBTFUL = "doubtful_"
@@ -40,8 +38,8 @@ class Served:
     @property
     def predictor(self) -> Predictor:
         if self.version != (version := self.path.stat().st_mtime_ns):
-            model = load_model(self.path, trust_code=self.trust_code)
-            self._predictor, self.version = Predictor(for_prediction(model, choose_device("auto"))), version
+            network = Running(self.path, "auto", trust_code=self.trust_code).network()
+            self._predictor, self.version = Predictor(network), version
         return self._predictor
 
     @property

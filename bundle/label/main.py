@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
 from answering import ClassifySlices, OutlineTumor, Served
 from learning import FineTune, MostUncertain
 from monailabel.interfaces.app import MONAILabelApp
@@ -17,17 +16,16 @@ SEGMENTATION = "calfuse_segmentation"
 
 class CalfuseApp(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
-        torch.backends.cudnn.allow_tf32 = False  # So that a GPU answers as `calfuse predict` does.
         os.environ.pop("MONAI_LABEL_CORS_ORIGINS", None)  # Label's training process crashes on any origin.
         self.served = Served(
             Path(app_dir, "model", BUNDLE_NAME, "models", "model.pt"), conf.get("trust_code") == "true"
         )
         about = "Finds and classifies brain tumors in MRI. For research, not diagnosis."
-        labels = list(self.served.labels) if self.served.predictor.model.locates() else None
+        labels = list(self.served.labels) if self.served.predictor.locates else None
         super().__init__(app_dir, studies, conf, name="calfuse", description=about, labels=labels)
 
     def init_infers(self) -> dict[str, Any]:
-        outlines = {SEGMENTATION: OutlineTumor(self.served)} if self.served.predictor.model.locates() else {}
+        outlines = {SEGMENTATION: OutlineTumor(self.served)} if self.served.predictor.locates else {}
         return outlines | {BUNDLE_NAME: ClassifySlices(self.served)}
 
     def init_strategies(self) -> dict[str, Any]:
@@ -35,4 +33,4 @@ class CalfuseApp(MONAILabelApp):
 
     def init_trainers(self) -> dict[str, Any]:
         runs = Path(self.conf.get("runs", "runs"))
-        return {SEGMENTATION: FineTune(self.served, runs)} if self.served.predictor.model.locates() else {}
+        return {SEGMENTATION: FineTune(self.served, runs)} if self.served.predictor.locates else {}

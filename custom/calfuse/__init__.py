@@ -9,7 +9,7 @@ __version__ = "0.4.0"
 
 
 def __getattr__(name: str) -> Any:
-    # Importing torch here would cost `calfuse --help` several seconds.
+    # Every module imports this one, and `calfuse --help` needs none of what a Classifier does.
     if name == "Classifier":
         from calfuse.classifier import Classifier
 

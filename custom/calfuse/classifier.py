@@ -7,31 +7,30 @@ from typing import Any
 
 import pandas as pd
 
-from calfuse import processes
 from calfuse.catalog.choosing import check_wanted
 from calfuse.catalog.sources import find_unlabelled
 from calfuse.catalog.studies import Study, find_studies
-from calfuse.datasets.loading import check_some_read, log_unreadable
+from calfuse.catalog.unreadable import check_some_read, log_unreadable
+from calfuse.checkpoints import Checkpoints
 from calfuse.errors import CalfuseError
 from calfuse.inference.finding import Finding
 from calfuse.inference.judge import judge
-from calfuse.inference.model import Model
+from calfuse.inference.network import Network
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.studies import answer_all
-from calfuse.networks.folding import for_prediction
 from calfuse.reading.images import scan_of
 from calfuse.results.rows import Rows
-from calfuse.runs.checkpoint import Checkpoints, load_model
+from calfuse.runtime.choosing import Running
 
 Paths = str | Path | Iterable[str | Path]
 
 
 class Classifier:
-    """`Classifier.load(path).judge(scan)` gives the verdict of `calfuse predict`. Nothing is downloaded or written."""
+    """`Classifier.load(path).judge(scan)` gives the verdict of `calfuse predict`. It downloads nothing."""
 
-    def __init__(self, model: Model) -> None:
-        self._predictor = Predictor(model)
-        self.classes = model.describe().classes
+    def __init__(self, network: Network) -> None:
+        self._predictor = Predictor(network)
+        self.classes = self._predictor.description.classes
 
     @classmethod
     def load(cls, path: Checkpoints = None, device: str = "cpu", trust_code: bool = False) -> "Classifier":
@@ -39,9 +38,7 @@ class Classifier:
 
         A checkpoint whose network or transforms come from outside calfuse, MONAI and timm needs `trust_code`.
         """
-        chosen = processes.choose_device(device)
-        processes.use_full_float32(chosen)
-        return cls(for_prediction(load_model(path, trust_code=trust_code), chosen))
+        return cls(Running(path, device, trust_code=trust_code).network())
 
     def judge(self, image: Any) -> Finding:
         """One scan: a file, the folder of one study, a nibabel or SimpleITK image, or a `MetaTensor`."""
@@ -64,7 +61,7 @@ class Classifier:
         rows = self._rows(_studies(paths), "all")
         if not rows.slices:
             check_some_read(rows.unreadable)
-        table = rows.predictions(self.classes).table
+        table = rows.slices_table(self.classes)
         table.attrs["unreadable"] = {row["path"]: row["problem"] for row in rows.unreadable}
         return table
 

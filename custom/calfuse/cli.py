@@ -1,10 +1,10 @@
 """The `calfuse` command: a thin call of each config, from any folder, with help read from the config."""
 
 import argparse
-import gc
+import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from calfuse import __version__
@@ -12,13 +12,12 @@ from calfuse.errors import CalfuseError, printable, unknown, users_mistake
 from calfuse.settings.chosen import Setting, plain
 from calfuse.settings.commands import COMMANDS
 from calfuse.settings.ranges import FLAG, PATH
+from calfuse.settings.starting import without_config
 
 _SUMMARY = (
     "Find, outline and type brain tumors in MRI, and learn whether the confidence holds. For research, not diagnosis."
 )
 _OVERLAY = Setting(None, PATH, "A config to lay over this command's own, such as a run's config.yaml.")
-# MONAI imports these wherever it finds them. `predict` needs none, unless it runs the user's own parts.
-_UNUSED_BY_PREDICT = ("tensorboard", "sklearn", "scipy.signal", "matplotlib.pyplot")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,8 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command, settings = _parse(sys.argv[1:] if arguments is None else arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            plain = command == "predict" and not settings.keys() & {"overlay", "trust_code"}
-            _import_launch(_UNUSED_BY_PREDICT if plain else ())(command, settings)
+            _run(command, settings)
     except KeyboardInterrupt:
         print("calfuse: Interrupted.", file=sys.stderr)
         return 130
@@ -39,23 +37,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _import_launch(unused: Sequence[str]) -> Callable[[str, dict[str, Any]], None]:
-    """MONAI's import makes many objects that last, which the collector would search now, later and at exit."""
-    first = "monai" not in sys.modules and gc.isenabled()
-    hidden = [name for name in unused if first and name not in sys.modules]
-    if first:
-        gc.disable()
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None in a module's place hides it.
-    try:
+def _run(command: str, settings: dict[str, Any]) -> None:
+    """Importing MONAI takes longer than judging a study, so it waits until a config has to be run."""
+    needs_config = "overlay" in settings or "WORLD_SIZE" in os.environ
+    if command in ("list", "predict") and not needs_config:
+        from calfuse.workflows.listing import list_studies
+        from calfuse.workflows.prediction import predict_directly
+
+        chosen: Any = without_config(command, settings)
+        (list_studies if command == "list" else predict_directly)(chosen)
+    else:
         from calfuse.workflows.launch import launch
-    finally:
-        for name in hidden:
-            del sys.modules[name]
-        if first:
-            gc.freeze()
-            gc.set_threshold(10_000)  # DICOM headers are many small objects too.
-            gc.enable()
-    return launch
+
+        launch(command, settings)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -20,10 +20,11 @@ def users_mistake(error: BaseException | None) -> CalfuseError | None:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """PyTorch, ITK and OpenVINO each raise a RuntimeError of their own wording."""
+    """PyTorch, ITK and ONNX Runtime each raise an error of their own wording."""
     if error is None:
         return False
-    worded = isinstance(error, RuntimeError) and re.search(r"(?i)allocat|bad_alloc|out of memory", str(error))
+    from_library = isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime")
+    worded = from_library and re.search(r"(?i)allocat|bad_alloc|out of memory", str(error))
     return isinstance(error, MemoryError) or bool(worded) or is_out_of_memory(error.__cause__)
 
 

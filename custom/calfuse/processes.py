@@ -1,30 +1,25 @@
-"""Devices, and working as one of several processes under torchrun."""
+"""Working as one of several processes under torchrun."""
 
-import ctypes
-import logging
 import os
-import platform
+import sys
 from collections.abc import Callable
-from datetime import timedelta
-from typing import TypeVar
-
-import torch
-import torch.distributed as dist
-from torch import nn
-
-from calfuse.errors import CalfuseError
+from typing import Any, TypeVar
 
 T = TypeVar("T")
-# The others wait while the first process downloads, audits or writes a report. torchrun ends them all if one dies.
-_PATIENCE = timedelta(hours=24)
+
+
+def _group() -> Any:
+    """`torch.distributed`, if this process has joined others. One that never imported it has not."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_initialized() else None
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if (dist := _group()) else 0
 
 
 def count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if (dist := _group()) else 1
 
 
 def is_main() -> bool:
@@ -36,7 +31,7 @@ def gather(value: T) -> list[T]:
     """Every process's value, by rank. All processes wait here for the slowest."""
     values = [value] * count()
     if count() > 1:
-        dist.all_gather_object(values, value)
+        _group().all_gather_object(values, value)
     return values
 
 
@@ -48,62 +43,26 @@ def first_on_each_machine(fetch: Callable[[], T]) -> T:
     return fetched[0] if first else fetch()
 
 
-def parallel(network: nn.Module) -> nn.Module:
+def parallel(network: Any) -> Any:
     """The network itself in a lone process, or else one that averages gradients with the others."""
     if count() == 1:
         return network
+    from torch.nn.parallel import DistributedDataParallel
+
     # timm cuts some backbones off after the last map that is wanted, and leaves the rest's later layers unused.
     unused = any(type(part).__name__.endswith(("Features", "FeatureGetterNet")) for part in network.modules())
-    return nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, find_unused_parameters=unused)
-
-
-def choose_device(name: str | torch.device) -> torch.device:
-    """Turn the `device` setting into this process's device."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda":
-        # One named GPU cannot be meant for several processes.
-        if device.index is None or int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        if device.index >= torch.cuda.device_count():
-            raise CalfuseError(f"device is {device}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use cpu.")
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise CalfuseError("device is mps, but PyTorch sees no Apple GPU. Use cpu.")
-    return device
-
-
-def start(device: torch.device) -> None:
-    """Ready this process for work on `device`, and join the others if torchrun started it."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-        use_full_float32(device)
-    else:
-        keep_freed_memory()
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
-    if not is_main():
-        logging.disable(logging.WARNING)
-
-
-def use_full_float32(device: torch.device) -> None:
-    """cuDNN would otherwise round convolutions to 10 bits, and a GPU's answers would differ from a CPU's."""
-    if device.type == "cuda":
-        torch.backends.cudnn.allow_tf32 = False
+    return DistributedDataParallel(network, gradient_as_bucket_view=True, find_unused_parameters=unused)
 
 
 def finish() -> None:
-    if dist.is_initialized():
+    if dist := _group():
         # gloo's threads must let go of the last exchange's tensors before Python exits, or the process aborts.
         dist.barrier()
         dist.destroy_process_group()
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each step's activations to the system, only to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(mmap_max, 0)
+def cores() -> int:
+    """How many this process may use. As for PyTorch, OMP_NUM_THREADS lowers that."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(allowed, int(asked))) if asked.isdigit() else allowed

@@ -58,22 +58,26 @@ def test_with_one_slice_a_patient_the_sets_are_mapies():
     theirs = (
         SplitConformalClassifier(Given(), 0.9).conformalize(p.numpy(), y.numpy()).predict_set(new.numpy())[1][..., 0]
     )
-    np.testing.assert_array_equal(prediction_sets(new, fit_set_scores(p, y, groups, CLASSES), CLASSES, 0.9), theirs)
+    np.testing.assert_array_equal(
+        prediction_sets(new.numpy(), fit_set_scores(p, y, groups, CLASSES), CLASSES, 0.9), theirs
+    )
 
 
 @pytest.mark.parametrize("count", [10, 30])
 def test_sets_cover_new_patients_as_promised(count):
     random = np.random.default_rng(count)
     p, y, _ = patients(random, 600, 1)
-    draws = [prediction_sets(p, fit_set_scores(*patients(random, count), CLASSES), CLASSES, 0.9) for _ in range(200)]
-    covered = torch.stack(draws).double().mean(0)[range(600), y]
+    draws = [
+        prediction_sets(p.numpy(), fit_set_scores(*patients(random, count), CLASSES), CLASSES, 0.9) for _ in range(200)
+    ]
+    covered = np.mean(draws, 0)[range(600), y]
     assert 0.89 < covered.mean() < 0.94
     assert count < 27 or min(covered[y == label].mean() for label in range(3)) > 0.88
 
 
 def test_a_class_with_patients_enough_gets_its_own_threshold_and_too_few_are_refused():
     scores = {"": [0.1] * 18, "a": [0.1] * 9, "b": [0.95] * 9}
-    p = torch.tensor([[0.8, 0.1, 0.1]])
+    p = np.array([[0.8, 0.1, 0.1]])
     assert prediction_sets(p, scores, CLASSES, 0.9).tolist() == [[True, True, False]]
     assert prediction_sets(p, scores | {"b": [0.95] * 8}, CLASSES, 0.9).tolist() == [[True, False, False]]
     with pytest.raises(CalfuseError, match="needs 19 calibration patients, and this checkpoint records 18"):

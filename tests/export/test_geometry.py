@@ -23,6 +23,7 @@ from calfuse.catalog.sources import find_unlabelled
 from calfuse.catalog.studies import find_studies
 from calfuse.export.answers import write_answer
 from calfuse.export.masks import nifti_mask
+from calfuse.inference.in_torch import TorchNetwork
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.studies import answer_all
 from calfuse.reading.reader import read_scan
@@ -40,7 +41,7 @@ UNITS = {"mm": 1, "meter": 1000, "micron": 0.001}
 
 @pytest.fixture(scope="module")
 def predictor(locator):
-    return Predictor(load_model(locator))
+    return Predictor(TorchNetwork(load_model(locator)))
 
 
 def predicted(source, predictor, folder):

@@ -8,6 +8,7 @@ import pytest
 from nibabel.affines import from_matvec
 from scipy.special import logit
 
+from calfuse.checkpoints import find_checkpoint
 from calfuse.inference.decide import decide
 from calfuse.inference.description import Description
 from calfuse.inference.infer import Inference
@@ -16,7 +17,7 @@ from calfuse.inference.rule import Rule
 from calfuse.measuring.alignment import Alignment
 from calfuse.reading.grid import FROM_LPS, Grid
 from calfuse.reading.scan import Metadata, Scan
-from calfuse.runs.checkpoint import find_checkpoint, read_description
+from calfuse.runs.checkpoint import read_description
 
 DESCRIPTION = Description("any", ["glioma", "meningioma", "no_tumor"], 24)
 SHIPPED = read_description(find_checkpoint(None)).rule

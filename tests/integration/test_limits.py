@@ -21,14 +21,14 @@ resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9,) * 2)
 from calfuse import CalfuseError
 from calfuse.datasets.loading import load_slices
 from calfuse.catalog.sources import find_labelled, find_unlabelled
-from calfuse.transforms import CropToHeadd, Stretchd, Windowd
+from calfuse.preprocessing.steps import CropToHead, Stretch, Window
 from calfuse.transforms.pipeline import Pipeline
 for path in map(Path, sys.argv[1:]):
     try:
         if path.suffix in (".csv", ".xlsx"):
             print(len(find_labelled(path, "all")))
         else:
-            sizes = (64, Pipeline([Windowd(), CropToHeadd(), Stretchd(64)], 64))[: 1 + (path.suffix != ".nii")]
+            sizes = (64, Pipeline([Window(), CropToHead(), Stretch(64)], 64))[: 1 + (path.suffix != ".nii")]
             print(*{len(load_slices(find_unlabelled(path), size, whole_volumes=True)) for size in sizes})
     except CalfuseError as error:
         print(error)

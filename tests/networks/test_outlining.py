@@ -4,10 +4,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from calfuse import Classifier
-from calfuse.handlers.context import cache_tokens
 from calfuse.networks import Outliner, OutliningLoss
 from calfuse.networks.context import FrozenContext
 from calfuse.networks.folding import for_prediction
+from calfuse.networks.tokens import cache_tokens
 from calfuse.runs import load_model
 from commands import TINY, calfuse
 from scans import write_heads

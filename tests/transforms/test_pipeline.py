@@ -8,11 +8,12 @@ from scipy.ndimage import binary_fill_holes, center_of_mass
 
 from calfuse import CalfuseError
 from calfuse.datasets.batches import PrepareSlices
+from calfuse.preprocessing.head import Survey
+from calfuse.preprocessing.pipeline import onto_slice, onto_square
 from calfuse.transforms import CropToHeadd, LoadSliced, ScaleToUnitd, Stretchd, Windowd
 from calfuse.transforms.augment import Affine, Batch, Mirror
-from calfuse.transforms.head import Survey
 from calfuse.transforms.lesions import DarkLesion, FadeEnhancement, HealthyHalf, Highlights
-from calfuse.transforms.pipeline import Pipeline, onto_slice, onto_square
+from calfuse.transforms.pipeline import pipeline_from
 from scans import head
 
 VALUES, MASK = head((40, 36), shape=(128, 112))
@@ -20,7 +21,7 @@ FITTED = [Windowd(), CropToHeadd(), Stretchd(64)]
 
 
 def through(values, steps=FITTED, spacing=(1, 1), volume=None):
-    return Pipeline(steps, 64)(values, Survey(volume or [values]), spacing)
+    return pipeline_from(steps, 64)(values, Survey(volume or [values]), spacing)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from sklearn import metrics as reference
 from calfuse import Classifier
 from calfuse.phantoms import CLASSES, phantom
 from calfuse.report.wording import overlap
+from calfuse.results.folder import lock
 from calfuse.runs import load_model
-from calfuse.runs.folder import lock
 from calfuse.transforms import LoadSliced
 from commands import calfuse, refusal
 from scans import asymmetric, write_nifti

@@ -21,6 +21,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from calfuse import CalfuseError, Classifier
+from calfuse.inference.in_torch import TorchNetwork
 from calfuse.inference.predictor import Predictor
 from calfuse.reading import volumes
 from calfuse.runs.checkpoint import load_model, save_model
@@ -142,8 +143,9 @@ def test_a_folder_of_pictures_takes_the_same_loop_in_batches_and_has_no_patient(
 def test_a_picture_gets_one_answer_even_where_no_class_has_half_of_the_probability(tmp_path, trained):
     Image.fromarray(VALUES[5]).save(tmp_path / "a.png")
     model, shares = load_model(trained), np.array([0.05, 0.2, 0.4, 0.35])
-    own = Classifier(model).predict(tmp_path / "a.png").filter(regex="^p_").to_numpy()[0]
-    split = Classifier(model.described_as(replace(model.describe(), class_shifts=np.log(shares / own).tolist())))
+    own = Classifier(TorchNetwork(model)).predict(tmp_path / "a.png").filter(regex="^p_").to_numpy()[0]
+    shifted = model.described_as(replace(model.describe(), class_shifts=np.log(shares / own).tolist()))
+    split = Classifier(TorchNetwork(shifted))
     finding, row = split.judge(tmp_path / "a.png"), split.predict(tmp_path / "a.png").iloc[0]
     assert finding.prediction == row["prediction"] == "no_tumor"
     assert list(finding.probabilities.values()) == pytest.approx(shares, abs=1e-4)

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from calfuse import Classifier
 from calfuse.export.bundle import write_bundle
 from calfuse.phantoms import phantom, write_phantoms
-from calfuse.runs import folder as run
+from calfuse.results import folder as run
 from calfuse.runs.checkpoint import read_description
 from commands import TINY, bundle_run, calfuse, refusal
 

@@ -7,8 +7,7 @@ from scipy.sparse.csgraph import connected_components
 
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.similarity import COPY, SIMILAR, close_pairs, pair_similarity
-
-LINKS = ("copy", "same_patient", "similar", "none", "unknown")
+from calfuse.catalog.columns import LINKS
 
 
 def link_to(images: Fingerprints, reference: Fingerprints) -> pd.DataFrame:

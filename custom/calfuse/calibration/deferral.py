@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
+from calfuse.calibration.scans import DEFER_ALL
 from calfuse.metrics.curves import risk_coverage
-
-DEFER_ALL = 2.0
 
 
 def fit_deferral(probabilities: Tensor, labels: Tensor, target_error: float) -> float:

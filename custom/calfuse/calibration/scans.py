@@ -4,8 +4,8 @@ import numpy as np
 from scipy import special
 from scipy.optimize import minimize
 
-from calfuse.calibration.deferral import DEFER_ALL
-
+# A threshold that no confidence reaches.
+DEFER_ALL = 2.0
 # A few error-free volumes would otherwise set the threshold at their own lowest confidence, however low.
 LEAST_CONFIDENCE = 0.8
 # Against the sum of the volumes' NLL, what moving `even_at` by 1, or `spread` by a factor of e, costs.

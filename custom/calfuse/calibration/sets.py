@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
+from numpy.typing import ArrayLike
 
 from calfuse.errors import CalfuseError
 
@@ -18,10 +17,10 @@ _ALL = ""
 
 
 def fit_set_scores(
-    probabilities: Tensor, labels: Tensor, groups: Tensor, classes: Sequence[str]
+    probabilities: ArrayLike, labels: ArrayLike, groups: ArrayLike, classes: Sequence[str]
 ) -> dict[str, list[float]]:
     """One score for each group, over all classes and for each class that occurs."""
-    scores = 1 - probabilities.double().gather(1, labels[:, None])[:, 0]
+    scores = 1 - np.take_along_axis(np.asarray(probabilities, float), np.asarray(labels)[:, None], 1)[:, 0]
     rows = pd.DataFrame({"score": scores, "label": labels, "group": groups}).sample(frac=1, random_state=0)
     parts = {_ALL: rows} | {classes[label]: part for label, part in rows.groupby("label")}
     return {name: sorted(part.drop_duplicates("group")["score"]) for name, part in parts.items()}
@@ -40,8 +39,8 @@ def check_coverage(scores: Mapping[str, Sequence[float]], coverage: float) -> No
 
 
 def prediction_sets(
-    probabilities: Tensor, scores: Mapping[str, Sequence[float]], classes: Sequence[str], coverage: float
-) -> Tensor:
+    probabilities: np.ndarray, scores: Mapping[str, Sequence[float]], classes: Sequence[str], coverage: float
+) -> np.ndarray:
     """(N, C), true for the classes in each set. The guarantee is by class if every class seen has patients enough.
 
     The likeliest class is always in, so that no set is empty.
@@ -49,9 +48,9 @@ def prediction_sets(
     check_coverage(scores, coverage)
     by_class = min(map(len, scores.values())) >= patients_needed(coverage)
     used = [scores[name if by_class and name in scores else _ALL] for name in classes]
-    limits = torch.tensor([one[math.ceil((len(one) + 1) * coverage - 1e-9) - 1] for one in used], dtype=torch.float64)
-    return (1 - probabilities <= limits) | (probabilities == probabilities.amax(1, keepdim=True))
+    limits = np.array([one[math.ceil((len(one) + 1) * coverage - 1e-9) - 1] for one in used])
+    return (1 - probabilities <= limits) | (probabilities == probabilities.max(1, keepdims=True))
 
 
-def name_sets(members: Tensor, classes: Sequence[str]) -> list[str]:
-    return ["|".join(np.array(classes)[row]) for row in members.numpy()]
+def name_sets(members: np.ndarray, classes: Sequence[str]) -> list[str]:
+    return ["|".join(np.array(classes)[row]) for row in members]

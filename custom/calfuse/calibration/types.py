@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 from scipy.optimize import minimize
 
-from calfuse.calibration.deferral import DEFER_ALL
+from calfuse.calibration.scans import DEFER_ALL
 
 # The label of a lesion that the model has no name for.
 UNNAMED = "other"

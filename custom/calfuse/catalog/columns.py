@@ -1,6 +1,6 @@
 """Keeping a user's own columns apart from calfuse's."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +13,10 @@ ANSWERS = "prediction confidence link defer unfamiliar group nearest similarity 
 ANSWERS += " left_out estimated"
 # The image table's columns that no file shows.
 WORKING = ["volume", "digest", "record", "kind", "whole", "entry", "patient_from"]
+# The values of the column `link`.
+LINKS = ("copy", "same_patient", "similar", "none", "unknown")
+# Of a column by which a report is split.
+MOST_VALUES = 30
 
 
 def is_answer(column: str) -> bool:
@@ -50,3 +54,14 @@ def given(name: str) -> str:
 def column_named(name: str, table: pd.DataFrame | Collection[str]) -> str:
     """The column that holds what the user called `name`."""
     return given(name) if given(name) in table else name
+
+
+def check_column(by: str | None, own: Iterable[Mapping[str, str]]) -> None:
+    """Before any work, from the user's own cells of each row."""
+    if not by:
+        return
+    table = pd.DataFrame(own)
+    if (column := column_named(by, table)) not in table:
+        raise CalfuseError(f"by names the column {by!r}; the table's own are: {', '.join(table) or 'none'}.")
+    if (count := table[column].nunique()) > MOST_VALUES:
+        raise CalfuseError(f"{by} has {count} values, and a report takes {MOST_VALUES}. Group them in a new column.")

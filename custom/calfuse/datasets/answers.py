@@ -1,7 +1,5 @@
 """A model's answers for a training run's own slices."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pandas as pd
 import torch
@@ -9,35 +7,43 @@ import torch
 from calfuse.calibration.fitting import Sample
 from calfuse.datasets.slices import SliceSet
 from calfuse.inference.description import Description
-from calfuse.inference.predictor import Outputs, Predictor, joined, without_maps
+from calfuse.inference.in_torch import Tensors, TorchNetwork, joined_tensors
+from calfuse.inference.network import peaks
+from calfuse.inference.predictor import Predictor
+from calfuse.maps import MAPS
+
+_BATCH = 16
 
 
-def run_model(predictor: Predictor, slices: SliceSet) -> Outputs:
-    """Outside any engine."""
+def run_model(network: TorchNetwork, slices: SliceSet) -> Tensors:
+    """Outside any engine. A set is too large to keep maps of, so only each map's `peak` stays."""
+    batches = []
+    for start in range(0, len(slices), _BATCH):
+        grey = slices.grey(np.arange(start, min(start + _BATCH, len(slices))))
+        outputs = network.tensors(grey)
+        if maps := {name: outputs.pop(name).numpy() for name in MAPS if name in outputs}:
+            outputs["peak"] = torch.from_numpy(peaks(maps, grey.shape[3]))
+        batches.append(outputs)
+    return joined_tensors(batches)
 
-    def batches() -> Iterator[Outputs]:
-        for start in range(0, len(slices), predictor.batch_size):
-            grey = slices.grey(np.arange(start, min(start + predictor.batch_size, len(slices))))
-            yield without_maps(predictor.outputs(grey), grey.shape[3])
 
-    return joined(batches())
-
-
-def slice_rows(predictor: Predictor, slices: SliceSet, outputs: Outputs) -> pd.DataFrame:
+def slice_rows(network: TorchNetwork, slices: SliceSet) -> pd.DataFrame:
     """The image table with each slice's answer and flags."""
-    answers = predictor.answers(predictor.probabilities(outputs["logits"]))
-    flags = predictor.familiarity(outputs["features"], slices.table["kind"].tolist())
+    predictor, outputs = Predictor(network), run_model(network, slices)
+    arrays = {name: values.numpy() for name, values in outputs.items()}
+    answers = predictor.answers(predictor.probabilities(arrays["logits"]))
+    flags = predictor.familiarity(arrays, slices.table["kind"].tolist())
     return pd.concat([slices.table, answers, flags], axis=1).assign(peak_in_mask=_peak_in_mask(slices, outputs))
 
 
-def sample_of(rows: pd.DataFrame, outputs: Outputs, description: Description) -> Sample:
+def sample_of(rows: pd.DataFrame, outputs: Tensors, description: Description) -> Sample:
     classes = description.classes
     own_kind = torch.tensor([not description.foreign_kind(kind) for kind in rows["kind"]])
     labels, groups = (torch.tensor(column.tolist()) for column in (rows["label"].map(classes.index), rows["group"]))
     return Sample(outputs["logits"], outputs["features"], labels, groups, classes, own_kind if own_kind.any() else None)
 
 
-def _peak_in_mask(slices: SliceSet, outputs: Outputs) -> pd.Series:
+def _peak_in_mask(slices: SliceSet, outputs: Tensors) -> pd.Series:
     """For each slice whose mask is not empty, whether the map's highest point lies in it."""
     hits = pd.Series(pd.NA, slices.table.index, "boolean")
     for row in np.flatnonzero(slices.field("area")).tolist() if "peak" in outputs else ():

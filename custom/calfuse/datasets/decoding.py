@@ -11,12 +11,12 @@ import numpy as np
 from calfuse.catalog.entries import Entry
 from calfuse.datasets.thumbnails import THUMBNAIL_SHAPE, thumbnail
 from calfuse.errors import CalfuseError
+from calfuse.preprocessing.head import Survey
+from calfuse.preprocessing.pipeline import Pipeline, onto_square
 from calfuse.reading.kinds import kind_from_pixels
 from calfuse.reading.masks import mask_for
 from calfuse.reading.reader import PICTURES, file_digest, file_format, read_scan
 from calfuse.reading.scan import Scan, to_8_bit
-from calfuse.transforms.head import Survey
-from calfuse.transforms.pipeline import Pipeline, onto_square
 
 # Pictures are decoded side by side. Volumes take turns, so that the limit on one bounds the memory.
 _ONE_VOLUME = threading.Lock()

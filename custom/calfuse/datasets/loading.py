@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,15 @@ from calfuse.catalog.classes import absent_among
 from calfuse.catalog.entries import Entry
 from calfuse.catalog.identity import Fact, patient_of
 from calfuse.catalog.studies import Study
+from calfuse.catalog.unreadable import check_some_read, log_unreadable
 from calfuse.datasets.cache import decode
 from calfuse.datasets.decoding import Decoded, Decoder, Request
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError
+from calfuse.preprocessing.pipeline import Pipeline
 from calfuse.reading.kinds import kind_from_name
 from calfuse.reading.reader import PICTURES, file_format
 from calfuse.reading.scan import Metadata
-from calfuse.tables import encoding_hint
-from calfuse.transforms.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -94,19 +94,6 @@ def check_labelled(studies: Sequence[Study], absent: str | None) -> None:
         check_labelled_volume(one.entry, absent)
 
 
-def check_some_read(unreadable: Sequence[Mapping[str, str]]) -> None:
-    """For a set of which nothing could be read. Each row has a `path` and a `problem`."""
-    if unreadable:
-        path, problem = unreadable[0]["path"], unreadable[0]["problem"]
-        raise CalfuseError(f"No image could be read ({len(unreadable)} tried): {path} {problem}.{_hint(path, problem)}")
-
-
-def log_unreadable(unreadable: Sequence[Mapping[str, str]]) -> None:
-    for row in unreadable:
-        path = row["path"].encode(errors="backslashreplace").decode()  # A name that is not UTF-8 cannot be logged.
-        logger.warning("Left out: %s %s.%s", path, row["problem"], _hint(row["path"], row["problem"]))
-
-
 def _log(table: pd.DataFrame, unreadable: pd.DataFrame, warnings: dict[Path, str]) -> None:
     log_unreadable(unreadable.to_dict("records"))
     logger.info("Read %d slices. Unreadable files: %d.", len(table), len(unreadable))
@@ -116,10 +103,6 @@ def _log(table: pd.DataFrame, unreadable: pd.DataFrame, warnings: dict[Path, str
     if set(sources := table["patient_from"]) - {Fact().source}:
         counted = ", ".join(f"{count:,} from {source}" for source, count in sources.value_counts().items())
         logger.info("The slices' patients: %s.", counted)
-
-
-def _hint(path: str, problem: str) -> str:
-    return encoding_hint(path) if problem == "does not exist" else ""
 
 
 def _request(entries: list[Entry], masks: bool, absent: str | None) -> Request:

@@ -14,8 +14,8 @@ from calfuse.export.masks import save_mask
 from calfuse.inference.description import Description
 from calfuse.inference.studies import Answer, Case
 from calfuse.report.pictures import key_slice
+from calfuse.results import folder as run
 from calfuse.results.rows import Row, Rows
-from calfuse.runs import folder as run
 from calfuse.tables import write_table
 
 logger = logging.getLogger(__name__)

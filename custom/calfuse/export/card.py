@@ -10,8 +10,9 @@ from calfuse import __version__
 from calfuse.errors import CalfuseError, first_line
 from calfuse.inference.description import Description
 from calfuse.metrics.tally import HEADLINE
+from calfuse.report.phrases import show, span
 from calfuse.report.summary import Summary
-from calfuse.report.wording import LINK_NAMES, NAMES, show, span
+from calfuse.report.wording import LINK_NAMES, NAMES
 
 
 def write_docs(description: Description, test: Summary | None, folder: Path) -> None:

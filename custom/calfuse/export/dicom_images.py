@@ -16,7 +16,7 @@ from calfuse.inference.finding import Finding, Lesion
 from calfuse.reading.grid import FROM_LPS
 from calfuse.reading.orientation import SIDES
 from calfuse.reading.scan import Scan
-from calfuse.report.wording import suggestion
+from calfuse.report.phrases import suggestion
 
 
 def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset], types: int) -> seg.Segmentation:

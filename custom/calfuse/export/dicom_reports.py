@@ -16,7 +16,7 @@ from pydicom.uid import generate_uid
 from calfuse.export.dicom_headers import is_multi_frame, meaning, new_series
 from calfuse.inference.finding import SEEN, Finding, Lesion
 from calfuse.reading.scan import Scan
-from calfuse.report.wording import suggestion
+from calfuse.report.phrases import suggestion
 
 _MILLILITRE, _MILLIMETRE = sr.CodedConcept("ml", "UCUM", "milliliter"), codes.UCUM.Millimeter
 

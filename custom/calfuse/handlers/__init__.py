@@ -1,31 +1,38 @@
-"""The Ignite metrics, inferers and handlers that the configs name.
+"""The Ignite metrics, inferers and handlers that the configs name."""
 
-Each is imported when it is first asked for, so that `predict` loads none of training's.
-"""
+from calfuse.handlers.best import StopEarly
+from calfuse.handlers.checkpointer import Checkpointer
+from calfuse.handlers.context import CacheContext
+from calfuse.handlers.guard import StopIfNotFinite
+from calfuse.handlers.inferers import AutocastInferer, FeatureInferer
+from calfuse.handlers.metrics import Accuracy, BrierScore, ExpectedCalibrationError, MacroF1, NegativeLogLikelihood
+from calfuse.handlers.passes import PassProgress
+from calfuse.handlers.progress import EpochLog, Progress
+from calfuse.handlers.recorder import Recorder
+from calfuse.handlers.schedule import warmup_cosine
+from calfuse.handlers.seeding import SeedEpochs
+from calfuse.handlers.statistics import NetworkStatistics
+from calfuse.handlers.tensorboard import TensorBoardFigures, summary_writer
 
-import importlib
-from typing import Any
-
-_MODULES = {
-    "best": ["StopEarly"],
-    "checkpointer": ["Checkpointer"],
-    "context": ["CacheContext"],
-    "guard": ["StopIfNotFinite"],
-    "inferers": ["AutocastInferer", "FeatureInferer"],
-    "metrics": ["Accuracy", "BrierScore", "ExpectedCalibrationError", "MacroF1", "NegativeLogLikelihood"],
-    "passes": ["PassProgress"],
-    "progress": ["EpochLog", "Progress"],
-    "recorder": ["Recorder"],
-    "schedule": ["warmup_cosine"],
-    "seeding": ["SeedEpochs"],
-    "statistics": ["NetworkStatistics"],
-    "tensorboard": ["TensorBoardFigures", "summary_writer"],
-}
-__all__ = [name for names in _MODULES.values() for name in names]
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__all__ = [
+    "Accuracy",
+    "AutocastInferer",
+    "BrierScore",
+    "CacheContext",
+    "Checkpointer",
+    "EpochLog",
+    "ExpectedCalibrationError",
+    "FeatureInferer",
+    "MacroF1",
+    "NegativeLogLikelihood",
+    "NetworkStatistics",
+    "PassProgress",
+    "Progress",
+    "Recorder",
+    "SeedEpochs",
+    "StopEarly",
+    "StopIfNotFinite",
+    "TensorBoardFigures",
+    "summary_writer",
+    "warmup_cosine",
+]

@@ -8,8 +8,8 @@ from ignite.engine import Engine, Events
 from calfuse import processes
 from calfuse.errors import CalfuseError
 from calfuse.handlers.recorder import Recorder
+from calfuse.results.folder import BEST
 from calfuse.runs.checkpoint import save_model
-from calfuse.runs.folder import BEST
 from calfuse.runs.plan import Plan
 
 

@@ -11,8 +11,8 @@ from calfuse.errors import CalfuseError, first_line
 from calfuse.handlers.best import BestModel
 from calfuse.handlers.recorder import Recorder
 from calfuse.inference.description import FORMAT_VERSION
+from calfuse.results.folder import LAST
 from calfuse.runs.checkpoint import write_tensors
-from calfuse.runs.folder import LAST
 from calfuse.runs.plan import Plan
 
 

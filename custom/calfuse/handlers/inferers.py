@@ -2,15 +2,10 @@
 
 from typing import Any
 
-import torch
 from monai.inferers import Inferer
 from torch import Tensor
 
-from calfuse.inference.predictor import Outputs
-
-
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
+from calfuse.inference.in_torch import Tensors, autocast
 
 
 class AutocastInferer(Inferer):
@@ -28,7 +23,7 @@ class AutocastInferer(Inferer):
 class FeatureInferer(AutocastInferer):
     """Gives a `Model`'s logits, and keeps the latest batch's `outputs`, maps and features too."""
 
-    outputs: Outputs
+    outputs: Tensors
 
     def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Tensor:
         # An idle process's empty batch has no size to run on, and still needs outputs of the right widths.

@@ -7,6 +7,7 @@ from ignite.engine import Events
 from tqdm import tqdm
 
 from calfuse import processes
+from calfuse.report.meter import Meter
 
 
 def progress_bar(title: str, steps: int) -> tqdm:
@@ -16,12 +17,15 @@ def progress_bar(title: str, steps: int) -> tqdm:
 
 
 class PassProgress:
-    """A bar for an evaluator's one pass."""
+    """The progress of an evaluator's one pass over its studies."""
 
     def attach(self, engine: Any) -> None:
-        bars = []
-        engine.add_event_handler(
-            Events.STARTED, lambda: bars.append(progress_bar("Classifying", engine.state.epoch_length))
-        )
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: bars[-1].update())
-        engine.add_event_handler(Events.COMPLETED, lambda: bars.pop().close())
+        meters = []
+
+        def start() -> None:
+            loader = engine.state.dataloader
+            meters.append(Meter(sum(map(len, loader.batch_sampler))))
+
+        engine.add_event_handler(Events.STARTED, start)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: meters[-1].update(len(engine.state.batch)))
+        engine.add_event_handler(Events.COMPLETED, lambda: meters.pop().close())

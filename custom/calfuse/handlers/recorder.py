@@ -10,7 +10,7 @@ from torch import Tensor
 
 from calfuse import processes
 from calfuse.datasets.slices import as_float
-from calfuse.inference.predictor import Outputs, joined
+from calfuse.inference.in_torch import Tensors, joined_tensors
 
 _EXAMPLES = 8
 
@@ -22,7 +22,7 @@ class Recorder:
     a slice, its outline and its mask.
     """
 
-    outputs: Outputs
+    outputs: Tensors
     logits: Tensor
     labels: Tensor
 
@@ -32,7 +32,7 @@ class Recorder:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._gather)
 
     def _start(self) -> None:
-        self._batches: list[Outputs] = []
+        self._batches: list[Tensors] = []
         self.examples: list[Tensor] = []
 
     def _add(self, engine: Any) -> None:
@@ -42,7 +42,7 @@ class Recorder:
             known | {"logits": engine.state.output["pred"], "features": engine.inferer.outputs["features"]}
         )
 
-    def _dice(self, batch: Outputs, outputs: Outputs) -> Tensor:
+    def _dice(self, batch: Tensors, outputs: Tensors) -> Tensor:
         """Of the core, where there are two maps. NaN for a slice with nothing to outline."""
         if "mask" not in batch or "map" not in outputs:
             return torch.full(batch["row"].shape, torch.nan)
@@ -54,7 +54,9 @@ class Recorder:
         return compute_dice(drawn, true)[:, 0]
 
     def _gather(self, engine: Engine) -> None:
-        everything = joined(processes.gather({name: values.cpu() for name, values in joined(self._batches).items()}))
+        everything = joined_tensors(
+            processes.gather({name: values.cpu() for name, values in joined_tensors(self._batches).items()})
+        )
         order = everything.pop("row").argsort()
         self.outputs = {name: values[order] for name, values in everything.items()}
         if (dice := self.outputs.pop("dice").nanmean()).isfinite():

@@ -9,8 +9,8 @@ from typing import Any
 from calfuse.catalog.classes import absent_among
 from calfuse.errors import CalfuseError
 from calfuse.inference.rule import ONE_SLICE, Rule
+from calfuse.preprocessing.pipeline import papers_steps
 from calfuse.reading.kinds import NOT_SCANS, family
-from calfuse.transforms.pipeline import papers_steps
 
 FORMAT_VERSION = 4
 PREPROCESSING = "8-bit grey, bilinear resize to a square, 0..1, three channels, ImageNet mean and deviation"

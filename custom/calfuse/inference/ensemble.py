@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from calfuse.errors import CalfuseError
 from calfuse.inference.model import Model
 from calfuse.inference.rule import ONE_SLICE
-from calfuse.networks.base import MAPS
+from calfuse.maps import MAPS
 
 
 class _Members(nn.Module):
@@ -65,12 +65,14 @@ class Ensemble(Model):
     def locates(self) -> bool:
         return all(member.locates() for member in self.members())
 
-    def recognise(self, features: Tensor) -> list[str]:
+    def recognised_kinds(self) -> list[str]:
+        return self.members()[0].recognised_kinds()
+
+    def recognise(self, features: Tensor) -> Tensor:
         first = self.members()[0]
         return first.recognise(features[:, : first.num_features])
 
     def strangeness(self, features: Tensor) -> Tensor:
         parts = zip(self.members(), features.split([member.num_features for member in self.members()], 1), strict=True)
-        return torch.stack([one.strangeness(own) / (one.describe().unfamiliar_above or 1) for one, own in parts]).mean(
-            0
-        )
+        scaled = [one.strangeness(own) / (one.describe().unfamiliar_above or 1) for one, own in parts]
+        return torch.stack(scaled).mean(0)

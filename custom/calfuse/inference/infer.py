@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy import ndimage, special
 
+from calfuse.inference.network import peaks
 from calfuse.inference.planes import CORE, MAP, TUMOR, TYPES, Plane, read_slices
-from calfuse.inference.predictor import Predictor, without_maps
+from calfuse.inference.predictor import Predictor
 from calfuse.inference.preprocess import Prepared, is_thin
 from calfuse.inference.regions import Evidence
 from calfuse.inference.rule import Rule
@@ -62,17 +62,17 @@ def _infer(prepared: Prepared, predictor: Predictor) -> Inference:
         return Evidence(logits[:, MAP], logits[:, TUMOR], logits[:, TYPES:], view.thickness, cell_ml, core, voted)
 
     evidence, unvoted = evidence_of(logits, False), None
-    if rule.other_planes and is_thin(scan.grid) and predictor.model.locates():
+    if rule.other_planes and is_thin(scan.grid) and predictor.locates:
         others = [Plane(prepared.voxels, view.cut(plane), predictor) for plane in ("coronal", "sagittal")]
         evidence, unvoted = evidence_of(_with_other_planes(logits, from_cells, others, rule), True), evidence
 
     kind, features = scan.metadata.kind or kind_from_pixels(own.survey.sample), main.outputs["features"]
-    flags = predictor.familiarity(features, [kind] * len(features)).set_axis(main.positions)
+    flags = predictor.familiarity(main.outputs, [kind] * len(features)).set_axis(main.positions)
     slices = _slice_answers(own, evidence, from_cells, predictor).join(flags if main is own else flags.iloc[:0])
     nearest = main.positions[np.abs(main.positions - np.arange(view.depth)[:, None]).argmin(1)]
     affines, shown = np.stack([main.affines[position] for position in nearest]), main.head[main.positions]
     return Inference(
-        evidence, view, affines, from_cells, slices, flags[shown], features.numpy()[shown], prepared.extent, unvoted
+        evidence, view, affines, from_cells, slices, flags[shown], features[shown], prepared.extent, unvoted
     )
 
 
@@ -130,12 +130,14 @@ def _slice_answers(own: Plane, evidence: Evidence, from_cells: np.ndarray, predi
     probabilities = _along(evidence, to_stack, own.grid.depth, predictor)
     table = pd.DataFrame({"estimated": True, "left_out": np.where(own.head, "", "no head")})
     if own.affines:
-        outputs = without_maps(own.outputs, predictor.description.image_size)
-        probabilities[own.positions] = outputs["probabilities"].numpy()
+        outputs = own.outputs
+        probabilities[own.positions] = outputs["probabilities"]
         table.loc[own.positions, "estimated"] = False
-        for position, peak in zip(own.positions, outputs.get("peak", []), strict=False):
-            table.loc[position, ["peak_row", "peak_column"]] = own.affines[position] @ [*peak.tolist(), 1]
-    return pd.concat([predictor.answers(torch.from_numpy(probabilities)), table], axis=1)
+        if "map" in outputs:
+            highest = zip(own.positions, peaks(outputs, predictor.description.image_size), strict=True)
+            places = [own.affines[position] @ [*peak, 1] for position, peak in highest]
+            table = table.join(pd.DataFrame(places, own.positions, ["peak_row", "peak_column"]))
+    return pd.concat([predictor.answers(probabilities), table], axis=1)
 
 
 def _along(evidence: Evidence, to_position: np.ndarray, depth: int, predictor: Predictor) -> np.ndarray:

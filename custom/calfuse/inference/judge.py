@@ -27,7 +27,7 @@ def judge_together(scans: Sequence[Scan], predictor: Predictor) -> list[Finding]
 def _judged(prepared: Prepared, inference: Inference, predictor: Predictor) -> Finding:
     scan, evidence, rule = prepared.scan, inference.evidence, predictor.rule_for(prepared.scan.grid)
     # Aligning takes a second, which a scan with nothing to place is spared.
-    if scan.grid.depth > 1 and predictor.model.locates() and not inference.extent.impossible:
+    if scan.grid.depth > 1 and predictor.locates and not inference.extent.impossible:
         regions = find_regions(evidence, rule)
         if regions[0].presence >= 0.5 or weak_regions(regions, evidence, rule):
             inference = replace(inference, alignment=align(prepared.voxels, scan.grid))

@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from calfuse.calibration.familiarity import FeatureDistance
 from calfuse.inference import parts
 from calfuse.inference.description import Description
-from calfuse.networks.base import MAPS, feature_count, outputs_of
+from calfuse.inference.network import Facts
+from calfuse.maps import MAPS
+from calfuse.networks.base import feature_count, outputs_of
 from calfuse.networks.locating import Locator
 from calfuse.networks.outlining import Outliner
-from calfuse.transforms.pipeline import Pipeline
+from calfuse.preprocessing.pipeline import Pipeline
+from calfuse.transforms.pipeline import pipeline_from
 
 
 class Model(nn.Module):
@@ -34,6 +37,7 @@ class Model(nn.Module):
         self.class_shifts = [float(shift) for shift in description.class_shifts or [0] * len(description.classes)]
         self.mirror_average = description.mirror_average
         self.temperature = float(description.temperature)
+        self.weights_digest = ""  # Loading a checkpoint sets it.
         self.register_buffer("description", torch.tensor(list(description.to_json()), dtype=torch.uint8))
 
     def forward(self, image: Tensor) -> Tensor:
@@ -65,14 +69,20 @@ class Model(nn.Module):
         earlier = [scale * distance(features) for scale, distance in zip(scales, self.earlier, strict=True) if scale]
         return torch.stack([self.distance(features), *earlier]).amin(0)
 
-    def recognise(self, features: Tensor) -> list[str]:
-        """The other kind of image that each slice looks like, or nothing."""
-        names = ["", *self.describe().other_kinds]
-        return (
-            [names[index] for index in self.recogniser(features).argmax(1).tolist()]
-            if names[1:]
-            else [""] * len(features)
-        )
+    def recognise(self, features: Tensor) -> Tensor:
+        """For each slice, the place among `recognised_kinds` of the kind of image that it looks like."""
+        scores = self.recogniser(features) if self.describe().other_kinds else features[:, :1]
+        return scores.argmax(1)
+
+    def recognised_kinds(self) -> list[str]:
+        return ["", *self.describe().other_kinds]
+
+    def familiarity(self, features: Tensor) -> dict[str, Tensor]:
+        return {"distance": self.strangeness(features), "kind": self.recognise(features)}
+
+    def facts(self) -> Facts:
+        described = self.description.cpu().numpy().tobytes().decode()
+        return Facts(described, self.weights_digest, self.locates(), self.recognised_kinds())
 
     def describe(self) -> Description:
         return Description.from_json(self.description.cpu().numpy().tobytes())
@@ -96,4 +106,6 @@ class Model(nn.Module):
 
 def pipeline_of(transforms: list[dict[str, Any]], size: int) -> Pipeline:
     """A user's own transform may change between runs under the same name, so its results are not kept."""
-    return Pipeline(parts.build(transforms), size, None if parts.foreign(transforms) else json.dumps(transforms))
+    key = None if parts.foreign(transforms) else json.dumps(transforms)
+    built = parts.build(transforms)  # This also refuses a wrong argument.
+    return Pipeline.of_own_steps(transforms, size) or pipeline_from(built, size, key)

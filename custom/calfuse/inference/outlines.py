@@ -8,7 +8,7 @@ import numpy as np
 from calfuse.inference.infer import Inference
 from calfuse.inference.regions import Region
 from calfuse.inference.rule import Rule
-from calfuse.transforms.pipeline import onto_slice
+from calfuse.preprocessing.pipeline import over_level
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def draw(regions: Sequence[Region], inference: Inference, size: int, rule: Rule)
         stack = inference.view.stack(target)
         for position, cells in enumerate(strength / (strength.max() + 1e-30), start):
             if cells.max() >= level:
-                inside = onto_slice(cells, inference.affines[position], size, stack.shape[1:]) >= level
+                inside = over_level(cells, level, inference.affines[position], size, stack.shape[1:])
                 stack[position][inside & (stack[position] == 0)] = number
 
     for number, region in enumerate(regions, 1):

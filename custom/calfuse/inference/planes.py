@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import torch
 from scipy import special
 
 from calfuse.inference.description import Description
-from calfuse.inference.predictor import Outputs, Predictor, joined
+from calfuse.inference.network import Outputs, joined
+from calfuse.inference.predictor import Predictor
 from calfuse.inference.regions import NOTHING
 from calfuse.inference.rule import Rule
-from calfuse.networks.outlining import type_weights
+from calfuse.maps import REST_WEIGHT
+from calfuse.preprocessing.head import Survey
+from calfuse.preprocessing.pipeline import cells_to_slice
 from calfuse.reading.grid import Grid
 from calfuse.reading.scan import Scan
-from calfuse.transforms.head import Survey
-from calfuse.transforms.pipeline import cells_to_slice
 
 # The channels of a plane's logits, as in `Evidence`. The types' come last. With one map, the core's is a copy of it.
 MAP, TUMOR, CORE, TYPES = range(4)
@@ -81,18 +81,17 @@ def read_slices(slices: Sequence[tuple[Plane, int]], predictor: Predictor) -> No
     for start in range(0, len(slices), predictor.batch_size):
         batch, squares = slices[start : start + predictor.batch_size], []
         for plane, position in batch:
-            square, plane.affines[position] = predictor.pipeline(
+            square, plane.affines[position] = predictor.network.pipeline(
                 plane.stack[position], plane.survey, plane.grid.spacing
             )
             squares.append(square)
-        outputs = predictor.outputs(torch.from_numpy(np.stack(squares))[:, None])
-        outputs["probabilities"] = predictor.probabilities(outputs["logits"])
+        outputs = predictor.outputs(squares)
         for row, (plane, position) in enumerate(batch):
             plane.answers[position] = {name: values[row : row + 1] for name, values in outputs.items()}
 
 
 def _slice_logits(outputs: Outputs, description: Description, rule: Rule) -> np.ndarray:
-    probabilities = outputs["probabilities"].numpy() + 1e-300
+    probabilities = outputs["probabilities"] + 1e-300
     if rule.temperature is not None:
         raw = (np.log(probabilities) - (description.class_shifts or 0)) * description.temperature
         probabilities = special.softmax(raw / rule.temperature + (rule.class_shifts or 0), 1) + 1e-300
@@ -104,9 +103,10 @@ def _slice_logits(outputs: Outputs, description: Description, rule: Rule) -> np.
     if "map" not in outputs:
         return np.concatenate([present, present, present, types], 1).astype(np.float32)
     core = outputs.get("core", outputs["map"])
-    maps, places = outputs["map"].numpy(), outputs["types"].numpy()
+    maps, places = outputs["map"], outputs["types"]
     # The slice's calibrated type is that under its whole map. Each place differs from it as the network says.
-    weights = type_weights(core, outputs["map"]).numpy()
+    weights = special.expit(core) + REST_WEIGHT * special.expit(maps) + 1e-30
+    weights /= weights.sum((2, 3), keepdims=True)
     local = (places - (places * weights).sum((2, 3), keepdims=True)) / (rule.temperature or description.temperature)
     tumor = maps - maps.max((2, 3), keepdims=True) + present
-    return np.concatenate([maps, tumor, core.numpy(), types + local], 1).astype(np.float32)
+    return np.concatenate([maps, tumor, core, types + local], 1).astype(np.float32)

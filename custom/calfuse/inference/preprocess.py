@@ -8,9 +8,9 @@ from calfuse.errors import CalfuseError
 from calfuse.inference.planes import Plane
 from calfuse.inference.predictor import Predictor
 from calfuse.measuring.extent import Extent, measure_extent
+from calfuse.preprocessing.cleaning import clean
 from calfuse.reading.grid import Grid
 from calfuse.reading.scan import Scan
-from calfuse.transforms.cleaning import clean
 
 # Voxels up to this size in every direction can be cut in any plane.
 _THIN_MM = 2.5

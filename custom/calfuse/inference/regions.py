@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage, special
 
 from calfuse.inference.rule import Rule
-from calfuse.networks.outlining import REST_WEIGHT
+from calfuse.maps import REST_WEIGHT
 
 NOTHING = -20.0
 # A spot this sure is never cleared, however little of it there is.

@@ -15,12 +15,12 @@ from calfuse.inference.finding import POSSIBLE, SEEN, Finding
 from calfuse.inference.judge import judge_together
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.preprocess import NoHead
+from calfuse.preprocessing.head import Survey
 from calfuse.reading.failures import TOO_LARGE
 from calfuse.reading.kinds import NOT_SCANS, Contrast, kind_from_pixels
 from calfuse.reading.masks import mask_for
 from calfuse.reading.reader import read_scan
 from calfuse.reading.scan import Scan
-from calfuse.transforms.head import Survey
 
 
 @dataclass(frozen=True, eq=False)

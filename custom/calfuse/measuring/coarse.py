@@ -5,13 +5,11 @@ from functools import cached_property
 
 import numpy as np
 import SimpleITK
-import torch
-import torch.nn.functional as F
 from nibabel.affines import apply_affine
 from scipy import ndimage
 
+from calfuse.preprocessing.head import finite, head_levels
 from calfuse.reading.grid import Grid
-from calfuse.transforms.head import finite, head_levels
 
 STEP_MM = 3.0
 # The brain's middle lies about this far under the top of the head, and the skull's widest part within it.
@@ -66,7 +64,9 @@ class Coarse:
 
 
 def _block_means(values: np.ndarray, every: np.ndarray) -> np.ndarray:
-    return F.avg_pool3d(torch.from_numpy(values)[None], every.tolist())[0].numpy()
+    ends = np.array(values.shape) // every * every
+    parts = (values[tuple(map(slice, first, ends, every))] for first in np.ndindex(*every))
+    return sum(parts) / np.float32(every.prod())
 
 
 def places_of(mask: np.ndarray, grid: Grid, most: int = 5000) -> np.ndarray:

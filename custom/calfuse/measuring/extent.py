@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from calfuse.preprocessing.head import finite, head_levels
 from calfuse.reading.grid import Grid
 from calfuse.reading.orientation import PLANES
-from calfuse.transforms.head import finite, head_levels
 
 # A scan that covers less of the brain cannot clear it.
 LEAST_COVERAGE = 0.9

@@ -9,8 +9,8 @@ from scipy import ndimage
 
 from calfuse.measuring.coarse import Coarse
 from calfuse.measuring.midline import find_midline
+from calfuse.preprocessing.head import finite
 from calfuse.reading.scan import Scan
-from calfuse.transforms.head import finite
 
 # What is replaced reaches this far past the lesion, and fades out over the second length.
 _MARGIN_MM, _FADE_MM = 4, 1.5

@@ -4,9 +4,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-# The outputs that have a value for each place in the slice.
-MAPS = ("map", "core", "types")
-
 
 class SliceNetwork(nn.Module):
     """Maps normalised slices (B, 3, H, W) to `num_features` features, and those to logits."""

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from calfuse.errors import CalfuseError
+from calfuse.maps import REST_WEIGHT
 from calfuse.networks import backbones
 from calfuse.networks.context import FrozenContext
 from calfuse.networks.fusion import FusionBlock
@@ -13,8 +14,6 @@ from calfuse.networks.locating import class_logits
 FUSIONS = ("both", "added", "attention", "none")
 # A slice shows a tumor as far as this many of its map's cells say so.
 _STRONGEST = 8
-# What the rest of a lesion counts for its type, beside the core.
-REST_WEIGHT = 0.05
 # How many cells around a core may be edema that its mask leaves out.
 _EDEMA_CELLS = 6
 

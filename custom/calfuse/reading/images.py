@@ -8,7 +8,6 @@ from typing import Any
 import nibabel
 import numpy as np
 import SimpleITK
-from monai.data import MetaTensor
 
 from calfuse.errors import CalfuseError
 from calfuse.reading.grid import FROM_LPS, Grid
@@ -26,7 +25,7 @@ def scan_of(image: Any) -> Scan:
         return _scan(grey(np.asanyarray(image.dataobj)), grid, metadata)
     if isinstance(image, SimpleITK.Image):
         return _scan(SimpleITK.GetArrayFromImage(image).T, itk_grid(image), Metadata())
-    if isinstance(image, MetaTensor) and _has_geometry(image):
+    if hasattr(image, "as_tensor") and _has_geometry(image):
         values = image.as_tensor().detach().cpu().float().numpy()
         affine = image.affine.numpy().reshape(4, 4)
         affine = FROM_LPS @ affine if image.meta.get("space") == "LPS" else affine
@@ -38,7 +37,7 @@ def scan_of(image: Any) -> Scan:
     )
 
 
-def _has_geometry(image: MetaTensor) -> bool:
+def _has_geometry(image: Any) -> bool:
     """A MetaTensor that was given no affine has the identity."""
     if image.ndim < 3 or image.affine.numel() != 16:
         return False

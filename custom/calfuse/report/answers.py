@@ -10,10 +10,10 @@ from calfuse.inference.description import Description
 from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN
 from calfuse.report.cases import cases_section
 from calfuse.report.changes import Change, changes_section
-from calfuse.report.evaluation import MOST_ROWS, unreadable_section
-from calfuse.report.page import Section, write_report
+from calfuse.report.page import MOST_ROWS, Section, write_report
+from calfuse.report.phrases import count
 from calfuse.report.pictures import Gallery
-from calfuse.report.wording import count
+from calfuse.report.unreadable import unreadable_section
 from calfuse.results.rows import Rows
 
 

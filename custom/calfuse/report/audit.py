@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from calfuse.audit.links import LINKS
-from calfuse.report.evaluation import MOST_ROWS, describe_link, linked_examples
-from calfuse.report.page import Section, write_report
+from calfuse.catalog.columns import LINKS
+from calfuse.report.evaluation import describe_link, linked_examples
+from calfuse.report.page import MOST_ROWS, Section, write_report
+from calfuse.report.phrases import count
 from calfuse.report.pictures import Gallery, short
-from calfuse.report.wording import LINK_NAMES, count
+from calfuse.report.wording import LINK_NAMES
 
 
 def link_counts(table: pd.DataFrame) -> pd.DataFrame:

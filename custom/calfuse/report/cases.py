@@ -24,14 +24,14 @@ from calfuse.inference.finding import POSSIBLE, SEEN, Candidate, Lesion
 from calfuse.inference.studies import Case
 from calfuse.locations import in_package
 from calfuse.measuring.coarse import places_of
+from calfuse.preprocessing.head import Survey, finite
 from calfuse.reading.scan import Scan
 from calfuse.reading.side_files import stem
 from calfuse.report.changes import Change
 from calfuse.report.page import Section
+from calfuse.report.phrases import size_of, verdict, without_names
 from calfuse.report.pictures import Gallery, image_name, key_slice, short
-from calfuse.report.wording import size_of, verdict, without_names
 from calfuse.results.rows import Row, Rows
-from calfuse.transforms.head import Survey, finite
 
 # The viewer's copy of a scan has at most so many voxels a side. So many single slices get Grad-CAM.
 _MOST_VOXELS, _MOST_PICTURES = 320, 100

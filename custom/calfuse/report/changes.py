@@ -8,7 +8,7 @@ import pandas as pd
 
 from calfuse.measuring.change import LEAST_CHANGE_ML
 from calfuse.report.page import Section
-from calfuse.report.wording import count
+from calfuse.report.phrases import count
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from calfuse.metrics.binary import GRID, THRESHOLDS
 from calfuse.report.figures import GREY, literal
 from calfuse.report.page import Plot, Section
+from calfuse.report.phrases import show, span
 from calfuse.report.summary import Summary
-from calfuse.report.wording import show, span
 
 _FIGURES = {
     "sensitivity": ("Sensitivity", "share"),

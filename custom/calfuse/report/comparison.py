@@ -14,8 +14,9 @@ from calfuse.metrics.intervals import headline_intervals, paired_difference
 from calfuse.metrics.tally import HEADLINE, Tally
 from calfuse.report import figures
 from calfuse.report.page import Plot, Section, write_report
+from calfuse.report.phrases import count, show, span
 from calfuse.report.summary import headline, noise_floor, split_by, summarise, write_summary
-from calfuse.report.wording import NAMES, chance_fault, count, overlap, show, span
+from calfuse.report.wording import NAMES, chance_fault, overlap
 from calfuse.results.predictions import Predictions
 from calfuse.tables import write_table
 

@@ -15,12 +15,12 @@ from calfuse.report.clinical import (
     sets_table,
 )
 from calfuse.report.page import Plot, Section, write_report
+from calfuse.report.phrases import show, span
 from calfuse.report.pictures import Gallery, short
 from calfuse.report.summary import Summary, split_by
-from calfuse.report.wording import LINK_NAMES, NAMES, chance, findings, show, span, without_names
+from calfuse.report.unreadable import unreadable_section
+from calfuse.report.wording import LINK_NAMES, NAMES, chance, findings
 from calfuse.results.predictions import Predictions
-
-MOST_ROWS = 200
 
 
 def write_evaluation_report(
@@ -50,15 +50,6 @@ def write_evaluation_report(
         Section("Methods", methods) if methods else None,
     ]
     return write_report(folder, "Evaluation", subtitle, findings(predictions, summary), sections, note)
-
-
-def unreadable_section(unreadable: pd.DataFrame | None, named: bool) -> Section | None:
-    if unreadable is None or not len(unreadable):
-        return None
-    table = pd.DataFrame({"File": unreadable["path"].map(short), "Cause": unreadable["problem"]})
-    if not named:
-        table = pd.DataFrame({"Row": range(1, len(table) + 1), "Cause": table["Cause"].map(without_names)})
-    return Section("Unreadable files", "These were left out. unreadable.csv lists them all.", [table.head(MOST_ROWS)])
 
 
 def _results(summary: Summary) -> Section:

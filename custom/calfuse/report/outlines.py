@@ -8,13 +8,13 @@ import pandas as pd
 
 from calfuse.catalog.columns import column_named
 from calfuse.report.clinical import with_interval
-from calfuse.report.evaluation import MOST_ROWS
 from calfuse.report.methods import scan_methods
-from calfuse.report.page import Section, write_report
+from calfuse.report.page import MOST_ROWS, Section, write_report
 from calfuse.report.patient_sections import RULES, figures_table, outline_plots
 from calfuse.report.patients import estimate, patient_groups, summarise_outlines
+from calfuse.report.phrases import count
 from calfuse.report.summary import values_of, write_summary
-from calfuse.report.wording import count, outline_sentence
+from calfuse.report.wording import outline_sentence
 from calfuse.tables import write_table
 
 _PAIRED = {

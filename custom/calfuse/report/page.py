@@ -7,19 +7,21 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
-import matplotlib
 import pandas as pd
-from matplotlib.figure import Figure
 from PIL import Image
 
 from calfuse import __version__
 from calfuse.files import atomic_file, write_text
 from calfuse.tables import write_table
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 REPORT = "report.html"
+MOST_ROWS = 200
 _LATEX = str.maketrans(
     {sign: "\\" + sign for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -32,7 +34,7 @@ class Plot:
     """Also saved as figures/NAME.png and .pdf."""
 
     name: str
-    figure: Figure
+    figure: "Figure"
     caption: str
 
 
@@ -94,6 +96,8 @@ def _export_tables(section: Section, folder: Path) -> None:
 
 
 def _save(plot: Plot, folder: Path) -> str:
+    import matplotlib  # It takes half a second, and most of `predict`'s pages have no plot.
+
     for kind in ("pdf", "png"):
         # A class name in a script that the font lacks is drawn as boxes; the tables still show it.
         with (

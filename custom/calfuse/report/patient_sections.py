@@ -10,8 +10,8 @@ from matplotlib.ticker import LogLocator, PercentFormatter
 from calfuse.report.clinical import with_interval
 from calfuse.report.figures import BLUE, GREY, literal
 from calfuse.report.page import Plot, Section
+from calfuse.report.phrases import show
 from calfuse.report.summary import Summary
-from calfuse.report.wording import show
 from calfuse.scoring.overlap import LEAST_DICE, SURFACE_TOLERANCE_MM
 
 FIGURES = {

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from matplotlib import colormaps
 from nibabel.affines import apply_affine
 from PIL import Image, ImageDraw, ImageOps
 from scipy.ndimage import binary_dilation
@@ -19,13 +17,11 @@ from calfuse.errors import CalfuseError
 from calfuse.inference.finding import Finding
 from calfuse.inference.judge import judge
 from calfuse.inference.predictor import Predictor
-from calfuse.networks.gradcam import grad_cam
+from calfuse.preprocessing.head import Survey, finite
+from calfuse.preprocessing.pipeline import onto_slice
 from calfuse.reading.reader import read_scan
 from calfuse.reading.scan import Scan, to_8_bit
 from calfuse.report.page import Card
-from calfuse.transforms.head import Survey, finite
-from calfuse.transforms.pipeline import onto_slice
-from calfuse.transforms.steps import normalise
 
 _SIZE = 224
 # Of an outline, a reference, and the whole lesion or a place to look at. The viewer has the same.
@@ -52,7 +48,7 @@ class Gallery:
 
     @property
     def outlines(self) -> bool:
-        return bool(self.predictor and self.predictor.model.locates())
+        return bool(self.predictor and self.predictor.locates)
 
     @property
     def legend(self) -> str:
@@ -104,14 +100,13 @@ class Gallery:
 
 def _mark(scan: Scan, predictor: Predictor) -> np.ndarray:
     """On a single slice: its outline, or for a model that draws none, Grad-CAM's heat."""
-    finding, device = judge(scan, predictor), predictor.model.description.device
+    finding = judge(scan, predictor)
     if finding.mask is not None:
         return scan.grid.stack(finding.mask)[0] > 0
     survey = Survey(list((scan.context or scan).slices.values()))
-    square, affine = predictor.pipeline(scan.stack[0], survey, scan.grid.spacing)
-    predicted = torch.tensor([predictor.description.classes.index(finding.prediction)], device=device)
-    heat = grad_cam(predictor.model.network, normalise(torch.from_numpy(square)[None, None].to(device)), predicted)
-    return onto_slice(heat[0].cpu().numpy(), affine, len(square), scan.stack.shape[1:])
+    square, affine = predictor.network.pipeline(scan.stack[0], survey, scan.grid.spacing)
+    heat = predictor.network.heat(square, predictor.description.classes.index(finding.prediction))
+    return onto_slice(heat, affine, len(square), scan.stack.shape[1:])
 
 
 def key_slice(scan: Scan, finding: Finding, number: int, only: int = 0, side: int = 512) -> Image.Image:
@@ -142,6 +137,8 @@ def _small(grey: np.ndarray) -> Image.Image:
 
 
 def _heated(picture: Image.Image, heat: np.ndarray) -> Image.Image:
+    from matplotlib import colormaps  # It takes half a second.
+
     colours = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
     return Image.composite(colours, picture.convert("RGB"), Image.fromarray((0.7 * heat).astype(np.uint8)))
 

@@ -13,8 +13,9 @@ from calfuse.metrics.intervals import paired_difference
 from calfuse.report import figures
 from calfuse.report.methods import methods
 from calfuse.report.page import Plot, Section, write_report
+from calfuse.report.phrases import count, show, span
 from calfuse.report.summary import Summary, summarise, write_summary
-from calfuse.report.wording import NAMES, chance, count, deferral_sentence, overlap, show, span
+from calfuse.report.wording import NAMES, chance, deferral_sentence, overlap
 from calfuse.results.predictions import Predictions
 
 _ENOUGH_PATIENTS = 10

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from calfuse.audit.links import LINKS
-from calfuse.catalog.columns import column_named
-from calfuse.errors import CalfuseError
+from calfuse.catalog.columns import LINKS, column_named
 from calfuse.files import write_text
 from calfuse.metrics import curves
 from calfuse.metrics.binary import binary
@@ -24,7 +21,6 @@ from calfuse.results.predictions import Predictions
 
 METRICS = "metrics.json"
 Summary = dict[str, Any]
-MOST_VALUES = 30
 
 
 def headline(predictions: Predictions) -> dict[str, float]:
@@ -73,17 +69,6 @@ def summarise(predictions: Predictions, by: str | None = None, absent: str = "no
     if "peak_in_mask" in table and len(hits := table["peak_in_mask"].dropna()):
         summary["peak_in_mask"] = {"n": len(hits), "share": float(hits.mean())}
     return summary
-
-
-def check_column(by: str | None, own: Iterable[Mapping[str, str]]) -> None:
-    """Before any work, from the user's own cells of each row."""
-    if not by:
-        return
-    table = pd.DataFrame(own)
-    if (column := column_named(by, table)) not in table:
-        raise CalfuseError(f"by names the column {by!r}; the table's own are: {', '.join(table) or 'none'}.")
-    if (count := table[column].nunique()) > MOST_VALUES:
-        raise CalfuseError(f"{by} has {count} values, and a report takes {MOST_VALUES}. Group them in a new column.")
 
 
 def split_by(predictions: Predictions, by: str) -> dict[str, Predictions]:

@@ -6,8 +6,8 @@ from typing import Any
 from calfuse.inference.description import Description
 from calfuse.inference.finding import NONE_SEEN
 from calfuse.report.changes import Change
+from calfuse.report.phrases import count, size_of, verdict
 from calfuse.report.pictures import image_name, short
-from calfuse.report.wording import count, size_of, verdict
 from calfuse.results.rows import Rows
 
 _MOST_LINES = 40

@@ -1,14 +1,8 @@
-"""Numbers as text, and the plain sentences that open a report."""
-
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+"""The plain sentences that open an evaluation."""
 
 import pandas as pd
 
-from calfuse.catalog.masks import OUTLINED
-from calfuse.inference.description import Description
-from calfuse.inference.finding import POSSIBLE, SEEN
+from calfuse.report.phrases import count, span
 from calfuse.report.summary import Summary
 from calfuse.results.predictions import Predictions
 
@@ -29,50 +23,6 @@ LINK_NAMES = {
     "none": "No link found",
     "unknown": "Not checked",
 }
-_SHARES = ("accuracy", "precision", "recall", "f1", "share")
-_SMALL = dict(enumerate(["two", "three", "four", "five", "six"], 2))
-_DECIMALS = {"tenths": 1, "short": 2, "thousandths": 3}
-
-
-def show(metric: str, value: float | None) -> str:
-    if value is None or pd.isna(value):
-        return "–"
-    return f"{value:.1%}" if metric in _SHARES else f"{value:.{_DECIMALS.get(metric, 4)}f}"
-
-
-def span(metric: str, interval: Sequence[float] | None) -> str:
-    return f"{show(metric, interval[0])} to {show(metric, interval[1])}" if interval else "–"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def suggestion(name: str, types: int, confidence: float | None = None) -> str:
-    """A lesion may be of a type that the model has no name for, so it can only say which of its own comes nearest."""
-    if types == 1:
-        return f"most like {name}, the only type that it knows"
-    share = "" if confidence is None else f" ({confidence:.0%})"
-    return f"most like {name}{share}, of the {_SMALL.get(types, types)} types that it knows"
-
-
-def verdict(row: Mapping[str, Any], model: Description) -> str:
-    """A scan's presence, and then its type."""
-    tumor = f"tumor {row['tumor_probability']:.1%}"
-    if row["presence"] != SEEN:
-        return f"possible {tumor}" if row["presence"] == POSSIBLE else f"none seen ({tumor})"
-    typed = suggestion(row["prediction"], len(model.types), row["type_confidence"])
-    parts = [tumor] if model.absent in model.classes else []
-    return ", ".join(parts if model.types == [OUTLINED] else [*parts, typed])
-
-
-def size_of(row: Mapping[str, Any]) -> str:
-    """A scan's or a lesion's millilitres, and what they are of."""
-    if row.get("volume_ml") is None:
-        return ""
-    size, whole = f"{row['volume_ml']:.1f} ml", f"{row.get('whole_ml') or 0:.1f} ml in all"
-    what = {"core": f" of core ({whole})", "whole": " with no core", "mixed": f", partly with no core ({whole})"}
-    return size + what.get(row.get("measured", ""), "")
 
 
 def findings(predictions: Predictions, summary: Summary) -> list[str]:
@@ -216,9 +166,3 @@ def deferral_sentence(deferral: Summary) -> str:
         f"Deferring the slices flagged as uncertain keeps {deferral['coverage']:.1%} of them, with "
         f"{deferral['risk']:.1%} errors among those kept."
     )
-
-
-def without_names(cause: str) -> str:
-    """A cause less what may quote a path or a header: a library's own message, and the name of a mask."""
-    cause = re.sub(r"has a mask, .*?, that", "has a mask that", cause)
-    return re.sub(r"(cannot be read|could be made): [^;]*", r"\1", cause)

@@ -9,40 +9,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from calfuse.audit.links import LINKS
 from calfuse.catalog.classes import class_names
-from calfuse.catalog.columns import given, is_answer, patient_column
+from calfuse.catalog.columns import LINKS, given, patient_column
 from calfuse.catalog.masks import OUTLINED
 from calfuse.errors import CalfuseError
+from calfuse.results.slices import FIRST, LAST, is_ours, slices_table, with_answers
 from calfuse.tables import read_table, write_table
 
-_FIRST = ("path", "slice", "label")
 _FLAGS = ("defer", "unfamiliar")
-_LAST = tuple(
-    [
-        "patient",
-        "link",
-        "defer",
-        "unfamiliar",
-        "group",
-        "nearest",
-        "similarity",
-        "distance",
-        "set",
-        "reason",
-        "peak_in_mask",
-        "left_out",
-        "frame",
-        "estimated",
-    ]
-)
-_TYPES = {"slice": "Int64", "frame": "Int64", "peak_in_mask": "boolean"}
 # Four classes rounded to two decimals can miss 1 by this much.
 _ROUNDING = 0.021
-
-
-def is_ours(column: str) -> bool:
-    return column in (*_FIRST, *_LAST) or is_answer(column)
 
 
 @dataclass(frozen=True)
@@ -57,36 +33,17 @@ class Predictions:
     def build(
         cls, rows: pd.DataFrame, probabilities: Tensor, classes: Sequence[str], extra: Sequence[str] = ()
     ) -> "Predictions":
-        """Join probabilities to what is known of each row, and the user's `extra` columns, less empty ones."""
-        confidence, predicted = probabilities.max(1)
-        scores = pd.DataFrame(probabilities.numpy(), columns=[f"p_{name}" for name in classes])
-        scores.insert(0, "prediction", np.array(classes)[predicted.numpy()])
-        scores.insert(1, "confidence", confidence.numpy())
-        rows = rows.reset_index(drop=True)
-        after = (*_LAST, *(name for name in extra if not is_ours(name)))
-        first, last = (
-            [name for name in names if name in rows and (rows[name].astype("string").fillna("") != "").any()]
-            for names in (_FIRST, after)
-        )
-        return cls(pd.concat([rows[first], scores, rows[last]], axis=1), list(classes))
+        return cls(with_answers(rows, probabilities.numpy(), classes, extra), list(classes))
 
     @classmethod
     def of(cls, rows: pd.DataFrame, classes: Sequence[str], extra: Sequence[str] = ()) -> "Predictions":
         """From rows that hold their own probabilities."""
-        numbers = rows.reindex(columns=[f"p_{name}" for name in classes]).to_numpy(float)
-        rows = rows.astype({name: kind for name, kind in _TYPES.items() if name in rows})
-        for name in {"unfamiliar", "estimated"} & set(rows):
-            rows[name] = rows[name].eq(True)
-        for name in {"patient", "reason", "left_out", *(name for name in extra if not is_ours(name))} & set(rows):
-            rows[name] = rows[name].fillna("")
-        if "estimated" in rows and not rows["estimated"].any():
-            rows = rows.drop(columns="estimated")
-        return cls.build(rows, torch.tensor(numbers), classes, extra)
+        return cls(slices_table(rows, classes, extra), list(classes))
 
     @classmethod
     def read(cls, path: Path, class_map: Mapping[str, str] | None = None, encoding: str | None = None) -> "Predictions":
         """Any model's table, with a `label` column and one `p_CLASS` column for each class, ready to be scored."""
-        table = read_table(path, ["label"], [*_FIRST, *_LAST], encoding)
+        table = read_table(path, ["label"], [*FIRST, *LAST], encoding)
         columns = [name for name in table if name[:2].lower() in ("p_", "p ")]
         names = class_names([column[2:] for column in columns], class_map)
         by_class = {names[column[2:]]: column for column in columns}

@@ -11,7 +11,7 @@ from calfuse.catalog.listing import COLUMNS, SELECTORS
 from calfuse.catalog.studies import Acquisition
 from calfuse.inference.finding import Candidate, Lesion
 from calfuse.inference.studies import Answer, Case
-from calfuse.results.predictions import Predictions
+from calfuse.results.slices import slices_table
 
 Row = dict[str, Any]
 _SCAN_FIRST = ["path", "patient", "series", "prediction", "confidence"]
@@ -76,10 +76,10 @@ class Rows:
         scans = [row for row in self.scans if "prediction" in row and not row.get("_single")]
         return Rows(scans, self.lesions, self.candidates)
 
-    def predictions(self, classes: Sequence[str], more: pd.DataFrame | None = None) -> Predictions:
+    def slices_table(self, classes: Sequence[str], more: pd.DataFrame | None = None) -> pd.DataFrame:
         """`more` has further columns, with a row for each slice."""
         table = pd.concat([pd.DataFrame(self.slices), more], axis=1)
-        return Predictions.of(table, classes, list(table))
+        return slices_table(table, classes, list(table))
 
     def scans_table(self, classes: Sequence[str]) -> pd.DataFrame:
         table, columns = pd.DataFrame(self.scans), [*_SCAN_FIRST, *(f"p_{name}" for name in classes), *_SCAN_LAST]

@@ -1,50 +1,22 @@
 """Reading and writing checkpoints. None runs code that its user has not trusted, and none is ever half written."""
 
+import hashlib
 import io
 import warnings
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from calfuse.checkpoints import Checkpoints, find_checkpoints
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import atomic_file
 from calfuse.inference import parts
 from calfuse.inference.description import Description
 from calfuse.inference.ensemble import Ensemble
 from calfuse.inference.model import Model
-from calfuse.locations import BUNDLE, ROOT, SHIPPED
-
-Checkpoints = str | Path | Sequence[str | Path] | None
-
-
-def find_checkpoints(checkpoint: Checkpoints, bundle_root: str | Path = ROOT) -> list[Path]:
-    """Each named file, each run folder's best model, and the model of every fold of a cross-validation."""
-    if checkpoint is None or (checkpoint == SHIPPED and not Path(SHIPPED).exists()):
-        return [_shipped(bundle_root)]
-    if not isinstance(checkpoint, str | Path):
-        return [path for one in checkpoint for path in find_checkpoints(one, bundle_root)]
-    if not Path(checkpoint).is_dir():
-        return [Path(checkpoint)]
-    return sorted(Path(checkpoint).glob("fold-*/model.pt")) or [Path(checkpoint, "model.pt")]
-
-
-def find_checkpoint(checkpoint: Checkpoints, bundle_root: str | Path = ROOT) -> Path:
-    """The named file, a run folder's best model, or else the model that came with the bundle."""
-    if len(paths := find_checkpoints(checkpoint, bundle_root)) != 1:
-        raise CalfuseError(
-            f"This takes one checkpoint, and was given {len(paths)}. Only predict and evaluate take several."
-        )
-    return paths[0]
-
-
-def _shipped(bundle_root: str | Path) -> Path:
-    for folder in (Path(bundle_root), ROOT, BUNDLE):
-        if (folder / "models" / "model.pt").is_file():
-            return folder / "models" / "model.pt"
-    raise CalfuseError("This copy of calfuse has no model of its own. Pass --checkpoint RUN/model.pt.")
+from calfuse.locations import ROOT
 
 
 def load_model(checkpoint: Checkpoints = None, bundle_root: str | Path = ROOT, trust_code: bool = False) -> Model:
@@ -54,7 +26,11 @@ def load_model(checkpoint: Checkpoints = None, bundle_root: str | Path = ROOT, t
     checkpoints make an ensemble.
     """
     models = [_load(path, trust_code) for path in find_checkpoints(checkpoint, bundle_root)]
-    return models[0] if len(models) == 1 else Ensemble(models).eval()
+    model, digest = models[0] if len(models) == 1 else Ensemble(models).eval(), hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.numpy().tobytes())
+    model.weights_digest = digest.hexdigest()[:16]
+    return model
 
 
 def _load(path: Path, trust_code: bool) -> Model:

@@ -13,8 +13,8 @@ from calfuse.calibration.familiarity import FeatureDistance, fit_unfamiliar_thre
 from calfuse.calibration.recognising import fit_recogniser
 from calfuse.datasets.answers import run_model
 from calfuse.datasets.views import FixedViews
+from calfuse.inference.in_torch import TorchNetwork
 from calfuse.inference.model import Model
-from calfuse.inference.predictor import Predictor
 from calfuse.reading.kinds import family
 from calfuse.runs.plan import Plan
 
@@ -23,12 +23,12 @@ Imitations = Mapping[str, Callable[[Tensor], Tensor]]
 _MOST_OF_A_KIND, _MOST_IMITATED = 1000, 300
 
 
-def finished(plan: Plan, stored: Model, predictor: Predictor, trained_on: Dataset, imitations: Imitations) -> Model:
+def finished(plan: Plan, stored: Model, network: TorchNetwork, trained_on: Dataset, imitations: Imitations) -> Model:
     """Calibrated again, since rounding may have changed the weights, and able to recognise other kinds of image.
 
-    `predictor` runs the stored network at a temperature of 1.
+    `network` runs the stored network at a temperature of 1.
     """
-    model = plan.calibrated(stored.network, stored.describe().epoch, run_model(predictor, plan.part("validation")))
+    model = plan.calibrated(stored.network, stored.describe().epoch, run_model(network, plan.part("validation")))
     if plan.parent and not plan.other_kinds():  # It keeps its parent's recogniser.
         return model
     rows, grey = _examples(plan, trained_on)
@@ -37,7 +37,7 @@ def finished(plan: Plan, stored: Model, predictor: Predictor, trained_on: Datase
     others, description = sorted({*plan.other_kinds(), *imitated}), model.describe()
     if not others and not isinstance(trained_on, FixedViews):
         return model
-    features, kinds = [_features(predictor, grey)], rows["kind"].tolist()
+    features, kinds = [_features(network, grey)], rows["kind"].tolist()
     if isinstance(trained_on, FixedViews):
         # A frozen context is no more at home on training slices than on others, and their views vary more.
         ordinary, groups = features[0][own], torch.tensor(rows["group"][own].tolist())
@@ -48,7 +48,7 @@ def finished(plan: Plan, stored: Model, predictor: Predictor, trained_on: Datase
     for kind, change in imitated.items():
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            features.append(_features(predictor, change(grey[own][:_MOST_IMITATED])))
+            features.append(_features(network, change(grey[own][:_MOST_IMITATED])))
         kinds += [kind] * len(features[-1])
     if others:
         model = model.described_as(description := replace(description, other_kinds=others))
@@ -66,5 +66,5 @@ def _examples(plan: Plan, trained_on: Dataset) -> tuple[pd.DataFrame, Tensor]:
     return rows, slices.grey(np.array(rows.index))
 
 
-def _features(predictor: Predictor, grey: Tensor) -> Tensor:
-    return torch.cat([predictor.outputs(batch)["features"] for batch in grey.split(predictor.batch_size)])
+def _features(network: TorchNetwork, grey: Tensor) -> Tensor:
+    return torch.cat([network.tensors(batch)["features"] for batch in grey.split(16)])

@@ -19,7 +19,7 @@ from calfuse.networks.base import last_linear
 from calfuse.networks.locating import Locator
 from calfuse.networks.outlining import Outliner
 from calfuse.reading.kinds import family
-from calfuse.runs import folder as run
+from calfuse.results import folder as run
 
 
 def take_weights(network: nn.Module, parent: Model, classes: Sequence[str], head_only: bool) -> None:

@@ -19,8 +19,8 @@ from calfuse.datasets.answers import run_model, sample_of
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
+from calfuse.inference.in_torch import Tensors, TorchNetwork
 from calfuse.inference.model import Model
-from calfuse.inference.predictor import Outputs, Predictor
 from calfuse.reading.kinds import family
 from calfuse.runs.lineage import calibrated_model, take_weights
 from calfuse.scoring.rule_fitting import FEWEST_OF_EACH
@@ -93,7 +93,7 @@ class Plan:
         weights = (counts.sum() / len(counts) / counts).reindex(self.classes, fill_value=1)
         return torch.tensor(weights.tolist(), dtype=torch.float32, device=device)
 
-    def calibrated(self, network: nn.Module, epoch: int, outputs: Outputs) -> Model:
+    def calibrated(self, network: nn.Module, epoch: int, outputs: Tensors) -> Model:
         """`outputs` have a row for each validation slice, at a temperature of 1."""
         recipe, sample = self.description.recipe, sample_of(self.part("validation").table, outputs, self.description)
         fitted = fit_calibration(
@@ -107,4 +107,4 @@ class Plan:
     @cached_property
     def _parents_features(self) -> Tensor:
         assert self.parent is not None
-        return run_model(Predictor(self.parent), self.part("validation"))["features"].mean(0)
+        return run_model(TorchNetwork(self.parent), self.part("validation"))["features"].mean(0)

@@ -7,10 +7,11 @@ from typing import Any
 import yaml
 from monai.bundle import ConfigParser
 
+from calfuse.checkpoints import find_checkpoint
 from calfuse.errors import CalfuseError
 from calfuse.inference import parts
 from calfuse.locations import CONFIGS
-from calfuse.runs.checkpoint import find_checkpoint, read_description
+from calfuse.runs.checkpoint import read_description
 from calfuse.settings.commands import AUTOMATIC, COMMANDS
 from calfuse.settings.records import Training
 

@@ -1,24 +1,21 @@
 """Checking the settings inside a running MONAI workflow, which would accept any name and any value."""
 
-import logging
 import re
-import secrets
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from monai.bundle import ConfigParser, ConfigWorkflow
 
-from calfuse import processes
-from calfuse.errors import CalfuseError, printable, unknown
+from calfuse import devices
+from calfuse.errors import CalfuseError, unknown
 from calfuse.settings import wiring
 from calfuse.settings.chosen import Chosen, protected
 from calfuse.settings.commands import COMMANDS, Command
 from calfuse.settings.inheriting import inherit, settle_automatic
-from calfuse.settings.records import Judging, OnDevice, Predicting, Training
+from calfuse.settings.records import Judging, OnDevice, Training
+from calfuse.settings.starting import keep_logs_printable, with_output_dir
 
 _MONAIS_OWN = ("_meta_", "imports", "save_execute_config")
 
@@ -31,11 +28,7 @@ def initialise(name: str, workflow: ConfigWorkflow) -> None:
     chosen = _read(COMMANDS[name], parser, shipped)
     if isinstance(chosen, OnDevice):
         chosen = _on_device(chosen)
-    if chosen.output_dir is None:
-        if isinstance(chosen, Training | Predicting) and chosen.resume:
-            raise CalfuseError("resume needs output_dir: name the folder of the run to continue.")
-        folder = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-        chosen = replace(chosen, output_dir=processes.gather(folder.absolute())[0])
+    chosen = with_output_dir(name, chosen)
     if isinstance(chosen, Training):
         chosen = _for_training(settle_automatic(chosen), parser)
         wiring.place_named_handlers(parser.get(), shipped)
@@ -44,8 +37,7 @@ def initialise(name: str, workflow: ConfigWorkflow) -> None:
     if parser.get("bundle_root") == ".":
         parser["bundle_root"] = workflow.config_root_path.absolute().parent
     parser.parse()
-    for handler in logging.getLogger().handlers:
-        handler.addFilter(_make_printable)
+    keep_logs_printable()
 
 
 def _read(command: Command, parser: ConfigParser, shipped: dict[str, Any]) -> Chosen:
@@ -72,11 +64,12 @@ def _read(command: Command, parser: ConfigParser, shipped: dict[str, Any]) -> Ch
 
 
 def _on_device(chosen: OnDevice) -> Chosen:
-    device = processes.choose_device(chosen.device)
-    processes.start(device)
-    if isinstance(chosen, Training | Judging) and chosen.precision == "auto":
-        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        chosen = replace(chosen, precision="bfloat16" if fast else "float32")
+    device = devices.choose_device(chosen.device)
+    devices.start(device)
+    if isinstance(chosen, Training) and device.type == "cpu":
+        devices.keep_freed_memory()
+    if isinstance(chosen, Training | Judging):
+        chosen = replace(chosen, precision=devices.choose_precision(chosen.precision, device))
     return replace(chosen, device=device)
 
 
@@ -87,11 +80,6 @@ def _for_training(chosen: Training, parser: ConfigParser) -> Training:
         raise CalfuseError("folds cannot divide a data set's own `data`. Pass the list's file as dataset_dir.")
     parser["training"] = [{"_target_": "calfuse.workflows.folds.cross_validate", "chosen": "@chosen"}]
     return chosen
-
-
-def _make_printable(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
-    return True
 
 
 def _given(parser: ConfigParser, name: str) -> Any:

@@ -93,12 +93,12 @@ class Judging(_SplitPage, _Running):
     )
     batch_size: int = setting(16, whole(1, 65_536), "Slices in each step.")
     precision: str = setting(
-        "float32", ranges.PRECISION, "float32 gives the same answers everywhere; auto is bfloat16 on a GPU that has it."
+        "float32",
+        one_of("auto", "float32", "bfloat16", "int8"),
+        "float32 gives the same answers everywhere; int8 is faster on a CPU; auto is bfloat16 on a GPU that has it.",
     )
     runtime: str = setting(
-        "auto",
-        one_of("auto", "torch", "openvino"),
-        "What runs the network; auto is OpenVINO on a CPU from 1,000 slices, if it is installed.",
+        "auto", one_of("auto", "torch", "onnx"), "What runs the network; auto is ONNX Runtime on a CPU, where it can."
     )
 
 

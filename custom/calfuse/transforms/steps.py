@@ -4,26 +4,31 @@
 `spacing` describe the scan that it came from.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import MapTransform
-from PIL import Image
 from torch import Tensor
 
 from calfuse.errors import CalfuseError
-from calfuse.reading.reader import read_scan, resize
-from calfuse.reading.scan import MAX_PIXELS, to_8_bit
-from calfuse.transforms.head import Survey, finite
+from calfuse.preprocessing.head import Survey
+from calfuse.preprocessing.steps import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    CropToHead,
+    ScaleToUnit,
+    Slice,
+    Stretch,
+    Window,
+    stored_values,
+)
+from calfuse.reading.reader import read_scan
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 Item = dict[Hashable, Any]
 
 
@@ -55,7 +60,7 @@ class ReadSliced(_Step):
             image = self._read(Path(image), item)
         item.setdefault("survey", Survey([image]))
         item.setdefault("spacing", (1.0, 1.0))
-        return MetaTensor(torch.from_numpy(image.copy() if image.dtype == np.uint8 else finite(image))[None])
+        return MetaTensor(torch.from_numpy(stored_values(image))[None])
 
     def _read(self, path: Path, item: Item) -> np.ndarray:
         try:
@@ -69,67 +74,35 @@ class ReadSliced(_Step):
         return scan.slices[number]
 
 
-class ScaleToUnitd(_Step):
-    """To 0..1: 8-bit data by its full range, and deeper data from the slice's minimum to its maximum."""
+class _Wrapped(_Step):
+    """One of `calfuse.preprocessing.steps`, which say what each does."""
+
+    def __init__(self, keys: KeysCollection, step: Callable[[Slice], Slice]) -> None:
+        super().__init__(keys)
+        self.step = step
 
     def apply(self, image: MetaTensor, item: Item) -> MetaTensor:
-        return MetaTensor(torch.from_numpy(to_8_bit(image.as_tensor().numpy())) / 255, image.affine)
+        return as_meta_tensor(self.step(as_slice(image, item)))
 
 
-class Windowd(_Step):
-    """Stored values to 0..1, with the background at 0 and a percentile of the head at `level`.
+class ScaleToUnitd(_Wrapped):
+    def __init__(self, keys: KeysCollection = "image") -> None:
+        super().__init__(keys, ScaleToUnit())
 
-    A volume has one window throughout. A high percentile moves when the skull is stripped; the median hardly does.
-    """
 
+class Windowd(_Wrapped):
     def __init__(self, keys: KeysCollection = "image", percentile: float = 99, level: float = 1) -> None:
-        super().__init__(keys)
-        self.percentile, self.level = percentile, level
-
-    def apply(self, image: MetaTensor, item: Item) -> MetaTensor:
-        low, high = item["survey"].window(self.percentile)
-        return MetaTensor((image.as_tensor() - low).div_((high - low) / self.level).clamp_(0, 1), image.affine)
+        super().__init__(keys, Window(percentile, level))
 
 
-class CropToHeadd(_Step):
-    """Crop or pad to a square, in millimetres, around the head. A volume has one square throughout."""
-
+class CropToHeadd(_Wrapped):
     def __init__(self, keys: KeysCollection = "image", margin: float = 0.04) -> None:
-        super().__init__(keys)
-        self.margin = margin
-
-    def apply(self, image: MetaTensor, item: Item) -> MetaTensor:
-        if not torch.equal(image.affine, torch.eye(4, dtype=image.affine.dtype)):
-            raise CalfuseError("CropToHeadd must come before any other transform that moves pixels.")
-        box, frame, spacing = np.reshape(item["survey"].box, (2, 2)), item["survey"].frame, np.array(item["spacing"])
-        sides = (1 + 2 * self.margin) * ((box[1] - box[0]) * spacing).max() / spacing
-        if sides.prod() > 2 * MAX_PIXELS:  # A strip, which no head is.
-            return image
-        start = (box.mean(0) - sides / 2).round().astype(int)
-        end = start + np.ceil(sides).astype(int)
-        (top, left), (bottom, right) = np.maximum(start, frame[:2]), np.minimum(end, frame[2:])
-        inside = image.as_tensor()[:, top:bottom, left:right]
-        padding = [int(amount) for amount in (left - start[1], end[1] - right, top - start[0], end[0] - bottom)]
-        return MetaTensor(F.pad(inside, padding, value=float(inside.min())), _moved(image, (1, 1), start))
+        super().__init__(keys, CropToHead(margin))
 
 
-class Stretchd(_Step):
-    """Resize to a square, bilinearly. Values in 0..1 are rounded to 8 bits, so that the cache holds them exactly."""
-
+class Stretchd(_Wrapped):
     def __init__(self, size: int, keys: KeysCollection = "image") -> None:
-        super().__init__(keys)
-        self.size = size
-
-    def apply(self, image: MetaTensor, item: Item) -> MetaTensor:
-        values = image.as_tensor()[0].float().numpy()
-        if values.min() >= 0 and values.max() <= 1:
-            resized = torch.from_numpy(resize(np.rint(values * 255).astype(np.uint8), self.size)) / 255
-        else:
-            resized = torch.tensor(
-                np.array(Image.fromarray(values).resize((self.size,) * 2, Image.Resampling.BILINEAR))
-            )
-        zoom = np.array(values.shape) / self.size
-        return MetaTensor(resized[None], _moved(image, zoom, (zoom - 1) / 2))
+        super().__init__(keys, Stretch(size))
 
 
 class Normalised(_Step):
@@ -140,8 +113,15 @@ class Normalised(_Step):
         return MetaTensor(normalise(image.as_tensor()[None].float())[0], image.affine)
 
 
-def _moved(image: MetaTensor, zoom: Any, shift: Any) -> Tensor:
-    """The affine of a new image whose pixel i lies at zoom * i + shift in `image`."""
-    step = np.diag([*zoom, 1.0, 1.0])
-    step[:2, 3] = shift
-    return image.affine @ torch.from_numpy(step)
+def as_meta_tensor(one: Slice) -> MetaTensor:
+    return MetaTensor(torch.from_numpy(one.values)[None], torch.from_numpy(one.affine))
+
+
+def as_slice(image: Any, item: Mapping[Any, Any]) -> Slice:
+    if not isinstance(image, MetaTensor) or image.ndim != 3 or len(image) != 1:
+        raise CalfuseError(
+            "The preprocessing must keep `image` a MetaTensor of one channel, and made it a "
+            f"{type(image).__name__} of shape {tuple(np.shape(image))}."
+        )
+    values = image.as_tensor()[0].numpy()
+    return Slice(values, item.get("survey") or Survey([values]), item.get("spacing", (1.0, 1.0)), image.affine.numpy())

@@ -13,12 +13,13 @@ from calfuse.audit.problems import find_problems
 from calfuse.audit.similarity import close_pairs
 from calfuse.catalog import public
 from calfuse.catalog.sources import find_labelled
+from calfuse.checkpoints import find_checkpoints
 from calfuse.datasets.loading import load_slices
 from calfuse.report.audit import audit_findings, link_counts, write_audit_report
 from calfuse.report.page import REPORT
 from calfuse.report.pictures import Gallery, short
-from calfuse.runs.checkpoint import find_checkpoints, read_description
-from calfuse.runs.folder import check_unused, claim, write_unreadable
+from calfuse.results.folder import check_unused, claim, write_unreadable
+from calfuse.runs.checkpoint import read_description
 from calfuse.runs.lineage import seen_by
 from calfuse.settings.records import Auditing, Evaluating
 from calfuse.tables import write_table

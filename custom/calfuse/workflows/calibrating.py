@@ -18,11 +18,10 @@ from calfuse.catalog.choosing import check_wanted
 from calfuse.catalog.columns import is_answer
 from calfuse.catalog.sources import find_labelled
 from calfuse.catalog.studies import Study, find_studies
+from calfuse.catalog.unreadable import check_some_read
+from calfuse.checkpoints import find_checkpoint
 from calfuse.datasets.answers import sample_of
-from calfuse.datasets.loading import (
-    check_labelled,
-    check_some_read,
-)
+from calfuse.datasets.loading import check_labelled
 from calfuse.errors import CalfuseError
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Predictor
@@ -30,11 +29,11 @@ from calfuse.inference.rule import Rule
 from calfuse.report.page import REPORT
 from calfuse.report.site import write_calibration_report
 from calfuse.report.summary import METRICS
+from calfuse.results import folder as run
 from calfuse.results.predictions import Predictions
 from calfuse.results.rows import Rows
-from calfuse.runs import folder as run
 from calfuse.runs import lineage
-from calfuse.runs.checkpoint import find_checkpoint, load_model, save_model
+from calfuse.runs.checkpoint import load_model, save_model
 from calfuse.scoring.cases import fingerprints, with_scores
 from calfuse.scoring.rule_fitting import FEWEST_OF_EACH
 from calfuse.settings.records import Calibrating

@@ -14,8 +14,8 @@ from calfuse.datasets.loading import load_slices
 from calfuse.errors import CalfuseError
 from calfuse.report.comparison import write_comparison
 from calfuse.report.page import REPORT
+from calfuse.results import folder as run
 from calfuse.results.predictions import Predictions
-from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
 from calfuse.settings.chosen import plain
 from calfuse.settings.commands import AUTOMATIC, COMMANDS

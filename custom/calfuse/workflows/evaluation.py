@@ -1,21 +1,26 @@
 """`evaluate`: scoring a checkpoint on a labelled set, and auditing that set against the training data."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
 from ignite.engine import Events
 from monai.engines import SupervisedEvaluator
+from torch import Tensor
 
 from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.catalog import public
 from calfuse.catalog.sources import find_labelled
 from calfuse.catalog.studies import Study
-from calfuse.datasets.loading import check_labelled, check_some_read
+from calfuse.catalog.unreadable import check_some_read
+from calfuse.checkpoints import find_checkpoint
+from calfuse.datasets.loading import check_labelled
 from calfuse.errors import CalfuseError
 from calfuse.export.answers import write_tables
 from calfuse.inference.description import Description
@@ -31,10 +36,9 @@ from calfuse.report.patients import froc, summarise_scans
 from calfuse.report.sizes import sizes_section, smallest_found, summarise_sizes
 from calfuse.report.summary import METRICS, Summary, headline, summarise, write_summary
 from calfuse.report.wording import findings
+from calfuse.results import folder as run
 from calfuse.results.predictions import Predictions, with_unknown_type
 from calfuse.results.rows import Rows
-from calfuse.runs import folder as run
-from calfuse.runs.checkpoint import find_checkpoint
 from calfuse.scoring.cases import with_scores
 from calfuse.settings.records import Evaluating
 from calfuse.transforms.shifts import simulated_changes
@@ -112,7 +116,7 @@ def _report(
     if not {row["label"] for row in rows.slices} <= set(description.classes):
         engine = {}  # Its metrics have no class for a tumor of unknown type.
     links = seen.audit(Fingerprints.join(images))
-    every = rows.predictions(description.classes, links)
+    every = Predictions(rows.slices_table(description.classes, links), description.classes)
     every.write(folder / run.PREDICTIONS)
     write_tables(rows, description.classes, folder)
 
@@ -167,9 +171,16 @@ def _under_shift(
     for change, strength, alter in simulated_changes():
         if strength == 1:
             table.append({"change": change, "strength": 0, **headline(plain)})
-        answers = answer_all(studies, replace(predictor, change=alter, atlas=None), chosen.series, references=True)
+        answers = answer_all(
+            studies, replace(predictor, change=_on_array(alter), atlas=None), chosen.series, references=True
+        )
         rows = Rows.join(with_scores(Rows.of(answer), answer.cases, description.absent) for answer in answers)
-        scores = headline(rows.predictions(description.classes).scored(description.absent))
+        changed = Predictions(rows.slices_table(description.classes), description.classes)
+        scores = headline(changed.scored(description.absent))
         logger.info("Simulated %s, strength %d: accuracy %.4f", change, strength, scores["accuracy"])
         table.append({"change": change, "strength": strength, **scores})
     return table
+
+
+def _on_array(alter: Callable[[Tensor], Tensor]) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda square: np.asarray(alter(torch.from_numpy(square)[None])[0])

@@ -9,15 +9,16 @@ from tqdm import tqdm
 
 from calfuse.calibration.types import fit_type_deferral, fit_types, soften
 from calfuse.catalog.studies import Study
-from calfuse.datasets.loading import log_unreadable
+from calfuse.catalog.unreadable import log_unreadable
 from calfuse.errors import CalfuseError
-from calfuse.handlers.context import cache_tokens
 from calfuse.inference.finding import SEEN
+from calfuse.inference.in_torch import TorchNetwork
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.rule import ONE_SLICE
 from calfuse.inference.studies import Answer, answer_all
 from calfuse.networks.folding import for_prediction
+from calfuse.networks.tokens import cache_tokens
 from calfuse.results.rows import Rows
 from calfuse.scoring.rule_fitting import FOLDS, Volume, fit_rule, starting_rule
 from calfuse.settings.records import Calibrating, Training
@@ -28,7 +29,7 @@ _FEWEST_LESIONS = 10
 def predictor_for(model: Model, chosen: Calibrating | Training) -> Predictor:
     ready = for_prediction(model, chosen.device)
     cache_tokens(ready, chosen.cache_dir)
-    return Predictor(ready, atlas=None)
+    return Predictor(TorchNetwork(ready), atlas=None)
 
 
 def answers_of(studies: Sequence[Study], predictor: Predictor, series: str) -> Iterator[Answer]:

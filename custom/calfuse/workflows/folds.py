@@ -14,7 +14,7 @@ from calfuse.audit.links import find_groups
 from calfuse.catalog import public
 from calfuse.catalog.choosing import chosen_entries
 from calfuse.catalog.classes import absent_among
-from calfuse.catalog.columns import column_named
+from calfuse.catalog.columns import MOST_VALUES, column_named
 from calfuse.catalog.entries import Entry
 from calfuse.catalog.sources import find_labelled
 from calfuse.datasets.loading import load_slices
@@ -23,10 +23,10 @@ from calfuse.errors import CalfuseError
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
 from calfuse.report.page import REPORT
-from calfuse.report.summary import MOST_VALUES, summarise, write_summary
+from calfuse.report.summary import summarise, write_summary
 from calfuse.report.wording import findings
+from calfuse.results import folder as run
 from calfuse.results.predictions import Predictions
-from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
 from calfuse.settings.commands import COMMANDS
 from calfuse.settings.records import Training

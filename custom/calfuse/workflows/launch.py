@@ -12,8 +12,8 @@ from monai.bundle.utils import merge_kv
 
 from calfuse.errors import CalfuseError, first_line
 from calfuse.locations import CONFIGS
-from calfuse.runs.folder import CONFIG
-from calfuse.runs.migration import migrated
+from calfuse.results.folder import CONFIG
+from calfuse.results.migration import migrated
 from calfuse.settings.chosen import Setting, protected
 from calfuse.settings.commands import COMMANDS
 

@@ -7,8 +7,8 @@ from calfuse.catalog.listing import STUDIES, listed_rows
 from calfuse.catalog.sources import find_unlabelled
 from calfuse.catalog.studies import find_studies
 from calfuse.errors import CalfuseError
+from calfuse.results import folder as run
 from calfuse.results.rows import Rows
-from calfuse.runs import folder as run
 from calfuse.settings.records import Listing
 from calfuse.tables import write_table
 

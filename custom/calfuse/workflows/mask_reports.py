@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from calfuse.catalog.columns import check_column
 from calfuse.catalog.mask_sets import CaseMask, find_masks
 from calfuse.errors import CalfuseError
 from calfuse.reading.masks import onto_scan, read_mask
 from calfuse.reading.scan import Scan
 from calfuse.report.outlines import write_outline_report
 from calfuse.report.page import REPORT
-from calfuse.report.summary import METRICS, check_column
-from calfuse.runs.folder import check_unused, claim
+from calfuse.report.summary import METRICS
+from calfuse.results.folder import check_unused, claim
 from calfuse.scoring.overlap import score_mask
 from calfuse.settings.records import Reporting
 from calfuse.tables import write_table

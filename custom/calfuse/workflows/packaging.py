@@ -5,12 +5,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from calfuse.checkpoints import find_checkpoint
 from calfuse.errors import CalfuseError
 from calfuse.export.bundle import BUNDLE_NAME, write_bundle, write_large_files
 from calfuse.export.card import read_test_results, write_docs
 from calfuse.export.formats import export_formats
-from calfuse.runs.checkpoint import find_checkpoint, load_model
-from calfuse.runs.folder import check_unused
+from calfuse.results.folder import check_unused
+from calfuse.runs.checkpoint import load_model
 from calfuse.settings.records import Packaging
 
 logger = logging.getLogger(__name__)

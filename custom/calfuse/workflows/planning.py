@@ -17,6 +17,7 @@ from calfuse.catalog.choosing import chosen_entries
 from calfuse.catalog.classes import absent_among, class_names, whole_number
 from calfuse.catalog.entries import Entry
 from calfuse.catalog.sources import find_labelled, find_listed
+from calfuse.checkpoints import find_checkpoint
 from calfuse.datasets.loading import for_fitting, load_slices
 from calfuse.datasets.slices import SliceSet
 from calfuse.datasets.splits import assign_splits
@@ -24,14 +25,14 @@ from calfuse.errors import CalfuseError, unknown
 from calfuse.inference.description import Description, check_format
 from calfuse.inference.model import Model, pipeline_of
 from calfuse.inference.rule import Rule
-from calfuse.runs import folder as run
-from calfuse.runs.checkpoint import find_checkpoint, load_model, read_description, read_tensors
+from calfuse.preprocessing.pipeline import papers_steps
+from calfuse.results import folder as run
+from calfuse.runs.checkpoint import load_model, read_description, read_tensors
 from calfuse.runs.lineage import kinds_of, seen_by
 from calfuse.runs.plan import Plan
 from calfuse.settings.chosen import plain
 from calfuse.settings.commands import COMMANDS
 from calfuse.settings.records import Training
-from calfuse.transforms.pipeline import papers_steps
 
 logger = logging.getLogger(__name__)
 

@@ -2,32 +2,34 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
-
-from ignite.engine import Events
-from monai.engines import SupervisedEvaluator
 
 from calfuse import processes
 from calfuse.catalog.listing import STUDIES
 from calfuse.catalog.sources import find_unlabelled
 from calfuse.catalog.studies import Study
-from calfuse.datasets.loading import check_some_read
+from calfuse.catalog.unreadable import check_some_read
 from calfuse.errors import CalfuseError
 from calfuse.export.answers import remove_files, write_tables
-from calfuse.inference.model import Model
+from calfuse.inference.network import Facts
+from calfuse.inference.overlapping import overlapped
 from calfuse.inference.predictor import Predictor
+from calfuse.inference.studies import answer_batch, batches
 from calfuse.report.answers import write_prediction_report
 from calfuse.report.changes import changes_table
+from calfuse.report.meter import Meter
 from calfuse.report.page import REPORT
 from calfuse.report.terminal import closing_lines
+from calfuse.results import folder as run
 from calfuse.results.progress import Progress
 from calfuse.results.rows import Rows
-from calfuse.runs import folder as run
 from calfuse.settings.records import Predicting
 from calfuse.tables import write_table
 from calfuse.workflows.follow_up import follow_up
-from calfuse.workflows.loop import Inputs, checked_studies, gallery_for, subtitle
+from calfuse.workflows.loop import Inputs, checked_studies, gallery_for, predictor_with, running, subtitle, write_study
 
 logger = logging.getLogger(__name__)
 
@@ -41,29 +43,49 @@ _FREE = (
     "trust_code",
     "resume",
     "device",
+    "runtime",
     "batch_size",
     "by",
     "encoding",
 )
 
 
-def read_inputs(chosen: Predicting, model: Model) -> Inputs:
+def predict_directly(chosen: Predicting) -> None:
+    """With no config and no engine, so that MONAI need not be imported."""
+    predictor = predictor_with(running(chosen).network(), chosen)
+    inputs = read_inputs(chosen, predictor.network.facts)
+
+    def judge_pending() -> None:
+        work = partial(predict_batch, chosen=chosen, predictor=predictor)
+        with closing(Meter(len(inputs.pending))) as meter:
+            for rows in overlapped(work, batches(inputs.pending, chosen.batch_size)):
+                meter.update(len(rows))
+
+    predict(chosen, inputs, predictor, judge_pending)
+
+
+def predict_batch(studies: Sequence[Study], chosen: Predicting, predictor: Predictor) -> dict[Study, Rows]:
+    answers = answer_batch(studies, predictor, chosen.series, references=False)
+    rows = {answer.study: write_study(answer, chosen, predictor.description) for answer in answers}
+    Progress(chosen.output_dir).keep(rows)
+    return rows
+
+
+def read_inputs(chosen: Predicting, model: Facts) -> Inputs:
     data = chosen.written("dataset::data")
     if chosen.dataset_dir is None and data is None:  # MONAI's check_properties names no input.
         return Inputs([], [])
     _check_folder(chosen, model)
     source, progress = chosen.dataset_dir or Path.cwd(), Progress(chosen.output_dir)
     entries = find_unlabelled(source, encoding=chosen.encoding, frame=chosen.frame, data=data)
-    studies = progress.with_free_keys(checked_studies(entries, chosen, model.describe(), source))
+    studies = progress.with_free_keys(checked_studies(entries, chosen, model.description, source))
     return Inputs(studies, progress.pending(studies))
 
 
-def predict(
-    chosen: Predicting, model: Model, inputs: Inputs, predictor: Predictor, evaluator: SupervisedEvaluator
-) -> None:
+def predict(chosen: Predicting, inputs: Inputs, predictor: Predictor, judge_pending: Callable[[], object]) -> None:
     if not inputs.studies:
         raise CalfuseError("Nothing to classify. Pass --dataset_dir with a file, a folder or a table.")
-    folder, progress = chosen.output_dir, Progress(chosen.output_dir)
+    folder, progress, model = chosen.output_dir, Progress(chosen.output_dir), predictor.network.facts
     acquisitions = [one for study in inputs.studies for one in study.acquisitions]
     if all(one.problem for one in acquisitions):
         check_some_read([{"path": str(one.entry.path), "problem": one.problem} for one in acquisitions])
@@ -77,21 +99,20 @@ def predict(
         processes.gather(None)
         if done := len(inputs.studies) - len(inputs.pending):
             logger.info("Continuing in %s, where %d of %d inputs are done.", folder, done, len(inputs.studies))
-        evaluator.add_event_handler(Events.ITERATION_COMPLETED, lambda: progress.keep(evaluator.state.output["rows"]))
-        evaluator.run()
+        judge_pending()
         processes.gather(None)
         if processes.is_main():
-            _finish(chosen, predictor, inputs.studies, Progress(folder).gather(inputs.studies, model.describe().absent))
+            _finish(
+                chosen, predictor, inputs.studies, Progress(folder).gather(inputs.studies, model.description.absent)
+            )
 
 
-def _settings(chosen: Predicting, model: Model) -> dict[str, object]:
-    described, weights = hashlib.sha256(model.description.cpu().numpy().tobytes()), hashlib.sha256()
-    for tensor in model.state_dict().values():
-        weights.update(tensor.cpu().numpy().tobytes())
-    return chosen.as_config() | {"model": described.hexdigest()[:16], "weights": weights.hexdigest()[:16]}
+def _settings(chosen: Predicting, model: Facts) -> dict[str, object]:
+    described = hashlib.sha256(model.described.encode()).hexdigest()[:16]
+    return chosen.as_config() | {"model": described, "weights": model.weights_digest}
 
 
-def _check_folder(chosen: Predicting, model: Model) -> None:
+def _check_folder(chosen: Predicting, model: Facts) -> None:
     folder = chosen.output_dir
     if chosen.resume and (folder / _SETTINGS).exists():
         now = _settings(chosen, model)
@@ -106,7 +127,7 @@ def _finish(chosen: Predicting, predictor: Predictor, studies: Sequence[Study], 
     folder, description = chosen.output_dir, predictor.description
     if not rows.slices and not rows.passed_over:
         check_some_read(rows.unreadable)
-    rows.predictions(description.classes).write(folder / run.PREDICTIONS)
+    write_table(rows.slices_table(description.classes), folder / run.PREDICTIONS)
     write_tables(rows, description.classes, folder)
     changes, notes = follow_up(rows.scans, studies, description.rule.change_margin, folder)
     if changes:

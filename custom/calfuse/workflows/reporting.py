@@ -6,16 +6,17 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from calfuse.catalog.columns import check_column
 from calfuse.errors import CalfuseError
 from calfuse.report.comparison import write_comparison
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
 from calfuse.report.page import REPORT
 from calfuse.report.pictures import Gallery, short
-from calfuse.report.summary import METRICS, check_column, summarise, write_summary
+from calfuse.report.summary import METRICS, summarise, write_summary
 from calfuse.report.wording import findings
+from calfuse.results.folder import check_unused, claim
 from calfuse.results.predictions import Predictions
-from calfuse.runs.folder import check_unused, claim
 from calfuse.settings.records import Reporting
 from calfuse.workflows.mask_reports import report_masks
 

@@ -14,20 +14,21 @@ from torch.utils.tensorboard import SummaryWriter
 from calfuse import processes
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.catalog.studies import find_studies
-from calfuse.datasets.answers import run_model, slice_rows
+from calfuse.checkpoints import find_checkpoint
+from calfuse.datasets.answers import slice_rows
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError, first_line
-from calfuse.handlers.context import cache_tokens
 from calfuse.inference import parts
+from calfuse.inference.in_torch import TorchNetwork
 from calfuse.inference.model import Model
-from calfuse.inference.predictor import Predictor
 from calfuse.networks import AllOutputs
 from calfuse.networks.folding import for_prediction
+from calfuse.networks.tokens import cache_tokens
 from calfuse.report.comparison import write_comparison
 from calfuse.report.site import write_calibration_report
+from calfuse.results import folder as run
 from calfuse.results.predictions import Predictions
-from calfuse.runs import folder as run
-from calfuse.runs.checkpoint import find_checkpoint, load_model, save_model
+from calfuse.runs.checkpoint import load_model, save_model
 from calfuse.runs.finishing import Imitations, finished
 from calfuse.runs.lineage import pass_on_fingerprints, seen_by
 from calfuse.runs.plan import Plan
@@ -103,8 +104,7 @@ def _report_before_and_after(plan: Plan, parent: Model, chosen: Training) -> Non
     models = {"before": parent} if parent.describe().classes == plan.classes else {}
     links = _seen_before(plan, parent, split, chosen).audit(Fingerprints.of(held_out)).drop(columns="group")
     for name, model in (models | {"after": load_model(plan.folder / run.BEST, trust_code=True)}).items():
-        predictor = Predictor(for_prediction(model, chosen.device))
-        rows = slice_rows(predictor, held_out, run_model(predictor, held_out)).assign(**links)
+        rows = slice_rows(TorchNetwork(for_prediction(model, chosen.device)), held_out).assign(**links)
         tables[name] = [Predictions.of(rows, plan.classes, held_out.extra)]
         tables[name][0].write(plan.folder / f"{name}.csv")
     subtitle = f"Before and after fine-tuning, on the {split} split."
@@ -149,7 +149,7 @@ def _finish_stored_model(plan: Plan, trainer: Any, imitations: Imitations, chose
     stored = load_model(plan.folder / run.BEST, trust_code=True)
     unscaled = for_prediction(Model(stored.network, plan.description), chosen.device)
     cache_tokens(unscaled, chosen.cache_dir)
-    model = finished(plan, stored, Predictor(unscaled), trainer.data_loader.dataset, imitations)
+    model = finished(plan, stored, TorchNetwork(unscaled), trainer.data_loader.dataset, imitations)
     save_model(model, plan.folder / run.BEST, chosen.half_precision)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from calfuse.transforms.cleaning import clean
+from calfuse.preprocessing.cleaning import clean
 from heads import as_scan, whole_head
 
 IMAGE = whole_head()[0]

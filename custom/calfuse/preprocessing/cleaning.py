@@ -4,8 +4,8 @@ import numpy as np
 import SimpleITK
 from scipy import ndimage
 
+from calfuse.preprocessing.head import finite, head_levels
 from calfuse.reading.grid import Grid
-from calfuse.transforms.head import finite, head_levels
 
 _WORKING_MM = 4.0
 # From the top of the scalp: the head is at its widest within the first, and the brain has ended by the second.
@@ -76,6 +76,7 @@ def shading(small: np.ndarray, tissue: np.ndarray, steps: np.ndarray) -> np.ndar
     correction.SetMaximumNumberOfIterations([60])
     correction.SetConvergenceThreshold(1e-5)
     correction.SetBiasFieldFullWidthAtHalfMaximum(0.6)
+    correction.SetNumberOfWorkUnits(1)  # More are no faster on so small a copy, and would move its last digits.
     correction.Execute(*(SimpleITK.Shrink(one, [2, 2, 2 if len(small) > 30 else 1]) for one in (image, mask)))
     field = SimpleITK.GetArrayFromImage(correction.GetLogBiasFieldAsImage(image))
     places = np.moveaxis(np.indices(small.shape), 0, -1) - np.argwhere(tissue).mean(0)
@@ -92,4 +93,8 @@ def _enlarged(small: np.ndarray, position: int, every: np.ndarray, shape: tuple[
     """One full slice of an array that holds every so many voxels."""
     low, share = divmod(position / every[0], 1)
     plane = (1 - share) * small[int(low)] + share * small[min(int(low) + 1, len(small) - 1)]
-    return ndimage.affine_transform(plane, 1 / every[1:], output_shape=shape, order=1, mode="nearest")
+    for axis, (size, step) in enumerate(zip(shape, every[1:], strict=True)):
+        before, past = np.divmod(np.arange(size), step)
+        shares = np.expand_dims(past / step, 1 - axis)
+        plane = (1 - shares) * plane.take(before, axis) + shares * plane.take(before + 1, axis, mode="clip")
+    return plane

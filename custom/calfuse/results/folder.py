@@ -16,7 +16,7 @@ from calfuse import processes
 from calfuse.catalog.outputs import MARKER, STUDY_FOLDERS
 from calfuse.errors import CalfuseError, first_line
 from calfuse.files import write_text
-from calfuse.runs.migration import migrated
+from calfuse.results.migration import migrated
 from calfuse.tables import read_table, write_table
 
 BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"

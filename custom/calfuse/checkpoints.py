@@ -1,0 +1,36 @@
+"""Which files a `checkpoint` setting names."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from calfuse.errors import CalfuseError
+from calfuse.locations import BUNDLE, ROOT, SHIPPED
+
+Checkpoints = str | Path | Sequence[str | Path] | None
+
+
+def find_checkpoints(checkpoint: Checkpoints, bundle_root: str | Path = ROOT) -> list[Path]:
+    """Each named file, each run folder's best model, and the model of every fold of a cross-validation."""
+    if checkpoint is None or (checkpoint == SHIPPED and not Path(SHIPPED).exists()):
+        return [_shipped(bundle_root)]
+    if not isinstance(checkpoint, str | Path):
+        return [path for one in checkpoint for path in find_checkpoints(one, bundle_root)]
+    if not Path(checkpoint).is_dir():
+        return [Path(checkpoint)]
+    return sorted(Path(checkpoint).glob("fold-*/model.pt")) or [Path(checkpoint, "model.pt")]
+
+
+def find_checkpoint(checkpoint: Checkpoints, bundle_root: str | Path = ROOT) -> Path:
+    """The named file, a run folder's best model, or else the model that came with the bundle."""
+    if len(paths := find_checkpoints(checkpoint, bundle_root)) != 1:
+        raise CalfuseError(
+            f"This takes one checkpoint, and was given {len(paths)}. Only predict and evaluate take several."
+        )
+    return paths[0]
+
+
+def _shipped(bundle_root: str | Path) -> Path:
+    for folder in (Path(bundle_root), ROOT, BUNDLE):
+        if (folder / "models" / "model.pt").is_file():
+            return folder / "models" / "model.pt"
+    raise CalfuseError("This copy of calfuse has no model of its own. Pass --checkpoint RUN/model.pt.")

@@ -1,0 +1,1 @@
+"""From a scan to the grey squares that a network reads, in NumPy."""
