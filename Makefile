@@ -12,6 +12,7 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 demo: install
+	$(BIN)/python -m calfuse.example
 	$(BIN)/python -m calfuse.demo
 
 paper: install

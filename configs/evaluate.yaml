@@ -8,7 +8,7 @@ output_dir: null
 encoding: null
 # Renames for classes, such as "GBM=glioma,control=no_tumor".
 class_map: null
-# Which values of a mask are tumor, such as 1,4. Unset: any but 0.
+# Which part of a mask counts: core, whole, enhancing, or its values, such as 1,4. Unset: the whole lesion.
 mask_labels: null
 # Which series to use: auto for each study's contrast T1; all; or text that their names hold.
 series: auto

@@ -32,8 +32,14 @@ batch_size: 16
 precision: float32
 # What runs the network; auto is ONNX Runtime on a CPU, where it can. It is one of auto, torch, onnx.
 runtime: auto
+# Which part of a mask counts: core, whole, enhancing, or its values, such as 1,4. Unset: the whole lesion.
+mask_labels: null
 # Continue the run in output_dir, and take up what is new or has changed.
 resume: false
+# Another tool's masks to measure and check: a folder, a table or a file. With no value, those in dataset_dir.
+masks: null
+# By what share two volumes of an unchanged tumor may differ. Unset: the model's own, and none for other masks. It is a number from 0 to 10.
+change_margin: null
 
 # Wiring
 

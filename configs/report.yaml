@@ -6,7 +6,7 @@ output_dir: null
 encoding: null
 # Renames for classes, such as "GBM=glioma,control=no_tumor".
 class_map: null
-# Which values of a mask are tumor, such as 1,4. Unset: any but 0.
+# Which part of a mask counts: core, whole, enhancing, or its values, such as 1,4. Unset: the whole lesion.
 mask_labels: null
 # false leaves every patient's image and name out of the report.
 show_images: true
@@ -18,6 +18,8 @@ predictions: null
 masks: null
 # A folder or a table of the true masks.
 reference: null
+# mask_labels for single tools, such as "nnunet=2 3,other=core".
+tool_labels: null
 # Which split of a table of masks to use; auto means all. It is one of auto, train, validation, test, all.
 split: auto
 # A sentence for the top of the report.

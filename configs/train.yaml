@@ -8,7 +8,7 @@ output_dir: null
 encoding: null
 # Renames for classes, such as "GBM=glioma,control=no_tumor".
 class_map: null
-# Which values of a mask are tumor, such as 1,4. Unset: any but 0.
+# Which part of a mask counts: core, whole, enhancing, or its values, such as 1,4. Unset: the whole lesion.
 mask_labels: null
 # Which series to use: auto for each study's contrast T1; all; or text that their names hold.
 series: auto
@@ -52,7 +52,7 @@ balance_classes: false
 absent_class: auto
 # Read the masks, for a loss that uses them, as locate.yaml's does.
 use_masks: false
-# Tell the core, which is the values in mask_labels, from the whole lesion, which is any but 0.
+# Tell the core, which is what mask_labels names, from the whole lesion.
 two_maps: false
 # Seeds the new weights, the order of slices and the augmentation. It is a whole number from 0 to 4294967295.
 seed: 43
@@ -74,6 +74,8 @@ temperature_scaling: auto
 target_error: auto
 # Store model.pt's weights in half precision.
 half_precision: false
+# What to call the training data in a report's methods, such as BRISC2025.
+data_name: ''
 # A sentence for this model's reports and model card.
 note: ''
 # Of the training steps; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16.
@@ -190,6 +192,7 @@ train:
   guard: {_target_: calfuse.handlers.StopIfNotFinite}
   handlers: [*seeding, *progress, *statistics, *validation, *tensorboard, *schedule, *checkpoints]
   log: {_target_: calfuse.handlers.EpochLog, evaluator: "@validate#evaluator"}
+  steps: {_target_: calfuse.handlers.TensorBoardSteps, summary_writer: "@writer"}
   early_stopping: {_target_: calfuse.handlers.StopEarly, patience: "@patience"}
   trainer:
     _target_: SupervisedTrainer
@@ -201,7 +204,7 @@ train:
     inferer: "@train#inferer"
     loss_function: "@loss"
     optimizer: "@optimizer"
-    train_handlers: $[@train#guard, *@train#handlers, @train#log, @train#early_stopping]
+    train_handlers: $[@train#guard, @train#steps, *@train#handlers, @train#log, @train#early_stopping]
     compile: "@compile"
     non_blocking: true
     optim_set_to_none: true

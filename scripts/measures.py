@@ -12,11 +12,11 @@ from calfuse.inference.judge import judge
 from calfuse.inference.localize import localize
 from calfuse.inference.predictor import Predictor
 from calfuse.measuring.atlas import Atlas
+from calfuse.measuring.pieces import pieces
 from calfuse.measuring.sizes import diameters
 from calfuse.reading.masks import mask_for
 from calfuse.reading.reader import read_scan
 from calfuse.runtime.choosing import Running
-from calfuse.scoring.overlap import pieces
 
 ATLAS = Atlas()
 
@@ -28,7 +28,7 @@ def compare(path: Path, mask: Path, predictor: Predictor) -> dict[str, float]:
         return {}
     ours = finding.lesions[0]
 
-    numbers = pieces(mask_for(scan, [mask], MASK_LABELS), scan.grid)
+    numbers = pieces(mask_for(scan, [mask], tuple(MASK_LABELS)).outline, scan.grid)
     truth = numbers == np.bincount(numbers[numbers > 0]).argmax()
     theirs = localize(replace(finding, mask=truth.astype(np.uint8)), ATLAS).lesions[0]
     longest, perpendicular = diameters(truth, scan.grid)

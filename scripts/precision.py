@@ -26,7 +26,7 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "calfuse", "predict", *places, *settings], check=True)
 
     exact, rounded = (pd.read_csv(work / precision / "scans.csv", index_col="path") for precision in PRECISIONS)
-    apart = (rounded["volume_ml"] / exact["volume_ml"] - 1).abs().dropna()
+    apart = (rounded["volume_ml"] / exact["volume_ml"] - 1).abs()[exact["volume_ml"] > 0]
     print(f"Volumes: {len(exact)}. With another presence: {(rounded['presence'] != exact['presence']).sum()}.")
     print(f"Outlined: {len(apart)}. With a volume over 3% apart: {(apart > 0.03).sum()}.")
     print(f"The volumes are {apart.median():.1%} apart at the median, and {apart.max():.1%} at most.")

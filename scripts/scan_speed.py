@@ -1,4 +1,4 @@
-"""Time `predict` from a cold start on generated slices and volumes. Needs Linux or macOS."""
+"""Time `predict` from a cold start to its exit, in turns with another checkout. Needs Linux or macOS."""
 
 import argparse
 import os
@@ -7,57 +7,56 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
-from PIL import Image
 from scale import measure
 
 from calfuse.phantoms import phantom
 
+HERE = Path(__file__).parents[1]
+
 
 def write_scans(folder: Path, count: int) -> Path:
-    """Of 256 x 256 x 12 voxels, each with a tumor."""
+    """Of 256 x 256 x 8 voxels, each with a tumor."""
     folder.mkdir()
     free, tumor = (phantom(label, 1, size=256).T.astype(np.int16) * 8 for label in ("no_tumor", "glioma"))
-    image = nibabel.Nifti1Image(np.stack([free] * 5 + [tumor] * 3 + [free] * 4, -1), np.diag([-1, -1, 12.5, 1]))
+    image = nibabel.Nifti1Image(np.stack([free] * 3 + [tumor] * 2 + [free] * 3, -1), np.diag([-0.9, -0.9, 18, 1]))
     for number in range(count):
         nibabel.save(image, folder / f"{number}.nii.gz")
     return folder
 
 
-def predict(source: Path, *settings: str) -> str:
+def predict(title: str, source: Path, checkout: Path = HERE, *settings: str) -> None:
+    os.environ["PYTHONPATH"] = str(checkout.resolve() / "custom")
     with tempfile.TemporaryDirectory() as output:
-        return measure("predict", "--dataset_dir", source, "--output_dir", output, *settings)
+        print(f"{title:40}", measure("predict", "--dataset_dir", source, "--output_dir", output, *settings), flush=True)
 
 
-def generated(work: Path) -> None:
-    for package in ("torch", "monai"):
-        print(f"import {package:12}", measure(program=("-c", f"import {package}")))
-    Image.fromarray(phantom("glioma", 1, size=512)).save(work / "slice.png")
-    print("one slice          ", predict(work / "slice.png"))
-    few, many = write_scans(work / "few", 10), write_scans(work / "many", 100)
-    print("10 scans           ", predict(few, "--runtime", "torch"), flush=True)
-    print("100 scans          ", predict(many, "--runtime", "torch"), flush=True)
-    print("100 scans, OpenVINO", predict(many, "--runtime", "openvino"))
-
-
-def in_turns(study: Path, checkouts: list[Path], rounds: int) -> None:
-    """A shared machine's speed drifts, so each round times every checkout."""
+def in_turns(title: str, source: Path, other: Path, rounds: int) -> None:
+    """A shared machine's speed drifts, so each round times every contender."""
     for _ in range(rounds):
-        for checkout in checkouts:
-            os.environ["PYTHONPATH"] = str(checkout.resolve() / "custom")
-            print(predict(study), checkout, flush=True)
+        predict(f"{title}, the other checkout", source, other)
+        predict(f"{title}, float32", source)
+        predict(f"{title}, int8", source, HERE, "--precision", "int8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--study", type=Path, help="Time this study in place of the generated images.")
-    parser.add_argument("--checkouts", type=Path, nargs="+", default=[Path(__file__).parents[1]], help="For a study.")
-    parser.add_argument("--rounds", type=int, default=5, help="For a study.")
+    parser.add_argument("--against", type=Path, required=True, help="The other checkout, which runs its own model.")
+    parser.add_argument("--study", type=Path, required=True, help="The folder of one study.")
+    parser.add_argument("--scans", type=Path, required=True, help="A folder of volumes, of which the first 20 count.")
+    parser.add_argument("--rounds", type=int, default=3, help="For the study.")
     arguments = parser.parse_args()
-    if arguments.study:
-        in_turns(arguments.study, arguments.checkouts, arguments.rounds)
-        return
-    with tempfile.TemporaryDirectory() as work:
-        generated(Path(work))
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        os.environ["XDG_CACHE_HOME"] = str(work / "cache")
+        for precision in ("float32", "int8"):
+            predict(f"The study, first run in {precision}", arguments.study, HERE, "--precision", precision)
+        in_turns("The study", arguments.study, arguments.against, arguments.rounds)
+        (work / "scans").mkdir()
+        for path in sorted(arguments.scans.absolute().iterdir())[:20]:
+            (work / "scans" / path.name).symlink_to(path)
+        in_turns("20 scans", work / "scans", arguments.against, 1)
+        for count in (20, 200):
+            predict(f"{count} generated scans", write_scans(work / str(count), count))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from calfuse.workflows.launch import launch
 
 ROOT = Path(__file__).parents[1]
 NOTE = "Made for contrast T1. Most of its meningiomas and pituitary tumors come from one hospital group."
+DATA = "BRISC2025, the Medical Segmentation Decathlon, IXI and two smaller tumor-free sets"
 # The share of wrong verdicts that the scans which are not deferred may hold.
 TARGET_ERROR = 0.03
 # The share of all lesions that may get a wrong type with no flag.
@@ -55,7 +56,7 @@ def step_trials(arguments: argparse.Namespace) -> None:
 def step_train(arguments: argparse.Namespace) -> None:
     """Train, fit the types and the rule for scans on validation rows, and install the result."""
     work, models = arguments.work, ROOT / "bundle" / "models"
-    trained = train("shipped", work, note=NOTE, precision=arguments.precision)
+    trained = train("shipped", work, note=NOTE, data_name=DATA, precision=arguments.precision)
     lesions = {"dataset_dir": lesion_table(arguments.outside, work), "types_only": True, "target_error": TYPE_ERROR}
     typed = once("calibrate", work / "typed", checkpoint=trained, **lesions)
     store(pd.read_csv(typed / "scans.csv"), arguments.results / "validation_types.csv", arguments.outside)

@@ -8,16 +8,15 @@ from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from calfuse.locations import in_package
+from calfuse.locations import TEMPLATE
 from calfuse.reading.images import scan_of
 
-TEMPLATE = "datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
 LEFT_FRONTAL, RIGHT_PARIETAL = (-28, 36, 22), (34, -52, 48)
 
 
 @functools.cache
 def _template():
-    image = nibabel.load(in_package("nilearn", TEMPLATE)).slicer[::2, ::2, ::2]
+    image = nibabel.load(TEMPLATE).slicer[::2, ::2, ::2]
     return np.pad(image.get_fdata(), 5), image.affine @ from_matvec(np.eye(3), (-5, -5, -5))
 
 

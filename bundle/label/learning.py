@@ -7,16 +7,16 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from answering import DOUBTFUL, Data, Served
+from archive import final_mask, labelled_images, segment_names
 from monailabel.interfaces.datastore import Datastore, DefaultLabelTag
 from monailabel.interfaces.tasks.strategy import Strategy
 from monailabel.interfaces.tasks.train import TrainTask
 
 from calfuse import CalfuseError
 from calfuse.files import atomic_file
-from calfuse.reading.reader import read_scan
+from calfuse.reading.segments import read_segments
 from calfuse.runs.checkpoint import read_description
 from calfuse.tables import read_table, write_table
 
@@ -65,7 +65,7 @@ class FineTune(TrainTask):
         return {"best_metric": self.served.predictor.description.validation.get("accuracy", 0)}
 
     def __call__(self, request: Data, datastore: Datastore) -> Data:
-        rows = [self._row(name, datastore) for name in datastore.get_labeled_images()]
+        rows = [self._row(name, datastore) for name in labelled_images(datastore)]
         if len(rows) < 2:
             raise CalfuseError(f"Fine-tuning needs two labelled scans or more, and has {len(rows)}.")
         self.runs.mkdir(parents=True, exist_ok=True)
@@ -93,20 +93,14 @@ class FineTune(TrainTask):
         return first
 
     def _row(self, name: str, datastore: Datastore) -> dict[str, str]:
-        """A scan's class is that of its mask's commonest value."""
-        mask = datastore.get_label_uri(name, DefaultLabelTag.FINAL)
-        values = read_scan(Path(mask)).voxels.astype(int)
-        value = int(np.bincount(values[values > 0], minlength=1).argmax())
-        about, names = (
-            self.served.predictor.description,
-            self._names(datastore.get_label_info(name, DefaultLabelTag.FINAL)),
+        """A scan's class is the name of its mask's largest segment."""
+        mask, about = final_mask(name, datastore), self.served.predictor.description
+        segments = read_segments(mask)
+        names = segments.names or segment_names(
+            datastore.get_label_info(name, DefaultLabelTag.FINAL), self.served.labels
         )
+        value = max(segments.values, key=lambda one: segments.where({one}).sum(), default=0)
         label = names.get(value, "").removeprefix(DOUBTFUL) if value else about.absent
         if label not in about.classes:
             raise CalfuseError(f"The outline of {name} has the value {value}, which is none of {about.types}: {names}.")
-        return {"path": datastore.get_image_uri(name), "label": label, "mask": mask, "patient": name}
-
-    def _names(self, info: Data) -> dict[int, str]:
-        """Slicer numbers the segments that remain, and says so in `label_info`. A mask without it has our values."""
-        submitted = {int(one["idx"]): str(one["name"]) for one in info.get("label_info") or []}
-        return submitted or {value: name for name, value in self.served.labels.items()}
+        return {"path": datastore.get_image_uri(name), "label": label, "mask": str(mask), "patient": name}

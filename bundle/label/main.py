@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from answering import ClassifySlices, OutlineTumor, Served
+from archive import name_segments_by_value
 from learning import FineTune, MostUncertain
 from monailabel.interfaces.app import MONAILabelApp
 from monailabel.tasks.activelearning.random import Random
@@ -20,6 +21,7 @@ class CalfuseApp(MONAILabelApp):
         self.served = Served(
             Path(app_dir, "model", BUNDLE_NAME, "models", "model.pt"), conf.get("trust_code") == "true"
         )
+        name_segments_by_value(self.served.labels)
         about = "Finds and classifies brain tumors in MRI. For research, not diagnosis."
         labels = list(self.served.labels) if self.served.predictor.locates else None
         super().__init__(app_dir, studies, conf, name="calfuse", description=about, labels=labels)

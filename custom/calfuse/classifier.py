@@ -1,26 +1,32 @@
 """A trained model, used from Python."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from calfuse.catalog.choosing import check_wanted
+from calfuse.catalog.choosing import check_wanted, choose
 from calfuse.catalog.sources import find_unlabelled
 from calfuse.catalog.studies import Study, find_studies
 from calfuse.catalog.unreadable import check_some_read, log_unreadable
 from calfuse.checkpoints import Checkpoints
 from calfuse.errors import CalfuseError
 from calfuse.inference.finding import Finding
+from calfuse.inference.given import Given
 from calfuse.inference.judge import judge
 from calfuse.inference.network import Network
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import answer_all
+from calfuse.inference.studies import answer_all, read
 from calfuse.reading.images import scan_of
+from calfuse.reading.labels import as_labels, settled
+from calfuse.reading.masks import Mask
+from calfuse.reading.scan import Scan
+from calfuse.reading.segments import of_labels, read_segments
 from calfuse.results.rows import Rows
 from calfuse.runtime.choosing import Running
+from calfuse.settings.records import Predicting
 
 Paths = str | Path | Iterable[str | Path]
 
@@ -40,14 +46,22 @@ class Classifier:
         """
         return cls(Running(path, device, trust_code=trust_code).network())
 
-    def judge(self, image: Any) -> Finding:
-        """One scan: a file, the folder of one study, a nibabel or SimpleITK image, or a `MetaTensor`."""
+    def judge(self, image: Any, mask: Any = None, mask_labels: Sequence[int] | str | None = None) -> Finding:
+        """One scan: a file, the folder of one study, a nibabel or SimpleITK image, or a `MetaTensor`.
+
+        A `mask`, as a file or such an image, becomes the finding's outline, and the model's own is its `opinion`.
+        """
         if not isinstance(image, str | os.PathLike):
-            return judge(scan_of(image), self._predictor)
+            scan = scan_of(image)
+            return judge(scan, self._predictor, None if mask is None else _given(mask, scan, mask_labels))
         studies = _studies(Path(image))
         studies = [study for study in studies if not study.is_slice and _has_scan(study)] or studies
         if len(studies) > 1:
             raise CalfuseError(f"{image} holds {len(studies)} studies or pictures. Name one, or use predict_scans.")
+        likeliest = choose(studies[0].acquisitions, known=self._predictor.description.kinds).judged[:1]
+        if mask is not None and likeliest:
+            scan = read(likeliest[0])
+            return judge(scan, self._predictor, _given(mask, scan, mask_labels))
         (answer,) = answer_all(studies, self._predictor)
         if not answer.cases:
             raise CalfuseError(f"{image} gets no verdict: {answer.why_none}.")
@@ -76,6 +90,17 @@ class Classifier:
         rows = Rows.join(by_study[study] for study in studies)
         log_unreadable(rows.unreadable)
         return rows
+
+
+def _given(mask: Any, scan: Scan, mask_labels: Sequence[int] | str | None) -> Given:
+    labels = as_labels(Predicting.declared()["mask_labels"].convert("mask_labels", mask_labels))
+    image = None if isinstance(mask, str | os.PathLike) else scan_of(mask)
+    try:
+        segments = of_labels(image) if image else read_segments(Path(mask))
+        labels = settled(labels, [segments])
+        return Given.of(Mask.of(segments, labels, scan), scan, labels)
+    except CalfuseError as error:
+        raise CalfuseError(f"The mask cannot be used: {error}") from error
 
 
 def _has_scan(study: Study) -> bool:

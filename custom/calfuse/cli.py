@@ -11,7 +11,7 @@ from calfuse import __version__
 from calfuse.errors import CalfuseError, printable, unknown, users_mistake
 from calfuse.settings.chosen import Setting, plain
 from calfuse.settings.commands import COMMANDS
-from calfuse.settings.ranges import FLAG, PATH
+from calfuse.settings.ranges import PATH
 from calfuse.settings.starting import without_config
 
 _SUMMARY = (
@@ -89,7 +89,7 @@ def _flags(command: str) -> dict[str, Setting]:
 def _add_flag(options: argparse.ArgumentParser, name: str, setting: Setting) -> None:
     default = "" if setting.default in (None, "") else f" Default: {str(plain(setting.default)).lower()}."
     how: dict[str, Any] = {"nargs": "+"} if setting.range.several else {}
-    if setting.range.expected == FLAG.expected or setting.default is True:
+    if setting.range.bare or setting.default is True:
         how = {"nargs": "?", "const": True}
     text = (setting.explanation + default).replace("%", "%%")
     options.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="VALUE", help=text, **how)

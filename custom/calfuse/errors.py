@@ -10,6 +10,25 @@ class CalfuseError(ValueError):
     """A mistake that the user can mend. The message names the file or setting, the cause and the remedy."""
 
 
+class Naming(str):
+    """A message that quotes a file's name or content. `anonymous` says the same without."""
+
+    anonymous: str
+
+    @classmethod
+    def of(cls, full: str, anonymous: str) -> "Naming":
+        text = cls(full)
+        text.anonymous = anonymous
+        return text
+
+    def __str__(self) -> str:
+        return self  # So that it is still itself as an error's text.
+
+
+def anonymous(text: str) -> str:
+    return text.anonymous if isinstance(text, Naming) else text
+
+
 def users_mistake(error: BaseException | None) -> CalfuseError | None:
     """Find a `CalfuseError`, or a disk that refuses a library, under the layers that MONAI wraps around it."""
     while error is not None and not isinstance(error, CalfuseError):

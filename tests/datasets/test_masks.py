@@ -128,6 +128,14 @@ def test_a_row_names_its_own_core_and_two_maps_keep_the_rest_at_half(tmp_path):
         entries = find_labelled(tmp_path / "t.csv", "all", mask_labels=[1])
         one, two = (load_slices(entries, 64, masks=True, two_maps=both).field("mask")[0] for both in (False, True))
         assert (one[20, 22], one[28, 22], two[20, 22], two[28, 22]) == (0, 255, 128, 255)
-    (tmp_path / "t.csv").write_text("path,label,mask,mask_labels\na.png,glioma,b.png,core\n")
-    with pytest.raises(CalfuseError, match="line 2: mask_labels is 'core'"):
+    (tmp_path / "t.csv").write_text("path,label,mask,mask_labels\na.png,glioma,b.png,kernel\n")
+    with pytest.raises(CalfuseError, match="line 2: mask_labels is 'kernel'"):
         find_labelled(tmp_path / "t.csv", "all")
+
+
+def test_training_refuses_a_whole_tumor_scan_whose_mask_is_empty(tmp_path):
+    values, masks = lesion_stack()
+    write_nifti(tmp_path / "a.nii", values), write_nifti(tmp_path / "m.nii", 0 * masks)
+    (tmp_path / "t.csv").write_text("path,label,mask\na.nii,glioma,m.nii")
+    with pytest.raises(CalfuseError, match="labelled glioma, but its mask is empty"):
+        loaded(tmp_path / "t.csv")

@@ -13,7 +13,7 @@ from calfuse.inference.finding import Finding, Lesion
 from calfuse.inference.localize import localize
 from calfuse.measuring.alignment import align
 from calfuse.measuring.atlas import Atlas
-from calfuse.measuring.change import direction, new_lesions
+from calfuse.measuring.change import Seen, direction, new_lesions
 from calfuse.measuring.coarse import STEP_MM, Coarse
 from calfuse.measuring.registration import to_other_visit
 from calfuse.measuring.sizes import diameters
@@ -34,11 +34,34 @@ def place(image, numbers, atlas=LOBES):
 @pytest.mark.parametrize("spacing", [(1, 1, 1), (0.5, 0.8, 5)])
 @pytest.mark.parametrize("degrees", [0, 35])
 def test_the_diameters_are_those_of_the_widest_axial_slice(spacing, degrees):
-    """The ellipsoid is longest from head to foot, which RANO's diameters leave out."""
+    """The ellipsoid is longest from head to foot, which an axial slice does not show."""
     x, y, z = np.meshgrid(*(np.arange(-40, 41, step) for step in spacing), indexing="ij")
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     mask = ((cos * x + sin * y) / 20) ** 2 + ((cos * y - sin * x) / 11) ** 2 + (z / 35) ** 2 <= 1
     assert diameters(mask, as_scan(mask, np.diag([*spacing, 1])).grid) == pytest.approx((40, 22), abs=1.6)
+
+
+def test_neither_diameter_spans_a_cavity():
+    """The longest line in a rim touches its inner edge."""
+    radius = np.hypot(*np.mgrid[-30:30:0.5, -30:30:0.5])[..., None].repeat(3, 2)
+    rim = (radius > 20.5) & (radius <= 23.5)
+    longest, across = diameters(rim, as_scan(rim, np.diag([0.5, 0.5, 2, 1])).grid)
+    assert longest == pytest.approx(2 * np.sqrt(23.5**2 - 20.5**2), abs=2) and across < 4.5
+
+
+@pytest.mark.parametrize(
+    "centre, region",
+    [
+        ((0, 4, -33), "sella"),
+        ((-13, -8, 23), "ventricles"),
+        ((25, -28, -38), "cerebellopontine angle"),
+        ((0, -28, -30), "brainstem"),
+        ((-25, 2, 2), "deep nuclei"),
+        ((32, 52, -36), ""),  # An eye.
+    ],
+)
+def test_places_beside_the_lobes_have_their_own_names_or_none(centre, region):
+    assert LOBES.region(np.array(list(np.ndindex(5, 5, 5))) - 2 + centre) == region
 
 
 @pytest.mark.parametrize("spacing", [(1, 1, 1), (-0.4, 0.7, 5)])
@@ -90,7 +113,8 @@ def test_two_visits_are_aligned_and_only_the_new_lesion_is_new():
     motion = to_other_visit(*(Coarse.of(scan.voxels, scan.grid) for scan in scans))
     true_motion = visits[1][0].affine @ np.linalg.inv(visits[0][0].affine)
     np.testing.assert_allclose(apply_affine(motion, LEFT_FRONTAL), apply_affine(true_motion, LEFT_FRONTAL), atol=2)
-    assert new_lesions(*(as_scan(numbers, image.affine) for image, numbers in visits), motion) == [2]
+    seen = [Seen.of(scan.voxels, scan.grid, numbers, numbers) for scan, (_, numbers) in zip(scans, visits, strict=True)]
+    assert new_lesions(*seen, motion) == [2]
 
 
 @pytest.mark.parametrize(

@@ -19,29 +19,28 @@ def with_margin(locator, path, margin):
     return path
 
 
-def changes(checkpoint, source, folder):
-    calfuse("predict", checkpoint=checkpoint, dataset_dir=source, output_dir=folder, show_images=False)
+def changes(checkpoint, source, folder, **settings):
+    calfuse("predict", checkpoint=checkpoint, dataset_dir=source, output_dir=folder, show_images=False, **settings)
     return pd.read_csv(folder / "changes.csv", dtype={"patient": str}).fillna("")
 
 
-def test_sessions_are_compared_in_order_and_only_a_real_change_counts(tmp_path, locator):
+def test_sessions_are_compared_in_order_and_flagged_scans_show_no_sure_change(tmp_path, locator):
     visits = {"10": range(2, 9), "1": range(4, 7), "2": range(4, 7)}
-    table = changes(
-        with_margin(locator, tmp_path / "m.pt", 0.3), write_visits(tmp_path / "in", visits), tmp_path / "out"
-    )
-    assert table[["earlier", "later", "change"]].to_numpy().tolist() == [
-        [1, 2, "within_noise"],
-        [2, 10, "larger"],
-    ]
-    assert table["change_percent"][1] > 80 and (table["patient"] == "sub-01").all()
+    table = changes(locator, write_visits(tmp_path / "in", visits), tmp_path / "out", change_margin=0.3)
+    assert table[["earlier", "later", "margin"]].to_numpy().tolist() == [[1, 2, 0.3], [2, 10, 0.3]]
+    assert table["change_percent"][0] == 0 and table["change_percent"][1] > 80 and (table["patient"] == "sub-01").all()
+    # These drawn heads are cut off at both ends.
+    assert pd.read_csv(tmp_path / "out" / "scans.csv")["defer"].all() and (table["change"] == "uncertain").all()
+    tracks = pd.read_csv(tmp_path / "out" / "tracks.csv")
+    assert tracks[["track", "date"]].to_numpy().tolist() == [[1, 1], [1, 2], [1, 10]]
 
 
-def test_dicom_studies_go_by_date_and_an_unmeasured_model_calls_no_change(tmp_path, locator):
+def test_dicom_studies_go_by_date_and_an_unmeasured_model_has_no_margin(tmp_path, locator):
     for uid, date, lesion in (("1.2.5", "20240301", range(2, 9)), ("1.2.6", "20240101", range(4, 7))):
         stack = lesion_stack(lesion)[0].astype(np.uint16)
         write_series(tmp_path / "in" / uid, stack, StudyInstanceUID=uid, StudyDate=date)
     (row,) = changes(locator, tmp_path / "in", tmp_path / "out").itertuples()
-    assert (row.earlier, row.later, row.days, row.change) == ("2024-01-01", "2024-03-01", 60, "")
+    assert (row.earlier, row.later, row.days, row.margin) == ("2024-01-01", "2024-03-01", 60, "")
     assert row.later_ml > row.earlier_ml and "never measured" in row.reason
 
 
@@ -56,7 +55,7 @@ def test_labels_that_differ_in_more_than_a_number_give_no_order_until_bids_dates
         rows = f"filename\tacq_time\nanat/sub-01_ses-{session}_ce-gad_T1w.nii.gz\t{day}T10:00:00\n"
         (source / "sub-01" / f"ses-{session}" / f"sub-01_ses-{session}_scans.tsv").write_text(rows)
     (row,) = changes(with_margin(locator, tmp_path / "m.pt", 0.3), source, tmp_path / "dated").itertuples()
-    assert (row.days, row.change) == (184, "larger")
+    assert (row.days, row.margin, row.earlier_ml) == (184, 0.3, 0) and row.later_ml > 0
 
 
 @pytest.mark.parametrize("same", [True, False])

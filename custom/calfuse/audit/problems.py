@@ -13,8 +13,8 @@ from calfuse.catalog.classes import class_key
 
 def find_problems(
     images: Fingerprints, pairs: pd.DataFrame, reference: Fingerprints | None, links: pd.DataFrame
-) -> list[str]:
-    """One text for each image, empty if nothing is wrong. `pairs` are within the set; `links` go to the reference."""
+) -> pd.DataFrame:
+    """Each image's `problem`, if any, and only its `kinds`. `pairs` are within the set; `links` go to the reference."""
     found: dict[int, dict[str, str]] = defaultdict(dict)
     labels, volumes, names = images.table["label"], images.table["volume"], images.names()
     for image in np.flatnonzero(~images.thumbnails.any((1, 2, 3))).tolist():
@@ -22,7 +22,7 @@ def find_problems(
 
     def check_labels(image: int, label: str, name: str) -> None:
         if label and labels[image] and class_key(label) != class_key(labels[image]):
-            found[image].setdefault("label", f"label conflict: its copy {Path(name).name} is labelled {label}")
+            found[image].setdefault("label conflict", f"label conflict: its copy {Path(name).name} is labelled {label}")
 
     for image, other, _ in pairs[pairs["similarity"] >= COPY].sort_values("other").itertuples(index=False):
         if volumes[image] and volumes[image] == volumes[other]:  # Neighbouring thin slices are that alike.
@@ -34,4 +34,7 @@ def find_problems(
         their_names = reference.names()
         for image, other in links["nearest"][links["link"] == "copy"].items():
             check_labels(image, reference.table["label"][other], their_names[other])
-    return ["; ".join(sorted(found[image].values(), reverse=True)) for image in range(len(labels))]
+    each = [sorted(found[image].items(), reverse=True) for image in range(len(labels))]
+    return pd.DataFrame(
+        {"problem": "; ".join(text for _, text in own), "kinds": "; ".join(kind for kind, _ in own)} for own in each
+    )

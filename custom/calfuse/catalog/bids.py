@@ -8,6 +8,7 @@ from pathlib import Path
 
 from calfuse.catalog.visits import as_date
 from calfuse.errors import CalfuseError
+from calfuse.reading.kinds import kind_from_name
 from calfuse.reading.side_files import BIDS_NAME, stem
 from calfuse.tables import read_table
 
@@ -43,6 +44,27 @@ def bids_date(path: Path) -> str:
     scans = folder / (f"{name.subject}_{session}_scans.tsv" if name.session else f"{name.subject}_scans.tsv")
     own = _dates(scans, "filename").get(path.relative_to(folder).as_posix())
     return own or _dates(folder.parent / f"{name.subject}_sessions.tsv", "session_id").get(session, "")
+
+
+def is_lesion_mask(path: Path) -> bool:
+    """As in sub-1_label-tumor_mask. A mask of the brain is none, nor one that was moved to a template's space."""
+    entities, name = _entities(path), stem(path)
+    said = f"{entities.get('label', '')} {entities.get('desc', '')} {entities.get('seg', '')}"
+    is_mask = name.startswith("sub-") and name.endswith(("_mask", "_dseg", "_roi"))
+    native = entities.get("space", "orig").casefold() in ("orig", "t1w", "native", "individual")
+    return is_mask and native and bool(re.search(r"(?i)tumou?r|lesion|oma\b|^L\b", said))
+
+
+def outlines(mask: Path, image: Path) -> bool:
+    """Whether the two are of one session, and agree in whatever else both state."""
+    ours, theirs = _entities(mask), _entities(image)
+    one_visit = all(ours.get(key) == theirs.get(key) for key in ("sub", "ses"))
+    agree = all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys() & {"acq", "ce", "rec", "run"})
+    return one_visit and agree and kind_from_name(stem(image)) != "mask" and not is_lesion_mask(image)
+
+
+def _entities(path: Path) -> dict[str, str]:
+    return dict(re.findall(r"(?<![^_])([a-z]+)-([^_]+)", stem(path)))
 
 
 def holds_copies(folder: Path) -> bool:

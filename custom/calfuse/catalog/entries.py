@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from calfuse.reading.labels import Labels
 from calfuse.reading.reader import file_format
 from calfuse.reading.scan import Series
 from calfuse.reading.series import find_series
@@ -50,8 +51,10 @@ class Entry:
     slice: int | None = None
     series: Series | None = field(default=None, repr=False)
     masks: tuple[Path | None, ...] = ()
-    mask_labels: tuple[int, ...] = ()
+    mask_labels: Labels = ()
     label_from_mask: bool = False
+    # For `predict --masks`: whose outline the finding is to have.
+    outlined_by: str = ""
     frame: int | None = None
     stated: Stated = Stated()
     # Whether a table asks for it to be judged, or why a table or a layout forbids that.

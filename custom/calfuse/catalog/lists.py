@@ -15,6 +15,7 @@ from calfuse.catalog.entries import SPLITS, Entry, Stated, split_named
 from calfuse.catalog.folders import files_in
 from calfuse.catalog.listing import COLUMNS, SELECTORS, with_listed_cells
 from calfuse.errors import CalfuseError
+from calfuse.reading.labels import MEANINGS, Labels
 from calfuse.reading.reader import file_format
 from calfuse.reading.series import is_damaged
 from calfuse.reading.stacking import GAP
@@ -91,7 +92,7 @@ def _entries(row: Line, base: Path, labelled: bool, list_folder: Callable[[Path]
     if "judged" in row:
         entry = with_listed_cells(entry, row)
     if row.get("mask"):
-        entry = replace(entry, masks=(locate(row["mask"], base),), mask_labels=_mask_labels(row))
+        entry = replace(entry, masks=(locate(row["mask"], base),), mask_labels=labels_in(row))
     if os.path.isdir(entry.path) and (first := row.get("first_file") if "judged" in row else ""):
         return [_one_series(entry, list_folder(entry.path), locate(first, entry.path))]
     if os.path.isdir(entry.path) and not entry.veto:
@@ -127,11 +128,14 @@ def _number(row: Line, column: str) -> int | None:
     return int(float(number))
 
 
-def _mask_labels(row: Line) -> tuple[int, ...]:
+def labels_in(row: Line) -> Labels:
     """1 4 or 1;4 is the safe way to write them, since a spreadsheet may take 1,4 for a decimal."""
-    values = re.split(r"[\s,;]+", text) if (text := whole_number(row.get("mask_labels", ""))) else []
+    text = whole_number(row.get("mask_labels", ""))
+    if text.casefold() in MEANINGS:
+        return text.casefold()
+    values = re.split(r"[\s,;]+", text) if text else []
     if not all(re.fullmatch(r"[1-9]\d{0,4}", value) for value in values):
-        raise CalfuseError(f"mask_labels is {text!r}; expected whole numbers from 1 up, such as 1 4.")
+        raise CalfuseError(f"mask_labels is {text!r}; expected values such as 1 4, or one of {', '.join(MEANINGS)}.")
     return tuple(map(int, values))
 
 

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from calfuse.catalog.bids import is_lesion_mask, outlines
 from calfuse.reading.kinds import kind_from_name
 from calfuse.reading.side_files import stem
 
@@ -12,7 +13,7 @@ from calfuse.reading.side_files import stem
 OUTLINED = "tumor"
 MASK_FOLDERS = {"images": "masks", "scans": "masks", "imagestr": "labelstr", "imagests": "labelsts"}
 _ENDINGS = tuple(
-    joint + word for word in ("mask", "seg", "segm", "segmentation", "tumor_segmentation") for joint in "_-"
+    joint + word for word in ("mask", "seg", "segm", "segmentation", "tumor_segmentation") for joint in "_-."
 )
 
 
@@ -28,6 +29,7 @@ class MaskFinder:
 
     _listings: dict[Path, dict[str, Path]] = field(default_factory=dict)
     _names: dict[Path, set[str]] = field(default_factory=dict)
+    _of_bids: dict[Path, list[Path]] = field(default_factory=dict)
 
     def is_mask(self, path: Path) -> bool:
         """A folder of masks beside its images, or a NAME_mask file beside NAME or NAME_t1ce."""
@@ -37,6 +39,8 @@ class MaskFinder:
                 return "classification_task" in siblings
             return any(masks == path.name.casefold() and images in siblings for images, masks in MASK_FOLDERS.items())
         name = stem(path)
+        if is_lesion_mask(path):
+            return any(outlines(path, other) for other in self._listing(path.parent).values())
         return any(name.endswith(end) and name.removesuffix(end) in self._outlined(path.parent) for end in _ENDINGS)
 
     def mask_of(self, image: Path) -> Path | None:
@@ -46,7 +50,13 @@ class MaskFinder:
         for folder, names in [(image.parent, marked), *places]:
             if found := next(filter(None, map(self._listing(folder).get, names)), None):
                 return found
-        return None
+        beside = [one for one in self._bids_masks(image.parent) if outlines(one, image)]
+        return beside[0] if len(beside) == 1 else None
+
+    def _bids_masks(self, folder: Path) -> list[Path]:
+        if folder not in self._of_bids:
+            self._of_bids[folder] = [path for path in self._listing(folder).values() if is_lesion_mask(path)]
+        return self._of_bids[folder]
 
     def _mask_folders(self, image: Path) -> list[Path]:
         for above in image.parents:

@@ -1,6 +1,7 @@
 """From whatever `dataset_dir` names to the entries that a command should use."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from calfuse.catalog.layouts import public_case, with_channels
 from calfuse.catalog.lists import IN_CONFIG, listed_files, listed_items
 from calfuse.catalog.masks import OUTLINED, MaskFinder
 from calfuse.errors import CalfuseError
+from calfuse.reading.labels import Labels, as_labels, readable, settled
 from calfuse.reading.reader import file_format
 from calfuse.reading.side_files import read_json
 from calfuse.tables import TABLE_SUFFIXES
@@ -42,7 +44,7 @@ def find_labelled(
     labels_required: bool = True,
     with_held_out: Collection[str] = (),
     encoding: str | None = None,
-    mask_labels: Sequence[int] | None = None,
+    mask_labels: Sequence[int] | str | None = None,
 ) -> list[Entry]:
     """The labelled entries of a set. Where it has splits, `split` picks one, `all` pools them, and `any` keeps them.
 
@@ -62,7 +64,10 @@ def find_labelled(
 
 
 def find_listed(
-    lists: Mapping[str, object], base: Path, class_map: Mapping[str, str] | None, mask_labels: Sequence[int] | None
+    lists: Mapping[str, object],
+    base: Path,
+    class_map: Mapping[str, str] | None,
+    mask_labels: Sequence[int] | str | None,
 ) -> list[Entry]:
     """The labelled entries of a config's `data` lists, by split."""
     return _labelled(listed_items(lists, base), IN_CONFIG, class_map, None, True, mask_labels)
@@ -74,17 +79,23 @@ def _labelled(
     class_map: Mapping[str, str] | None,
     classes: Sequence[str] | None,
     labels_required: bool,
-    mask_labels: Sequence[int] | None,
+    mask_labels: Sequence[int] | str | None,
 ) -> list[Entry]:
-    entries = [
-        replace(entry, mask_labels=entry.mask_labels or tuple(mask_labels or ()))
-        for entry in _with_masks(with_channels(entries))
-    ]
-    entries = [entry for entry in entries if not entry.veto]
+    entries = with_mask_labels([entry for entry in _with_masks(with_channels(entries)) if not entry.veto], mask_labels)
     if labels_required:
         entries = _with_labels(entries, source)
     names = class_names((entry.label for entry in entries if entry.label), class_map, classes)
     return [replace(entry, label=names.get(entry.label, "")) for entry in entries]
+
+
+def with_mask_labels(entries: Sequence[Entry], given: Sequence[int] | str | None) -> list[Entry]:
+    """Rows that name no labels get the `given` ones. Labels that cannot be meant for their masks are refused."""
+    asked = [entry.mask_labels or as_labels(given) for entry in entries]
+    paths: dict[Labels, dict[Path, None]] = defaultdict(dict)
+    for entry, labels in zip(entries, asked, strict=True):
+        paths[labels] |= dict.fromkeys(filter(None, entry.masks))
+    checked = {labels: settled(labels, readable(own)) for labels, own in paths.items()}
+    return [replace(entry, mask_labels=checked[labels]) for entry, labels in zip(entries, asked, strict=True)]
 
 
 def _existing(source: Path) -> Path:

@@ -25,7 +25,7 @@ from calfuse.reading.side_files import stem
 logger = logging.getLogger(__name__)
 
 # Raise this when a change to the reader, a step or the thumbnails makes stored pixels stale.
-_VERSION = 5
+_VERSION = 6
 _SCANS_AT_ONCE = 32
 
 
@@ -42,7 +42,7 @@ def decode(requests: Sequence[Request], decoder: Decoder, cache_dir: Path | None
 
 
 def _kept(requests: Sequence[Request], decoder: Decoder, cache_dir: Path) -> tuple[list[Decoded], np.ndarray]:
-    stamps = [(one.entry.files, one.entry.frame, one.numbers, one.masks, *_stamps(one)) for one in requests]
+    stamps = [(one.entry.files, one.entry.frame, one.numbers, one.masks, one.tumor, *_stamps(one)) for one in requests]
     made_by = _VERSION, decoder.pipeline.key, decoder.record, decoder.two_maps
     name = hashlib.sha256(ascii((made_by, stamps)).encode()).hexdigest()[:24]
     index, pixels = (Path(cache_dir, name + suffix) for suffix in (".json", ".slices"))

@@ -14,7 +14,7 @@ from calfuse.errors import CalfuseError
 from calfuse.preprocessing.head import Survey
 from calfuse.preprocessing.pipeline import Pipeline, onto_square
 from calfuse.reading.kinds import kind_from_pixels
-from calfuse.reading.masks import mask_for
+from calfuse.reading.masks import check_outlined, mask_for
 from calfuse.reading.reader import PICTURES, file_digest, file_format, read_scan
 from calfuse.reading.scan import Scan, to_8_bit
 
@@ -29,6 +29,8 @@ class Request:
     entry: Entry
     numbers: list[int] | None = None
     masks: tuple[Path | None, ...] = ()
+    # The label, if it says of the whole scan that there is a tumor.
+    tumor: str = ""
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,10 @@ class Decoder:
             return self._records(request, scan, mask)
 
     def _mask(self, scan: Scan, request: Request) -> np.ndarray:
-        labels = request.entry.mask_labels
-        rest = mask_for(scan, request.masks) * np.uint8(128) if self.two_maps and labels else np.uint8(0)
-        return np.where(mask_for(scan, request.masks, labels), np.uint8(255), rest)
+        mask = mask_for(scan, request.masks, request.entry.mask_labels)
+        if request.tumor and scan.grid.depth > 1:
+            check_outlined(mask, request.tumor)
+        return np.where(mask.outline, np.uint8(255), mask.whole * np.uint8(128 if self.two_maps else 0))
 
     def _records(self, request: Request, scan: Scan, mask: np.ndarray | None) -> tuple[Decoded, bytes]:
         kept = [number for number in scan.slices if request.numbers is None or number in request.numbers]

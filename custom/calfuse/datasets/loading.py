@@ -114,7 +114,8 @@ def _request(entries: list[Entry], masks: bool, absent: str | None) -> Request:
     may_be_volume = named and None in numbers and file_format(first.path) not in PICTURES
     needed = named and (masks or (absent and (may_be_volume or first.label_from_mask)))
     kept = None if None in numbers else sorted(number for number in numbers if number is not None)
-    return Request(first, kept, named.pop() if needed else ())
+    stated = absent and kept is None and first.label != absent and not first.label_from_mask
+    return Request(first, kept, named.pop() if needed else (), first.label if stated else "")
 
 
 def _rows(entry: Entry, file: Decoded, start: int, request: Request, more: dict[str, Any]) -> list[dict[str, Any]]:

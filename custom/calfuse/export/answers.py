@@ -32,7 +32,7 @@ def write_answer(answer: Answer, description: Description, folder: Path) -> Rows
         if case.finding.mask is not None and not case.scan.context:
             row["mask"] = save_mask(case.finding.mask, case.scan, folder, f"masks/{case.name}")
             rows.files.append(row["mask"])
-            if case.finding.whole is not None and case.finding.lesions:
+            if case.finding.whole is not None and case.finding.whole.any():
                 rows.files.append(save_mask(case.finding.whole, case.scan, folder, f"whole_masks/{case.name}"))
     dicom = [(case, row) for case, row in judged if (series := case.acquisition.series) and series.dicom]
     if dicom and not answer.study.is_slice:
@@ -66,7 +66,8 @@ def write_tables(rows: Rows, classes: Sequence[str], folder: Path) -> None:
         run.SHRUNK: pd.DataFrame(rows.shrunk) if rows.shrunk else None,
         run.PASSED_OVER: pd.DataFrame(rows.passed_over) if rows.passed_over else None,
         STUDIES: rows.studies_table() if rows.studies else None,
-        run.UNREADABLE: pd.DataFrame(rows.unreadable) if rows.unreadable else None,
+        run.UNREADABLE: pd.DataFrame(rows.unreadable)[["path", "label", "problem"]] if rows.unreadable else None,
+        run.LABEL_VOLUMES: pd.DataFrame(rows.label_volumes) if rows.label_volumes else None,
     }
     for name, table in tables.items():
         if table is None:
@@ -76,7 +77,7 @@ def write_tables(rows: Rows, classes: Sequence[str], folder: Path) -> None:
 
 
 def _write_dicom(cases: list[tuple[Case, Row]], description: Description, folder: Path, study: str) -> Iterator[str]:
-    """A SEG for each series that has a lesion, and one report for the study. Yields their names."""
+    """A SEG for each series that has a lesion, a report of those lesions, and the verdict. Yields their names."""
     # highdicom needs pydicom 3, which MONAI Label's environment lacks.
     from calfuse.export import dicom_headers, dicom_images, dicom_reports
 
@@ -91,12 +92,14 @@ def _write_dicom(cases: list[tuple[Case, Row]], description: Description, folder
             dicom_headers.save(made, folder / (name := f"dicom/{case.name}-seg.dcm"))
             yield name
         judged.append(dicom_reports.Judged(case.scan, case.finding, headers, made))
-    try:
-        report = dicom_reports.study_report(judged, description.classes, types)
-    except _INCOMPLETE_HEADER as error:
-        _note(cases[0][1], "SR", error)
-    else:
-        dicom_headers.save(report, folder / (name := f"dicom/{study}-sr.dcm"))
+    reports = {"sr": dicom_reports.lesion_report} if any(one.segmentation for one in judged) else {}
+    for ending, make in (reports | {"verdict": dicom_reports.verdict_report}).items():
+        try:
+            report = make(judged, description.classes, types)
+        except _INCOMPLETE_HEADER as error:
+            _note(cases[0][1], "SR", error)
+            return
+        dicom_headers.save(report, folder / (name := f"dicom/{study}-{ending}.dcm"))
         yield name
 
 
@@ -105,3 +108,4 @@ def _note(row: Row, kind: str, error: Exception) -> None:
     problem = f"no DICOM {kind} could be made: " + (f"its header has no {lacking}" if lacking else first_line(error))
     logger.warning("Warning: for %s, %s", row["path"], problem)
     row["reason"] = "; ".join(filter(None, [row["reason"], problem]))
+    row["_reason"] = "; ".join(filter(None, [row["_reason"], f"no DICOM {kind} could be made"]))

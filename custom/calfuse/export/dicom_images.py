@@ -36,7 +36,7 @@ def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset], 
             sources,
             planes,
             seg.SegmentationTypeValues.BINARY,
-            [_segment(lesion, types) for lesion in finding.lesions],
+            [_segment(lesion, finding, types) for lesion in finding.lesions],
             manufacturer_model_name="calfuse",
             device_serial_number="none",
             **new_series(9002, "calfuse outline"),
@@ -79,14 +79,26 @@ def key_image(source: Dataset, rgb: np.ndarray, plane: str) -> Dataset:
         )
 
 
-def _segment(lesion: Lesion, types: int) -> seg.SegmentDescription:
-    return seg.SegmentDescription(
+def _segment(lesion: Lesion, finding: Finding, types: int) -> seg.SegmentDescription:
+    """A viewer shows little more than the name, so that holds the flags."""
+    opinion, typed = finding.opinion, suggestion(lesion.prediction, types)
+    flags = {"disputed": opinion and opinion.disputed, "defer": finding.defer, "unfamiliar": finding.unfamiliar}
+    raised = ", ".join(name for name, is_set in flags.items() if is_set)
+    name = (
+        f"Lesion {lesion.number} ({raised}): most like {lesion.prediction}"
+        if raised
+        else f"Lesion {lesion.number}: {typed}"
+    )
+    maker = f"{opinion.outlined_by}, numbered by calfuse" if opinion else "calfuse"
+    segment = seg.SegmentDescription(
         lesion.number,
-        meaning(f"Lesion {lesion.number}: {suggestion(lesion.prediction, types)}"),
+        meaning(name),
         codes.SCT.MorphologicallyAbnormalStructure,
         codes.SCT.Neoplasm,
-        seg.SegmentAlgorithmTypeValues.AUTOMATIC,
-        highdicom.AlgorithmIdentificationSequence("calfuse", codes.DCM.ArtificialIntelligence, __version__),
+        seg.SegmentAlgorithmTypeValues.SEMIAUTOMATIC if opinion else seg.SegmentAlgorithmTypeValues.AUTOMATIC,
+        highdicom.AlgorithmIdentificationSequence(meaning(maker), codes.DCM.ArtificialIntelligence, __version__),
         tracking_uid=highdicom.UID(),
         tracking_id=f"Lesion {lesion.number}",
     )
+    segment.SegmentDescription = "; ".join([typed, *finding.reasons])[:1024]
+    return segment

@@ -1,6 +1,7 @@
-"""DICOM Structured Reports (TID 1500) that reference their source images and segments."""
+"""DICOM Structured Reports: measures and slices' answers as TID 1500, and a study's verdict on its own."""
 
 import warnings
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,20 @@ from calfuse.reading.scan import Scan
 from calfuse.report.phrases import suggestion
 
 _MILLILITRE, _MILLIMETRE = sr.CodedConcept("ml", "UCUM", "milliliter"), codes.UCUM.Millimeter
+_SITES = {
+    "frontal": codes.SCT.FrontalLobe,
+    "parietal": codes.SCT.ParietalLobe,
+    "temporal": codes.SCT.TemporalLobe,
+    "occipital": codes.SCT.OccipitalLobe,
+    "insula": codes.SCT.Insula,
+    "corpus callosum": codes.SCT.CorpusCallosum,
+    "cerebellum": codes.SCT.Cerebellum,
+    "brainstem": codes.SCT.BrainStem,
+    "ventricles": codes.SCT.BrainVentricle,
+    "sella": codes.SCT.SellaTurcica,
+    "": codes.SCT.Head,
+}
+_SIDES = {"left": codes.SCT.Left, "right": codes.SCT.Right}
 
 
 @dataclass(frozen=True)
@@ -57,27 +72,41 @@ class _Place:
         return group
 
 
-def study_report(scans: Sequence[Judged], classes: Sequence[str], types: int) -> Dataset:
-    """A volumetric group for each lesion, then a group with each judged series' verdict."""
-    groups = [
-        _lesion_group(one, lesion, classes, types)
-        for one in scans
-        if one.segmentation
-        for lesion in one.finding.lesions
-    ]
-    for one in scans:
-        finding = one.finding
-        answer = {name: getattr(finding, name) for name in ("presence", "prediction", "defer", "unfamiliar")}
-        answer |= {"suggestion": suggestion(finding.prediction, types)} if finding.presence == SEEN else {}
-        answer |= {f"p_{name}": share for name, share in finding.probabilities.items()}
-        place = _place(one, finding.key_slice)
-        total = (
-            [sr.Measurement(codes.SCT.Volume, round(finding.volume_ml, 2), _MILLILITRE)] if finding.volume_ml else []
-        )
-        total.append(_share("P_TUMOR", "a tumor of any type", finding.tumor_probability))
-        groups.append(_answer_group(place, answer, classes, meaning(one.scan.metadata.series), total))
+def lesion_report(scans: Sequence[Judged], classes: Sequence[str], types: int) -> Dataset:
+    """A group for each lesion, and nothing else: 3D Slicer expects a segment and the same columns in every group."""
+    scans = [one for one in scans if one.segmentation]
+    groups = [_lesion_group(one, lesion, classes, types) for one in scans for lesion in one.finding.lesions]
     images = [header for one in scans for header in one.headers.values()]
-    return _report(images, [one.segmentation for one in scans if one.segmentation], groups, 9003, "calfuse verdict")
+    return _report(images, [one.segmentation for one in scans], groups, 9003, "calfuse measures")
+
+
+def verdict_report(scans: Sequence[Judged], classes: Sequence[str], types: int) -> Dataset:
+    """A verdict is of a whole series and has no place. So this is no TID 1500, whose readers would look for one."""
+    root = sr.ContainerContentItem(_code("VERDICTS", "Verdict of each judged series"), is_content_continuous=False)
+    root.ContentSequence = sr.ContentSequence([_verdict(one, classes, types) for one in scans])
+    images = [header for one in scans for header in one.headers.values()]
+    with warnings.catch_warnings(action="ignore"):
+        return sr.ComprehensiveSR(images, root, **new_series(9005, "calfuse verdict"))
+
+
+def _verdict(judged: Judged, classes: Sequence[str], types: int) -> sr.ContainerContentItem:
+    finding, contains = judged.finding, sr.RelationshipTypeValues.CONTAINS
+    series = next(iter(judged.headers.values())).SeriesInstanceUID
+    items: list[Any] = [
+        sr.UIDRefContentItem(codes.DCM.SeriesInstanceUID, series, contains),
+        sr.QualitativeEvaluation(_code("PRESENCE", "Presence"), _code(finding.presence.upper(), finding.presence))[0],
+        _share("P_TUMOR", "a tumor of any type", finding.tumor_probability)[0],
+        _prediction(finding.prediction, classes)[0],
+        *(_share(f"P{k}", name, finding.probabilities[name])[0] for k, name in enumerate(classes)),
+        *(_flag(name, getattr(finding, name))[0] for name in ("defer", "unfamiliar")),
+    ]
+    items += _flag("disputed", finding.opinion.disputed) if finding.opinion else []
+    items += _suggested(suggestion(finding.prediction, types)) if finding.presence == SEEN else []
+    items += sr.Measurement(codes.SCT.Volume, round(finding.volume_ml, 2), _MILLILITRE) if finding.volume_ml else []
+    items += [sr.TextContentItem(codes.DCM.Comment, reason, contains) for reason in finding.reasons]
+    group = sr.ContainerContentItem(_code("VERDICT", "Verdict"), False, relationship_type=contains)
+    group.ContentSequence = sr.ContentSequence(items)
+    return group
 
 
 def slice_report(sources: Sequence[Dataset], answers: Sequence[dict[str, Any]], classes: Sequence[str]) -> Dataset:
@@ -115,8 +144,9 @@ def _lesion_group(judged: Judged, lesion: Lesion, classes: Sequence[str], types:
             source_series=sr.SourceSeriesForSegmentation(place.header.SeriesInstanceUID),
         ),
         finding_type=codes.SCT.Neoplasm,
+        finding_sites=[_site(lesion)],
         measurements=[
-            *(sr.Measurement(name, round(value, 2), unit) for name, value, unit in sizes if value),
+            *(sr.Measurement(name, round(value, 2), unit) for name, value, unit in sizes if value is not None),
             _share("CONFIDENCE", "the predicted class", lesion.confidence),
         ],
         qualitative_evaluations=[
@@ -127,25 +157,25 @@ def _lesion_group(judged: Judged, lesion: Lesion, classes: Sequence[str], types:
     return place.anchored(group)
 
 
-def _answer_group(
-    place: _Place, answer: Mapping[str, Any], classes: Sequence[str], name: str, more: Sequence[sr.Measurement] = ()
-) -> Any:
-    flags = [
-        sr.QualitativeEvaluation(_code(flag.upper(), flag), codes.SCT.Yes if answer[flag] else codes.SCT.No)
-        for flag in ("defer", "unfamiliar")
-        if flag in answer
-    ]
-    if presence := answer.get("presence"):
-        flags.append(sr.QualitativeEvaluation(_code("PRESENCE", "Presence"), _code(presence.upper(), presence)))
-    flags += [_suggested(answer["suggestion"])] if "suggestion" in answer else []
+def _site(lesion: Lesion) -> sr.FindingSite:
+    region = _SITES.get(lesion.region) or _code(f"SITE{zlib.crc32(lesion.region.encode()):08X}", lesion.region)
+    return sr.FindingSite(region, _SIDES.get(lesion.side), codes.SCT.Midline if lesion.side == "midline" else None)
+
+
+def _answer_group(place: _Place, answer: Mapping[str, Any], classes: Sequence[str], name: str) -> Any:
+    flags = [_flag(name, answer[name]) for name in ("defer", "unfamiliar") if name in answer]
     shares = [_share(f"P{k}", one, answer[f"p_{one}"]) for k, one in enumerate(classes)]
     group = sr.MeasurementsAndQualitativeEvaluations(
         tracking_identifier=sr.TrackingIdentifier(highdicom.UID(), name),
         source_images=[place.source()],
-        measurements=[*shares, *more],
+        measurements=shares,
         qualitative_evaluations=[_prediction(answer["prediction"], classes), *flags],
     )
     return place.anchored(group)
+
+
+def _flag(name: str, is_set: bool) -> sr.QualitativeEvaluation:
+    return sr.QualitativeEvaluation(_code(name.upper(), name), codes.SCT.Yes if is_set else codes.SCT.No)
 
 
 def _share(code: str, of: str, probability: float) -> sr.Measurement:

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from calfuse.files import atomic_file
-from calfuse.reading.masks import OWN_MASK
 from calfuse.reading.scan import Scan
+from calfuse.reading.segments import OWN_MASK
 
 
 def nifti_mask(mask: np.ndarray, scan: Scan) -> nibabel.Nifti1Image:

@@ -12,7 +12,7 @@ from calfuse.handlers.recorder import Recorder
 from calfuse.handlers.schedule import warmup_cosine
 from calfuse.handlers.seeding import SeedEpochs
 from calfuse.handlers.statistics import NetworkStatistics
-from calfuse.handlers.tensorboard import TensorBoardFigures, summary_writer
+from calfuse.handlers.tensorboard import TensorBoardFigures, TensorBoardSteps, summary_writer
 
 __all__ = [
     "Accuracy",
@@ -33,6 +33,7 @@ __all__ = [
     "StopEarly",
     "StopIfNotFinite",
     "TensorBoardFigures",
+    "TensorBoardSteps",
     "summary_writer",
     "warmup_cosine",
 ]

@@ -1,37 +1,66 @@
-"""Pictures for TensorBoard. MONAI's own handler writes the curves."""
+"""What TensorBoard shows beyond the curves by epoch, which MONAI's own handler writes."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from ignite.engine import Engine, Events
 from PIL import Image
+from sklearn.metrics import roc_auc_score
 from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
 
 from calfuse import processes
+from calfuse.handlers.guard import GPU_STEPS_UNREAD
 from calfuse.handlers.recorder import Recorder
+from calfuse.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
 from calfuse.report import figures
 from calfuse.report.pictures import GREEN, outlined
 
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
+_MOST_INPUTS = 16
 
 
-def summary_writer(folder: Path) -> "SummaryWriter | None":
-    from torch.utils.tensorboard import SummaryWriter
-
+def summary_writer(folder: Path) -> SummaryWriter | None:
     return SummaryWriter(str(folder)) if processes.is_main() else None
 
 
-class TensorBoardFigures:
-    """Draw the validation split's reliability diagram, confusion matrix and some outlines after each epoch."""
+class TensorBoardSteps:
+    """Write the loss of each training step, and each epoch's first batch as the network gets it."""
 
-    def __init__(self, summary_writer: "SummaryWriter", recorder: Recorder, classes: Sequence[str]) -> None:
+    def __init__(self, summary_writer: SummaryWriter | None) -> None:
+        self.writer = summary_writer
+
+    def attach(self, engine: Engine) -> None:
+        if self.writer:
+            engine.add_event_handler(Events.ITERATION_COMPLETED, self._write, self.writer)
+
+    def _write(self, engine: Any, writer: SummaryWriter) -> None:
+        state = engine.state
+        # Reading a GPU's loss makes the host wait for it.
+        if state.device.type == "cpu" or state.iteration % GPU_STEPS_UNREAD == 0:
+            writer.add_scalar("train_step_loss", float(state.output["loss"].detach()), state.iteration)
+        if (state.iteration - 1) % state.epoch_length == 0:
+            grey = state.output["image"][:_MOST_INPUTS, :1].detach().float() * IMAGENET_STD[0] + IMAGENET_MEAN[0]
+            writer.add_images("train_inputs", grey.clamp(0, 1), state.epoch)
+
+
+class TensorBoardFigures:
+    """After each epoch, the validation split's AUROC, reliability diagram, confusion matrix and some outlines."""
+
+    def __init__(self, summary_writer: SummaryWriter, recorder: Recorder, classes: Sequence[str]) -> None:
         self.writer, self.recorder, self.classes = summary_writer, recorder, classes
 
     def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._score)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._draw)
+
+    def _score(self, engine: Engine) -> None:
+        """The mean over the classes that occur, each against the rest."""
+        probabilities, labels = self.recorder.logits.double().softmax(1).numpy(), self.recorder.labels.numpy()
+        if len(present := np.unique(labels)) > 1 and np.isfinite(probabilities).all():
+            areas = [roc_auc_score(labels == label, probabilities[:, label]) for label in present]
+            self.writer.add_scalar("val_auroc", np.mean(areas), engine.state.epoch)
 
     def _draw(self, engine: Engine) -> None:
         scored = self.recorder.logits.double().softmax(1), self.recorder.labels

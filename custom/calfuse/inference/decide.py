@@ -11,11 +11,10 @@ from calfuse.inference.description import Description
 from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN, Candidate, Finding, Lesion
 from calfuse.inference.flags import doubts_of_scan, doubts_of_type, strangeness
 from calfuse.inference.infer import Inference
-from calfuse.inference.outlines import Outlines, draw
+from calfuse.inference.outlines import Outlines, draw, with_sizes
 from calfuse.inference.regions import Region, find_regions, weak_regions
 from calfuse.inference.rule import Rule
 from calfuse.inference.sella import unvoted_at_sella, where_it_can_be
-from calfuse.measuring.sizes import diameters
 from calfuse.reading.scan import Scan
 from calfuse.reading.stacking import GAP
 
@@ -119,27 +118,16 @@ def _worth_outlining(
 
 
 def _lesion(number: int, outlines: Outlines, scan: Scan, description: Description, rule: Rule) -> Lesion:
-    region, own, grid = outlines.regions[number - 1], outlines.mask == number, scan.grid
-    areas = {key: np.count_nonzero(plane) for key, plane in scan.by_number(own).items()}
-    widest = [key for key, area in areas.items() if area == max(areas.values())]
+    region = outlines.regions[number - 1]
     lesion = Lesion(
         number=number,
         prediction=description.types[region.types.argmax()],
         confidence=region.presence * float(rule.trusted(region.types).max()),
         presence=region.presence,
-        key_slice=widest[len(widest) // 2],
+        key_slice=0,
         measured="" if outlines.whole is None else "core" if region.has_core else "whole",
     )
-    if grid.depth == 1 or not grid.sized or not own.any():
-        return lesion
-    longest, across = diameters(own, grid)
-    return replace(
-        lesion,
-        volume_ml=float(own.sum() * grid.voxel_ml),
-        whole_ml=None if outlines.whole is None else float(np.count_nonzero(outlines.whole == number) * grid.voxel_ml),
-        longest_diameter_mm=longest,
-        perpendicular_diameter_mm=across,
-    )
+    return with_sizes(lesion, outlines.mask, outlines.whole, scan)
 
 
 def _candidate(number: int, region: Region, scan: Scan, inference: Inference) -> Candidate:

@@ -8,6 +8,7 @@ import pandas as pd
 from calfuse.inference.infer import Inference
 from calfuse.measuring.extent import Extent
 from calfuse.reading.grid import Grid
+from calfuse.reading.masks import Part
 
 # The values of `presence`. Only the last clears a scan.
 SEEN, POSSIBLE, NONE_SEEN = "tumor", "possible", "none_seen"
@@ -59,6 +60,17 @@ class Candidate:
 
 
 @dataclass(frozen=True, eq=False)
+class SecondOpinion:
+    """On a mask that was given. `agreement` is its Dice with the model's outline, which is `own`."""
+
+    outlined_by: str
+    agreement: float
+    disputed: bool
+    parts: list[Part]
+    own: np.ndarray | None = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
 class Finding:
     """`presence` is tumor, possible or none_seen, and `tumor_probability` the probability of a tumor of any type.
 
@@ -87,6 +99,8 @@ class Finding:
     grid: Grid = field(repr=False)
     slices: pd.DataFrame = field(repr=False)
     inference: Inference = field(repr=False)
+    # Where the outline is another tool's.
+    opinion: SecondOpinion | None = None
 
     @property
     def extent(self) -> Extent:
@@ -111,7 +125,7 @@ class Finding:
     def whole_ml(self) -> float | None:
         if self.whole is None or self.volume_ml is None:
             return None
-        return sum(lesion.whole_ml or 0 for lesion in self.lesions)
+        return np.count_nonzero(self.whole) * self.grid.voxel_ml
 
     @property
     def volume_ml(self) -> float | None:

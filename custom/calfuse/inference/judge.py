@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from calfuse.inference.decide import decide
 from calfuse.inference.finding import Finding
+from calfuse.inference.given import Given, with_given
 from calfuse.inference.infer import Inference, infer
 from calfuse.inference.localize import localize
 from calfuse.inference.predictor import Predictor
@@ -14,22 +15,25 @@ from calfuse.measuring.alignment import align
 from calfuse.reading.scan import Scan
 
 
-def judge(scan: Scan, predictor: Predictor) -> Finding:
-    return judge_together([scan], predictor)[0]
+def judge(scan: Scan, predictor: Predictor, mask: Given | None = None) -> Finding:
+    return judge_together([scan], predictor, [mask])[0]
 
 
-def judge_together(scans: Sequence[Scan], predictor: Predictor) -> list[Finding]:
+def judge_together(scans: Sequence[Scan], predictor: Predictor, masks: Sequence[Given | None]) -> list[Finding]:
     """The same answers as one by one, with single slices sharing the network's batches."""
     prepared = [preprocess(scan, predictor) for scan in scans]
-    return [_judged(*pair, predictor) for pair in zip(prepared, infer(prepared, predictor), strict=True)]
+    return [_judged(*one, predictor) for one in zip(prepared, infer(prepared, predictor), masks, strict=True)]
 
 
-def _judged(prepared: Prepared, inference: Inference, predictor: Predictor) -> Finding:
+def _judged(prepared: Prepared, inference: Inference, given: Given | None, predictor: Predictor) -> Finding:
     scan, evidence, rule = prepared.scan, inference.evidence, predictor.rule_for(prepared.scan.grid)
     # Aligning takes a second, which a scan with nothing to place is spared.
-    if scan.grid.depth > 1 and predictor.locates and not inference.extent.impossible:
+    if scan.grid.depth > 1 and not inference.extent.impossible:
         regions = find_regions(evidence, rule)
-        if regions[0].presence >= 0.5 or weak_regions(regions, evidence, rule):
+        seen = predictor.locates and (regions[0].presence >= 0.5 or weak_regions(regions, evidence, rule))
+        if seen or (given and given.mask.whole.any()):
             inference = replace(inference, alignment=align(prepared.voxels, scan.grid))
     finding = decide(scan, inference, predictor.description, rule)
+    if given:
+        finding = with_given(finding, given, scan, predictor.description, rule)
     return localize(finding, predictor.atlas) if predictor.atlas else finding

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,13 +13,14 @@ from calfuse.catalog.choosing import choose
 from calfuse.catalog.studies import Acquisition, Study, short_key
 from calfuse.errors import CalfuseError, is_out_of_memory
 from calfuse.inference.finding import POSSIBLE, SEEN, Finding
+from calfuse.inference.given import Given
 from calfuse.inference.judge import judge_together
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.preprocess import NoHead
 from calfuse.preprocessing.head import Survey
 from calfuse.reading.failures import TOO_LARGE
 from calfuse.reading.kinds import NOT_SCANS, Contrast, kind_from_pixels
-from calfuse.reading.masks import mask_for
+from calfuse.reading.masks import Mask, check_outlined, mask_for
 from calfuse.reading.reader import read_scan
 from calfuse.reading.scan import Scan
 
@@ -28,7 +30,7 @@ class Case:
     """One scan with its verdict. `name` is for its files: the study's key, and more where every series is judged.
 
     `reference` is its true mask, if that was asked for. It is empty where the scan has none. `whole_reference` has
-    the mask's other values too, where `mask_labels` leaves some out.
+    the mask's other values too, where `mask_labels` leaves some out. No score counts what is `ignored`.
     """
 
     name: str
@@ -37,6 +39,7 @@ class Case:
     finding: Finding
     reference: np.ndarray | None = None
     whole_reference: np.ndarray | None = None
+    ignored: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +59,14 @@ class Answer:
     def why_none(self) -> str:
         """For a study that got no verdict."""
         return [*(f"{one.entry.path} {why}" for one, why in self.failed.items()), *self.passed_over.values()][0]
+
+
+class _Ready(NamedTuple):
+    answer: Answer
+    acquisition: Acquisition
+    scan: Scan
+    references: list[Any]
+    given: Given | None
 
 
 def batches(studies: Sequence[Study], size: int) -> list[list[Study]]:
@@ -120,15 +131,16 @@ def _judge(
         for answer, one in group:
             try:
                 scan = read(one, read_file)
-                masks = _references(one, scan) if references else []
+                masks = _references(one, scan, predictor.description.absent) if references else []
+                given = _given(one, scan) if one.entry.outlined_by and one.entry.masks else None
             except CalfuseError as error:
                 answer.failed[one] = str(error)
                 continue
             if wanted == "auto" and not (one.is_slice or one.entry.forced) and (kind := _no_scan(one, scan)):
                 answer.passed_over[one] = f"it is a {kind}"
             else:
-                ready.append((answer, one, scan, masks))
-        findings = judge_together([scan for _, _, scan, _ in ready], predictor)
+                ready.append(_Ready(answer, one, scan, masks, given))
+        findings = judge_together([one.scan for one in ready], predictor, [one.given for one in ready])
     except NoHead as error:
         group[0][0].passed_over[group[0][1]] = str(error)
         return
@@ -138,17 +150,36 @@ def _judge(
         for answer, one in group:
             answer.failed.setdefault(one, TOO_LARGE)
         return
-    for (answer, one, scan, masks), finding in zip(ready, findings, strict=True):
+    for (answer, one, scan, masks, given), finding in zip(ready, findings, strict=True):
+        if one.entry.outlined_by and not given:
+            finding = replace(finding, reasons=(*finding.reasons, "it has no mask, so the outline is the model's own"))
         own = "" if wanted == "auto" else "-" + short_key(f"{one.entry.volume} {one.name}", one.entry.path.parent)[:6]
         answer.cases.append(Case(answer.study.key + own, one, scan, finding, *masks))
 
 
-def _references(one: Acquisition, scan: Scan) -> list[np.ndarray]:
-    """The true mask, and then that of the whole lesion if it differs."""
-    volume, entry = scan.context or scan, one.entry
-    masks = [mask_for(volume, entry.masks, labels) for labels in dict.fromkeys([entry.mask_labels, ()])]
-    masks = [replace(volume, voxels=mask).pick(*scan.slices).voxels if scan.context else mask for mask in masks]
-    return masks[:1] if np.array_equal(masks[0], masks[-1]) else masks
+def _mask(one: Acquisition, scan: Scan) -> Mask:
+    """A picked slice has its part of the volume's."""
+    volume = scan.context or scan
+    mask = mask_for(volume, one.entry.masks, one.entry.mask_labels)
+    if not scan.context:
+        return mask
+    arrays = (mask.outline, mask.whole, mask.ignored)
+    picked: list[Any] = [
+        None if each is None else replace(volume, voxels=each).pick(*scan.slices).voxels for each in arrays
+    ]
+    return Mask(*picked)
+
+
+def _references(one: Acquisition, scan: Scan, absent: str) -> list[np.ndarray | None]:
+    """The true mask, that of the whole lesion if it differs, and what is to be ignored."""
+    mask, entry = _mask(one, scan), one.entry
+    if entry.masks and entry.label not in ("", absent) and not (one.is_slice or entry.label_from_mask):
+        check_outlined(mask, entry.label)
+    return [mask.outline, None if np.array_equal(mask.outline, mask.whole) else mask.whole, mask.ignored]
+
+
+def _given(one: Acquisition, scan: Scan) -> Given:
+    return Given.of(_mask(one, scan), scan, one.entry.mask_labels, one.entry.outlined_by)
 
 
 def _no_scan(one: Acquisition, scan: Scan) -> str:

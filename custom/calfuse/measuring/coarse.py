@@ -1,5 +1,6 @@
 """A small copy of a scan, which is all that finding its midline or aligning it needs."""
 
+import functools
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -66,7 +67,7 @@ class Coarse:
 def _block_means(values: np.ndarray, every: np.ndarray) -> np.ndarray:
     ends = np.array(values.shape) // every * every
     parts = (values[tuple(map(slice, first, ends, every))] for first in np.ndindex(*every))
-    return sum(parts) / np.float32(every.prod())
+    return functools.reduce(np.add, parts) / np.float32(every.prod())
 
 
 def places_of(mask: np.ndarray, grid: Grid, most: int = 5000) -> np.ndarray:

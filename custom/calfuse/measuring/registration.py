@@ -8,12 +8,11 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from calfuse.errors import CalfuseError
-from calfuse.locations import in_package
+from calfuse.locations import TEMPLATE
 from calfuse.measuring.coarse import STEP_MM, Coarse
 from calfuse.measuring.midline import Midline, find_midline
 from calfuse.reading.reader import read_scan
 
-_TEMPLATE = "datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
 _TEMPLATES_MIDDLE = np.array([0.0, -20.0, 10.0])
 # How far a head may nod, in degrees, as the search's starting points.
 _NODS = (-30, -15, 0, 15, 30)
@@ -91,7 +90,7 @@ def _without_fat(head: Coarse, middle: np.ndarray) -> Coarse:
 
 @functools.cache
 def _template() -> Coarse:
-    scan = read_scan(in_package("nilearn", _TEMPLATE))
+    scan = read_scan(TEMPLATE)
     return Coarse.of(scan.voxels, scan.grid)
 
 

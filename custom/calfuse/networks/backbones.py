@@ -72,6 +72,15 @@ def swin_t(pretrained: Pretrained, image_size: int) -> SwinTransformer:
     return model
 
 
+def weights_of(name: str) -> str:
+    """The full name of a backbone's pretrained weights, as timm writes it."""
+    named = {"resnet50": RESNET_REPOSITORY.removeprefix("timm/"), "swin_t": "swin_tiny_patch4_window7_224.ms_in1k"}
+    if name in named or "." in name:
+        return named.get(name, name)
+    usual = timm.get_pretrained_cfg(name)
+    return f"{name}.{usual.tag}" if usual and usual.tag else name
+
+
 def whole(name: str, pretrained: Pretrained, image_size: int) -> nn.Module:
     """A classifier with its last layer removed, so that it gives features (B, D)."""
     if name not in ("resnet50", "swin_t"):

@@ -73,7 +73,7 @@ def read_header(path: Path) -> Header:
     pixel_bytes = (dataset.get("BitsAllocated") or 8) / 8 * (dataset.get("SamplesPerPixel") or 1)
     check_size(dataset.Rows, dataset.Columns, count, pixel_bytes)
     axes = [_axes(dataset, frame) for frame in range(count)]
-    parts = [_lookup(dataset, frame, "MRImageFrameTypeSequence", "ComplexImageComponent") for frame in range(count)]
+    parts = [lookup(dataset, frame, "MRImageFrameTypeSequence", "ComplexImageComponent") for frame in range(count)]
     frames = [frame for frame, part in enumerate(parts) if part == "MAGNITUDE"] or list(range(count))
     in_plane = [frames[index] for index in max(by_plane([axes[frame] for frame in frames]), key=len)]
     return Header(
@@ -84,7 +84,7 @@ def read_header(path: Path) -> Header:
         size=(dataset.Rows, dataset.Columns),
         pixel_bytes=pixel_bytes,
         spacing=_spacing(dataset),
-        thickness=_number(_lookup(dataset, 0, "PixelMeasuresSequence", "SliceThickness")) or None,
+        thickness=_number(lookup(dataset, 0, "PixelMeasuresSequence", "SliceThickness")) or None,
         axes=axes[in_plane[0]],
         positions=[_position(dataset, frame) for frame in range(count)],
         in_plane=in_plane,
@@ -109,7 +109,7 @@ def read_frames(path: Path, frames: list[int], rescale: bool) -> tuple[list[np.n
 def _metadata(dataset: pydicom.Dataset, path: Path) -> Metadata:
     series = str(dataset.get("SeriesDescription") or dataset.get("ProtocolName") or "")
     stated = {name: dataset.get(name) for name in _PLAIN.split()}
-    stated |= {name: dataset.get(name) or _lookup(dataset, 0, *place) for name, place in _GROUPED.items()}
+    stated |= {name: dataset.get(name) or lookup(dataset, 0, *place) for name, place in _GROUPED.items()}
     if dataset.get("ContrastBolusAgentSequence"):
         stated["ContrastBolusAgent"] = "coded"
     kind, contrast = kind_from_header(stated, series, *([] if series else [path.name]))
@@ -126,7 +126,7 @@ def _metadata(dataset: pydicom.Dataset, path: Path) -> Metadata:
     )
 
 
-def _lookup(dataset: pydicom.Dataset, frame: int, sequence: str, keyword: str) -> Any:
+def lookup(dataset: pydicom.Dataset, frame: int, sequence: str, keyword: str) -> Any:
     """An attribute of one frame. Enhanced files keep it in a functional group, the frame's own or the shared one."""
     for groups, index in (("PerFrameFunctionalGroupsSequence", frame), ("SharedFunctionalGroupsSequence", 0)):
         if dataset.get(groups) and dataset[groups][index].get(sequence):
@@ -143,7 +143,7 @@ def _number(value: Any) -> float:
 
 
 def _axes(dataset: pydicom.Dataset, frame: int) -> Axes | None:
-    cosines = _lookup(dataset, frame, "PlaneOrientationSequence", "ImageOrientationPatient")
+    cosines = lookup(dataset, frame, "PlaneOrientationSequence", "ImageOrientationPatient")
     if not cosines or not any(cosines):
         return None
     right, down = np.array(cosines, dtype=float).reshape(2, 3)
@@ -151,19 +151,19 @@ def _axes(dataset: pydicom.Dataset, frame: int) -> Axes | None:
 
 
 def _position(dataset: pydicom.Dataset, frame: int) -> np.ndarray | None:
-    position = _lookup(dataset, frame, "PlanePositionSequence", "ImagePositionPatient")
+    position = lookup(dataset, frame, "PlanePositionSequence", "ImagePositionPatient")
     shared_by_all = int(dataset.get("NumberOfFrames") or 1) > 1 and "PerFrameFunctionalGroupsSequence" not in dataset
     return np.array(position, dtype=float) if position and not shared_by_all else None
 
 
 def _spacing(dataset: pydicom.Dataset) -> tuple[float, float] | None:
-    given = np.array(_lookup(dataset, 0, "PixelMeasuresSequence", "PixelSpacing") or [], dtype=float).ravel()
+    given = np.array(lookup(dataset, 0, "PixelMeasuresSequence", "PixelSpacing") or [], dtype=float).ravel()
     return (float(given[0]), float(given[1])) if len(given) == 2 and (given > 0).all() else None
 
 
 def _rescale(dataset: pydicom.Dataset, frame: int) -> tuple[float, float]:
     slope, intercept = (
-        _lookup(dataset, frame, "PixelValueTransformationSequence", name)
+        lookup(dataset, frame, "PixelValueTransformationSequence", name)
         for name in ("RescaleSlope", "RescaleIntercept")
     )
     return float(slope or 1), float(intercept or 0)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from calfuse.errors import CalfuseError, first_line
+from calfuse.errors import CalfuseError, Naming, first_line
 
 TOO_LARGE = "needs more memory than calfuse can get"
 
@@ -20,4 +20,4 @@ def explained() -> Iterator[None]:
     except MemoryError as error:
         raise CalfuseError(TOO_LARGE) from error
     except Exception as error:  # Each decoder fails in its own way on a damaged file.
-        raise CalfuseError(f"cannot be read: {first_line(error)}") from error
+        raise CalfuseError(Naming.of(f"cannot be read: {first_line(error)}", "cannot be read")) from error

@@ -1,48 +1,87 @@
 """A mask file's content, on the grid of the scan that it outlines."""
 
-import re
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
-from calfuse.errors import CalfuseError
+from calfuse.errors import CalfuseError, Naming, anonymous
 from calfuse.reading.grid import Grid
-from calfuse.reading.reader import PICTURES, file_format, read_scan
+from calfuse.reading.labels import Labels, select
 from calfuse.reading.scan import Scan
+from calfuse.reading.segments import Segments, read_segments, with_whole_lesions
 
-# How the header of calfuse's own masks starts. Their values number lesions, so all of them are tumor.
-OWN_MASK = "calfuse"
 # A mask with more of its voxels outside the scan belongs to another.
 _MOST_OUTSIDE = 0.2
 
 
-def read_mask(path: Path, labels: Collection[int] = ()) -> Scan:
-    """True where the file has one of `labels`, or with none given any value but 0."""
-    mask = read_scan(path)
-    values = mask.voxels
-    if labels and not (mask.header is not None and re.match(OWN_MASK.encode(), mask.header["descrip"].item())):
-        return replace(mask, voxels=np.isin(np.rint(values) if values.dtype.kind == "f" else values, list(labels)))
-    return replace(mask, voxels=values > _background(values, file_format(path) in PICTURES))
+@dataclass(frozen=True)
+class Part:
+    """One label of a mask. It is `counted` if it is part of the outline."""
+
+    name: str
+    values: tuple[int, ...]
+    voxels: int
+    counted: bool
 
 
-def mask_for(scan: Scan, paths: Sequence[Path | None], labels: Collection[int] = ()) -> np.ndarray:
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """`outline` has the values that were asked for, and `whole` all that are tumor. No score counts the `ignored`."""
+
+    outline: np.ndarray
+    whole: np.ndarray
+    ignored: np.ndarray | None = None
+    parts: list[Part] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, segments: Segments, labels: Labels = (), onto: Scan | None = None) -> "Mask":
+        segments = with_whole_lesions(segments) if labels == "whole" else segments
+        chosen = select(segments, labels)
+        placed = segments.with_voxels(onto, onto_scan(segments.scan, onto)) if onto else segments
+        named = {value for values in chosen.legend.values() for value in values}
+        legend = {**chosen.legend, **{f"value {value}": (value,) for value in sorted(segments.values - named)}}
+        counts = np.bincount(placed.scan.voxels[placed.scan.voxels > 0], minlength=len(placed.codes))
+        parts = [
+            Part(
+                name,
+                values,
+                int(counts @ [not code.isdisjoint(values) for code in placed.codes]),
+                {*values} <= chosen.asked,
+            )
+            for name, values in legend.items()
+        ]
+        outline = placed.where(chosen.asked)
+        whole = outline if chosen.whole == chosen.asked else placed.where(chosen.whole)
+        return cls(outline, whole, placed.where(chosen.ignored) if chosen.ignored else None, parts)
+
+
+def mask_for(scan: Scan, paths: Sequence[Path | None], labels: Labels = ()) -> Mask:
     """One mask of the whole scan, or one for each file of a series. The error's message follows the scan's name."""
-    mask = np.zeros(scan.grid.shape, bool)
+    mask = Mask(np.zeros(scan.grid.shape, bool), np.zeros(scan.grid.shape, bool))
     for number, path in enumerate(paths):
         if path is None or (len(paths) > 1 and number not in scan.slices):
             continue
         try:
-            read = read_mask(path, labels)
+            segments = read_segments(path)
             if len(paths) == 1:
-                return onto_scan(read, scan)
-            _same_size(read.stack.shape, (1, *scan.stack.shape[1:]))
-            scan.by_number(mask)[number][...] = read.stack[0]
+                return Mask.of(segments, labels, scan)
+            _same_size(segments.scan.stack.shape, (1, *scan.stack.shape[1:]))
+            one = Mask.of(segments, labels)
+            for target, values in ((mask.outline, one.outline), (mask.whole, one.whole)):
+                scan.by_number(target)[number][...] = segments.scan.grid.stack(values)[0]
         except CalfuseError as error:
-            raise CalfuseError(f"has a mask, {path}, that {error}") from error
+            cause = Naming.of(f"has a mask, {path}, that {error}", f"has a mask that {anonymous(str(error))}")
+            raise CalfuseError(cause) from error
     return mask
+
+
+def check_outlined(mask: Mask, label: str) -> None:
+    """For a whole scan whose label says that it has a tumor."""
+    if not mask.whole.any():
+        raise CalfuseError(f"is labelled {label}, but its mask is empty. Correct the label or the mask")
 
 
 def onto_scan(mask: Scan, scan: Scan) -> np.ndarray:
@@ -58,19 +97,10 @@ def onto_scan(mask: Scan, scan: Scan) -> np.ndarray:
         replace(theirs, acquired=theirs.cut(ours.plane).acquired).stack(mask.voxels) if theirs.depth > 1 else mask.stack
     )
     _same_size(planes.shape, (len(scan.slices), *scan.stack.shape[1:]))
-    placed = np.zeros(ours.shape, bool)
+    placed = np.zeros(ours.shape, mask.voxels.dtype)
     for target, plane in zip(scan.by_number(placed).values(), planes, strict=True):
         target[...] = plane
     return placed
-
-
-def _background(values: np.ndarray, picture: bool) -> float:
-    """The highest value that is no tumor."""
-    if picture and values.max() > 127:
-        # A mask drawn in white and once saved as JPEG has faint traces, in more shades than labels would have.
-        return 15 if len(np.unique(values)) > 5 or 0 < values.min() <= 15 else 0
-    soft = values.dtype.kind == "f" and not np.array_equal(values, np.rint(values), equal_nan=True)
-    return 0.5 if soft else 0
 
 
 def _alike(one: Grid, other: Grid) -> bool:

@@ -112,6 +112,8 @@ class Series:
     metadata: Metadata
     read: Callable[[], Scan] = field(repr=False)
     dicom: bool = False
+    # How many volumes its file holds.
+    frames: int = 1
 
 
 def check_size(height: int, width: int, slices: int = 1, voxel_bytes: float = 1) -> None:

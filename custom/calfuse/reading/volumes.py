@@ -33,8 +33,8 @@ def describe_nibabel(path: Path, form: str, frame: int | None) -> Series:
         grid, warning = nibabel_grid(image)
         scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0)
         check_grid(grid, image.dataobj.dtype.itemsize + (4 if scaled else 0))
-    metadata = replace(file_metadata(path), warning=warning)
-    return Series((path,), grid, metadata, partial(_read_nibabel, path, form, frame, grid, metadata))
+    metadata, read = replace(file_metadata(path), warning=warning), partial(_read_nibabel, path, form, frame, grid)
+    return Series((path,), grid, metadata, partial(read, metadata), frames=math.prod(image.shape[3:]))
 
 
 def describe_itk(path: Path, form: str, frame: int | None) -> Series:
@@ -52,7 +52,15 @@ def describe_itk(path: Path, form: str, frame: int | None) -> Series:
     sample = SimpleITK.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent()
     check_grid(grid, 2 * sample * volumes)  # ITK's copy and ours.
     metadata = replace(file_metadata(path), warning=warning)
-    return Series((path,), grid, metadata, partial(_read_itk, path, form, frame, grid, metadata, stated))
+    return Series(
+        (path,), grid, metadata, partial(_read_itk, path, form, frame, grid, metadata, stated), frames=volumes
+    )
+
+
+def nrrd_fields(path: Path) -> dict[str, str]:
+    reader = _itk_reader(path, "nrrd")
+    reader.ReadImageInformation()
+    return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
 
 
 def nibabel_grid(image: Any) -> tuple[Grid, str]:

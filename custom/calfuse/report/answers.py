@@ -1,6 +1,5 @@
 """The report on predictions that have no labels."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -9,7 +8,7 @@ from calfuse.catalog.columns import column_named
 from calfuse.inference.description import Description
 from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN
 from calfuse.report.cases import cases_section
-from calfuse.report.changes import Change, changes_section
+from calfuse.report.changes import FollowUp, changes_section
 from calfuse.report.page import MOST_ROWS, Section, write_report
 from calfuse.report.phrases import count
 from calfuse.report.pictures import Gallery
@@ -20,14 +19,13 @@ from calfuse.results.rows import Rows
 def write_prediction_report(
     folder: Path,
     rows: Rows,
-    changes: Sequence[Change],
-    notes: Sequence[str],
+    followed: FollowUp,
     model: Description,
     subtitle: str,
     gallery: Gallery | None,
     by: str | None,
 ) -> Path:
-    """With no `gallery`, the page names no file, patient or series either. `notes` say what was not compared."""
+    """With no `gallery`, the page names no file, patient or series either."""
     scans, singles = (
         pd.DataFrame(rows.whole_scans.scans),
         pd.DataFrame([row for row in rows.scans if row.get("_single")]),
@@ -38,12 +36,15 @@ def write_prediction_report(
     findings.append(
         " ".join([*left_out, "There are no labels here, so nothing shows whether these answers are right."])
     )
-    named = gallery is not None
+    named, notes = gallery is not None, followed.notes
+    if "agreement" in scans:
+        findings.insert(1, _opinions(scans, named))
     if notes:
         findings += notes[:10] if named else [f"Not compared: the studies of {count(len(notes), 'patient')}."]
     sections = [
-        cases_section(rows, model, folder, gallery, changes),
-        changes_section(changes, model.rule.change_margin, named),
+        cases_section(rows, model, folder, gallery, followed.changes),
+        changes_section(followed, named),
+        _label_volumes(rows, named),
         _split(scans if len(scans) else singles, by),
         _passed_over(pd.DataFrame(rows.passed_over), named),
         unreadable_section(pd.DataFrame(rows.unreadable), named),
@@ -59,6 +60,31 @@ def _counts(rows: pd.DataFrame, noun: str) -> str:
     flags = {"defer": "to defer to a person", "unfamiliar": "as unfamiliar, so that confidence means little"}
     flagged = "; ".join(f"{rows[flag].eq(True).sum():,} {words}" for flag, words in flags.items() if flag in rows)
     return f"{count(len(rows), noun)}: {totals}." + (f" Flagged: {flagged}." if flagged else "")
+
+
+def _opinions(scans: pd.DataFrame, named: bool) -> str:
+    given = scans[scans["agreement"].notna()]
+    tool = given["outlined_by"].iloc[0] if named else "another tool"
+    text = (
+        f"The outlines of {count(len(given), 'scan')} are from {tool}, and the model's are a second opinion. "
+        f"It disputes {int(given['disputed'].sum()):,}. The median Dice is {given['agreement'].median():.2f}."
+    )
+    own = len(scans) - len(given)
+    return f"{text} For want of a mask, the model outlined {count(own, 'scan')} itself." if own else text
+
+
+def _label_volumes(rows: Rows, named: bool) -> Section | None:
+    if not (rows.label_volumes and named):
+        return None
+    table, dates = (
+        pd.DataFrame(rows.label_volumes),
+        {row.get("study"): row.get("date") or row.get("_visit") for row in rows.scans},
+    )
+    volumes = table.pivot_table("volume_ml", ["patient", "study"], "name", "first", 0, sort=False).reset_index()
+    volumes = volumes.assign(study=volumes["study"].map(dates)).rename(columns={"patient": "Patient", "study": "Visit"})
+    return Section(
+        "Each label's volume", "In millilitres. label_volumes.csv lists them all.", [volumes.head(MOST_ROWS)]
+    )
 
 
 def _split(rows: pd.DataFrame, by: str | None) -> Section | None:

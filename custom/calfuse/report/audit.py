@@ -8,8 +8,10 @@ from calfuse.catalog.columns import LINKS
 from calfuse.report.evaluation import describe_link, linked_examples
 from calfuse.report.page import MOST_ROWS, Section, write_report
 from calfuse.report.phrases import count
-from calfuse.report.pictures import Gallery, short
+from calfuse.report.pictures import Gallery, image_name, short
 from calfuse.report.wording import LINK_NAMES
+
+_MOST_PICTURED = 24
 
 
 def link_counts(table: pd.DataFrame) -> pd.DataFrame:
@@ -25,9 +27,7 @@ def audit_findings(table: pd.DataFrame, has_reference: bool) -> list[str]:
     readable = table[table["link"] != ""]
     copies, patients, similar = ((readable["link"] == link).sum() for link in LINKS[:3])
     others = "the reference" if has_reference else "the rest of the set"
-    duplicates, conflicts = (
-        readable["problem"].str.contains(f"(?:^|; ){kind}").sum() for kind in ("duplicate", "label")
-    )
+    duplicates, conflicts = (readable["kinds"].str.contains(kind).sum() for kind in ("duplicate", "label"))
     return [
         f"{copies + patients + similar:,} of {count(len(readable), 'image')} are linked to {others}: {copies:,} are "
         f"copies, {patients:,} more share a patient, and {similar:,} more look nearly the same as one there.",
@@ -42,17 +42,43 @@ def audit_findings(table: pd.DataFrame, has_reference: bool) -> list[str]:
 def write_audit_report(
     folder: Path, table: pd.DataFrame, has_reference: bool, subtitle: str, gallery: Gallery | None
 ) -> Path:
-    cards = gallery.pairs(linked_examples(table), describe_link) if gallery else []
+    """With no `gallery`, images are named by their row of audit.csv, and problems only by their kind."""
+    table = table.reset_index(drop=True)
+    names = (
+        table.apply(lambda row: short(image_name(row)), axis=1) if gallery else "Row " + (table.index + 1).astype(str)
+    )
+    table = table.assign(name=list(names))
     problems = table[table["problem"] != ""]
     # Duplicates are often the bulk, and the least urgent.
     problems = problems.sort_values("problem", key=lambda text: text.str.startswith("duplicate"), kind="stable")
-    listed = pd.DataFrame(
-        {"Image": problems["path"].map(short), "Label": problems["label"], "Problem": problems["problem"]}
+    said = problems["problem"] if gallery else problems["kinds"]
+    listed = pd.DataFrame({"Image": problems["name"], "Label": problems["label"], "Problem": said}).head(MOST_ROWS // 4)
+    text = (
+        f"These are {len(listed):,} of {len(problems):,}, and audit.csv has them all."
+        if len(listed) < len(problems)
+        else ""
     )
-    text = f"audit.csv lists all {len(problems):,}."
     sections = [
         Section("Links", "Each image counts once, under its strongest link.", [link_counts(table)]),
-        Section("Linked pairs", "From the closest match to the loosest of each kind.", cards=cards) if cards else None,
-        Section("Problems", text, [listed.head(MOST_ROWS // 4)]) if len(problems) else None,
+        Section("Problems", text, [listed]) if len(problems) else None,
+        *_pairs(table[table["link"].isin(LINKS[:3])].sort_values("similarity", ascending=False), gallery),
     ]
     return write_report(folder, "Audit", subtitle, audit_findings(table, has_reference), sections)
+
+
+def _pairs(linked: pd.DataFrame, gallery: Gallery | None) -> list[Section | None]:
+    if not len(linked):
+        return []
+    listed = pd.DataFrame({"Image": linked["name"], "Link": linked["link"].map(LINK_NAMES)})
+    listed = listed.assign(
+        **{"Linked to": linked["nearest"].map(short)} if gallery else {}, Similarity=linked["similarity"].round(3)
+    )
+    shown = linked if len(linked) <= _MOST_PICTURED else linked_examples(linked)
+    cards = gallery.pairs(shown, describe_link) if gallery else []
+    some = f"{len(cards):,} of the {len(linked):,}, from the closest match to the loosest of each kind."
+    return [
+        Section("Linked pairs in pictures", "All of them." if len(cards) == len(linked) else some, cards=cards)
+        if cards
+        else None,
+        Section("Linked pairs", f"All {len(linked):,}, the closest first.", [listed]),
+    ]

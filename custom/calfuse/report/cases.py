@@ -1,68 +1,28 @@
-"""The list of cases in a report, and the files behind its viewer.
+"""The list of cases in a report."""
 
-Each scan's voxels lie in a script of their own under cases/, which a page opened from disk can load on demand.
-"""
-
-import base64
-import gzip
 import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import nibabel
 import numpy as np
 import pandas as pd
-from nibabel.affines import apply_affine
-from PIL import Image
 
 from calfuse.files import atomic_file, write_text
 from calfuse.inference.description import Description
-from calfuse.inference.finding import POSSIBLE, SEEN, Candidate, Lesion
-from calfuse.inference.studies import Case
-from calfuse.locations import in_package
-from calfuse.measuring.coarse import places_of
-from calfuse.preprocessing.head import Survey, finite
-from calfuse.reading.scan import Scan
+from calfuse.inference.finding import POSSIBLE, SEEN
+from calfuse.locations import THIRD_PARTY
 from calfuse.reading.side_files import stem
+from calfuse.report.case_files import save_picture
 from calfuse.report.changes import Change
 from calfuse.report.page import Section
-from calfuse.report.phrases import size_of, verdict, without_names
-from calfuse.report.pictures import Gallery, image_name, key_slice, short
+from calfuse.report.phrases import FLAGS, size_of, verdict
+from calfuse.report.pictures import Gallery, image_name, short
 from calfuse.results.rows import Row, Rows
 
-# The viewer's copy of a scan has at most so many voxels a side. So many single slices get Grad-CAM.
-_MOST_VOXELS, _MOST_PICTURES = 320, 100
-
-
-def write_pictures(case: Case, folder: Path) -> list[str]:
-    """A key slice for each lesion and candidate, or else one, and the viewer's copy of a scan. Returns their names."""
-    scan, finding = case.scan, case.finding
-    spots: list[Lesion | Candidate] = [*finding.lesions, *finding.candidates] if scan.grid.depth > 1 else []
-    keys = {spot.number: spot.key_slice for spot in spots} or {0: finding.key_slice}
-    names = [f"key_slices/{case.name}-{number}.png" for number in keys]
-    for name, (number, key) in zip(names, keys.items(), strict=True):
-        _save(key_slice(scan, finding, key, number), folder / name)
-    if scan.grid.depth == 1:
-        return names
-    overlays = {"whole": finding.whole, "outline": finding.mask, "reference": case.reference}
-    content = {
-        "scan": _encoded(_in_8_bits(scan), scan),
-        "overlays": {
-            name: _encoded(_reduced(mask, scan) > 0, scan)
-            for name, mask in overlays.items()
-            if mask is not None and mask.any()
-        },
-        "centres": {number: _centre(case, number, key) for number, key in keys.items()},
-        "fromStack": (scan.grid.affine @ scan.grid.from_stack).tolist(),
-        "toStack": np.linalg.inv(scan.grid.affine @ scan.grid.from_stack).tolist(),
-        "numbers": [source and source.number for source in scan.sources],
-        "placed": scan.grid.placed,
-    }
-    write_text(folder / "cases" / f"{case.name}.js", f"caseLoaded({json.dumps(case.name)}, {json.dumps(content)});\n")
-    return [*names, f"cases/{case.name}.js"]
+# So many single slices get Grad-CAM.
+_MOST_PICTURES = 100
 
 
 def cases_section(
@@ -81,7 +41,8 @@ def cases_section(
         return None
     if gallery and any(case["volumes"] for case in cases):
         with atomic_file(folder / "cases" / "niivue.js") as file:
-            file.write(in_package("nilearn", "_assets/js/niivue.umd.js").read_bytes())
+            file.write((THIRD_PARTY / "niivue.umd.js").read_bytes())
+        write_text(folder / "cases" / "NOTICES.txt", (THIRD_PARTY / "NOTICES.txt").read_text(encoding="utf-8"))
     _link_visits(cases, rows.scans, changes)
     cases.sort(key=_urgency)
     if gallery:
@@ -91,6 +52,8 @@ def cases_section(
         "classes": description.classes,
         "absent": description.absent,
         "shown": gallery is not None,
+        # A page that is served cannot tell from its address where its masks lie.
+        "folder": f"{folder.absolute().as_posix()}/" if gallery else "",
         # Reviews are kept under this, so that they stay with this folder and this model.
         "store": hashlib.sha256(ascii((folder, description.identity())).encode()).hexdigest()[:16],
     }
@@ -125,19 +88,29 @@ def _case(row: Row, anonymous: str, named: bool, model: Description) -> dict[str
         "type": row["prediction"] if row.get("presence") == SEEN else None,
         "verdict": verdict(row, model) if "presence" in row else "not read",
         "outlined": bool(row.get("lesions")),
-        "flags": ", ".join(flag for flag in ("defer", "unfamiliar") if row.get(flag)),
-        "reason": (row.get("reason") or "") if named else without_names(row.get("reason") or ""),
+        "flags": ", ".join(flag for flag in FLAGS if row.get(flag)),
+        "reason": (row.get("reason") or "") if named else row.get("_reason", ""),
         "volumes": named and "name" in row and not single,
         "picture": named and single,
         **{name: row.get(name) for name in ("confidence", "tumor_probability", "volume_ml", "label", "dice")},
+        "missed": bool(row.get("missed")) or (row.get("label") not in (None, model.absent) and row["presence"] != SEEN),
+        "wrong": _is_wrong(row, model),
     }
     if named:
         file = short(image_name(row))
-        patient = row.get("patient") or (stem(Path(row["path"])) if case["volumes"] else file)
-        series = row["series"] if case["volumes"] else file
+        patient = (row.get("patient") or stem(Path(row["path"]))) if case["volumes"] else file
+        series = row["series"] if case["volumes"] else row.get("patient") or ""
         case |= {"patient": patient, "series": series.removeprefix(patient).lstrip("_- "), "date": row.get("date")}
         case["source"] = {name: row.get(name) for name in ("path", "patient", "slice", "frame", "mask")}
     return case
+
+
+def _is_wrong(row: Row, model: Description) -> bool:
+    """A missed or false lesion, or another class than the label's. A label of `tumor` fits any type."""
+    if "label" not in row:
+        return False
+    fits = row["prediction"] == row["label"] if row["label"] in model.classes else row["presence"] == SEEN
+    return bool(row.get("missed") or row.get("false") or not fits)
 
 
 def _explain_singles(cases: list[dict[str, Any]], folder: Path, gallery: Gallery) -> None:
@@ -146,7 +119,7 @@ def _explain_singles(cases: list[dict[str, Any]], folder: Path, gallery: Gallery
         case["picture"] = gallery.legend if gallery.outlines or place < _MOST_PICTURES else "The slice, as it was read."
         if not gallery.outlines and place < _MOST_PICTURES:
             for card in gallery.explained(pd.DataFrame([case["source"]]).convert_dtypes(), str):
-                _save(card.pictures[-1], folder / "key_slices" / f"{case['id']}-0.png")
+                save_picture(card.pictures[-1], folder / "key_slices" / f"{case['id']}-0.png")
 
 
 def _urgency(case: dict[str, Any]) -> tuple[float, ...]:
@@ -163,50 +136,18 @@ def _link_visits(cases: list[dict[str, Any]], scans: Sequence[Row], changes: Seq
     first = {row["study"]: case for case, row in reversed(list(zip(cases, scans, strict=False))) if "study" in row}
     for change in changes:
         earlier, later = first[change.earlier_study], first[change.later_study]
-        text = f"Between visits: {change.summary}"
+        text, forth, back = (
+            f"Between visits: {change.summary}",
+            change.motion.tolist(),
+            np.linalg.inv(change.motion).tolist(),
+        )
         later["visit"] = {
             "id": earlier["id"],
             "which": "Earlier",
             "text": text,
-            "motion": np.linalg.inv(change.motion).tolist(),
+            "motion": back,
+            "back": forth,
         }
-        earlier.setdefault(
-            "visit", {"id": later["id"], "which": "Later", "text": text, "motion": change.motion.tolist()}
-        )
+        earlier.setdefault("visit", {"id": later["id"], "which": "Later", "text": text, "motion": forth, "back": back})
         if "date" in later:
             earlier["date"], later["date"] = change.earlier, change.later
-
-
-def _centre(case: Case, number: int, key: int) -> list[float]:
-    """In millimetres: the lesion's voxel nearest its middle on its key slice, or with no lesion that slice's middle."""
-    scan, marked = case.scan, np.zeros(case.scan.grid.shape, bool)
-    if voxel := next((one.voxel for one in case.finding.candidates if one.number == number), ()):
-        return apply_affine(scan.grid.affine, voxel).round(2).tolist()
-    inside = scan.by_number(case.finding.mask)[key] == number if number and case.finding.mask is not None else None
-    scan.by_number(marked)[key][...] = inside if inside is not None and inside.any() else True
-    places = places_of(marked, scan.grid, 10**6)
-    return places[np.linalg.norm(places - places.mean(0), axis=1).argmin()].round(2).tolist()
-
-
-def _every(scan: Scan) -> np.ndarray:
-    return -(-np.array(scan.grid.shape) // _MOST_VOXELS)
-
-
-def _reduced(values: np.ndarray, scan: Scan) -> np.ndarray:
-    return values[tuple(slice(None, None, step) for step in _every(scan))]
-
-
-def _in_8_bits(scan: Scan) -> np.ndarray:
-    low, high = Survey(list(scan.slices.values())).window(99.9)
-    return ((finite(_reduced(scan.voxels, scan)) - low) * (255 / (high - low))).clip(0, 255)
-
-
-def _encoded(values: np.ndarray, scan: Scan) -> str:
-    image = nibabel.Nifti1Image(values.astype(np.uint8), scan.grid.affine @ np.diag([*_every(scan), 1]))
-    image.header.set_intent("label" if values.dtype == bool else "none")
-    return base64.b64encode(gzip.compress(image.to_bytes(), 1, mtime=0)).decode()
-
-
-def _save(picture: Image.Image, path: Path) -> None:
-    with atomic_file(path) as file:
-        picture.save(file, "PNG", compress_level=3)

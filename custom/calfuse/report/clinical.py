@@ -5,9 +5,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from calfuse.metrics.binary import GRID, THRESHOLDS
-from calfuse.report.figures import GREY, literal
+from calfuse.report.figures import GREY
 from calfuse.report.page import Plot, Section
-from calfuse.report.phrases import show, span
+from calfuse.report.phrases import literal, show, span
 from calfuse.report.summary import Summary
 
 _FIGURES = {

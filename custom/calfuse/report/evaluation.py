@@ -37,6 +37,15 @@ def write_evaluation_report(
     """With no `gallery`, the report holds no patient's image and no file's name. `first` opens the page."""
     sections = [
         *first,
+        *(_by_slice(predictions, summary, gallery) if summary["n"] else []),
+        unreadable_section(unreadable, named=gallery is not None),
+        Section("Methods", methods) if methods else None,
+    ]
+    return write_report(folder, "Evaluation", subtitle, findings(predictions, summary), sections, note)
+
+
+def _by_slice(predictions: Predictions, summary: Summary, gallery: Gallery | None) -> list[Section | None]:
+    return [
         _results(summary),
         _plots(predictions),
         _by_class(summary),
@@ -46,10 +55,7 @@ def write_evaluation_report(
         _by_link(predictions, summary, gallery),
         _errors(predictions, gallery),
         _shift(summary),
-        unreadable_section(unreadable, named=gallery is not None),
-        Section("Methods", methods) if methods else None,
     ]
-    return write_report(folder, "Evaluation", subtitle, findings(predictions, summary), sections, note)
 
 
 def _results(summary: Summary) -> Section:
@@ -161,7 +167,7 @@ def _by_link(predictions: Predictions, summary: Summary, gallery: Gallery | None
     table = pd.DataFrame(rows, columns=["Link", *predictions.classes, "All"])
     text = "Accuracy by each slice's link to the training and validation images. Compare within a class."
     cards = gallery.pairs(linked_examples(predictions.table), describe_link) if gallery else []
-    pairs = " Below, evaluated slices stand left of their nearest such image, from the closest match to the loosest."
+    pairs = " Below, some of them stand left of their nearest such image, from the closest match to the loosest."
     return Section("Overlap with the training data", text + pairs if cards else text, [table], cards=cards)
 
 
@@ -194,7 +200,8 @@ def _errors(predictions: Predictions, gallery: Gallery | None) -> Section | None
         return f"Labelled {row['label']}, predicted {row['prediction']} at {row['confidence']:.1%}"
 
     if gallery and (cards := gallery.explained(worst, describe)):
-        return Section("Most confident errors", gallery.legend, cards=cards)
+        reference = " The reference is in green." if gallery.outlined else ""
+        return Section("Most confident errors", gallery.legend + reference, cards=cards)
     named = gallery and "path" in worst
     rows = [
         (short(row["path"]) if named else f"Error {k}", describe(row)) for k, (_, row) in enumerate(worst.iterrows(), 1)

@@ -10,17 +10,13 @@ from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
 from calfuse.metrics import curves
+from calfuse.report.phrases import literal
 
 BLUE, GREY = "#1f5f99", "#777777"
 
 
 def _figure(width: float = 4.4, height: float = 4.2) -> Figure:
     return Figure((width, height), layout="constrained")
-
-
-def literal(name: str) -> str:
-    """Matplotlib would read a pair of dollar signs as mathematics."""
-    return (name if len(name) <= 28 else name[:27] + "…").replace("$", r"\$")
 
 
 def reliability(probabilities: Tensor, labels: Tensor) -> Figure:

@@ -1,10 +1,16 @@
 """A paragraph for a paper's methods, from what was run."""
 
+import re
+from collections.abc import Collection
+
 from calfuse import __version__
 from calfuse.inference.description import Description
+from calfuse.measuring.pieces import LEAST_DICE, SMALLEST_ML
 from calfuse.metrics.intervals import DRAWS
+from calfuse.networks.backbones import weights_of
+from calfuse.reading.labels import Labels
 from calfuse.report.summary import Summary
-from calfuse.scoring.overlap import LEAST_DICE, SMALLEST_ML, SURFACE_TOLERANCE_MM
+from calfuse.scoring.overlap import SURFACE_TOLERANCE_MM
 
 _HEADS = {
     "calfuse.networks.build_locator": " under a locating head",
@@ -12,8 +18,18 @@ _HEADS = {
 }
 
 
-def scan_methods() -> str:
-    return (
+# By a word in the name of timm's weights. The first that fits counts.
+_PRETRAINING = {
+    "lvd142m": "self-supervised on LVD-142M",
+    "2[12]k.*in1k": "trained on ImageNet-21k and then ImageNet-1k",
+    "in2[12]k": "trained on ImageNet-21k",
+    r"\.(?!.*_ft_).*in1k": "trained on ImageNet-1k",
+}
+_PAPERS = {"fusion": "resnet50+swin_t", "fusion_cnn_only": "resnet50"}
+
+
+def scan_methods(labels: Collection[Labels] = ()) -> str:
+    return _counted(labels) + (
         "Outlines were scored on each scan's own grid, in millimetres, with MONAI's Dice, 95th-percentile Hausdorff "
         f"distance and surface Dice at {SURFACE_TOLERANCE_MM:g} mm. Lesions were 26-connected components, those under "
         f"{SMALLEST_ML} ml aside, and a true one was found if the outlines that touched it reached a Dice of "
@@ -22,18 +38,32 @@ def scan_methods() -> str:
     )
 
 
-def methods(summary: Summary, model: Description | None = None) -> str:
+def _counted(labels: Collection[Labels]) -> str:
+    meanings = {"core": "the tumor core", "whole": "the whole lesion", "enhancing": "the enhancing tumor"}
+    parts = {
+        meanings[one]
+        if isinstance(one, str)
+        else f"the values {', '.join(map(str, one))}"
+        if one
+        else "every tumor value"
+        for one in labels
+    }
+    return f"The reference was {' or '.join(sorted(parts))} of each mask. " if parts else ""
+
+
+def methods(summary: Summary, model: Description | None = None, labels: Collection[Labels] = ()) -> str:
     sentences = _model(model) if model else []
     if scans := summary.get("by_scan"):
         sentences.append(
-            f"Each of {scans['right']['n']:,} scans got one verdict. Slices that showed no head were not scored."
+            f"Each of {scans['right']['n']:,} scans got one verdict. Only slices that showed a head, and that the "
+            "network had read, were scored alone."
         )
         if model and model.rule.fitted_on:
             sentences.append(f"The rule that joins slices into a verdict was fitted on {model.rule.fitted_on} volumes.")
         if "mean_dice" in scans:
-            sentences.append(scan_methods())
+            sentences.append(scan_methods(labels))
     sentences.append(f"Predictions for {summary['n']:,} slices were scored with calfuse {__version__}.")
-    if summary["intervals"]:
+    if summary.get("intervals"):
         sentences.append(
             f"95% intervals come from resampling {summary['groups']:,} groups, each one patient or one set of copies, "
             f"up to {DRAWS:,} times; those of proportions are Clopper-Pearson intervals at the effective sample size."
@@ -55,18 +85,16 @@ def _model(model: Description) -> list[str]:
     sentences = [f"The model was {name}{head}, on slices of {model.image_size} x {model.image_size} pixels."]
     if not recipe or model.architecture.startswith("ensemble"):
         return sentences
-    start = (
-        "an earlier calfuse model"
-        if recipe.get("fine_tuned")
-        else "ImageNet weights"
-        if recipe["pretrained"]
-        else "random weights"
-    )
-    sentences.append(
-        f"It was trained from {start} on {slices['train']:,} slices, with a learning rate of "
-        f"{recipe['learning_rate']:g}, batches of {recipe['batch_size']} and seed {recipe['seed']}, and the weights of "
-        f"epoch {model.epoch} were kept."
-    )
+    data = f" of {recipe['data_name']}" if recipe.get("data_name") else ""
+    amount = f"{slices['train']:,} slices{data}, counting any repeats"
+    if distinct := recipe.get("distinct_slices"):
+        repeats = f", some repeated to make {slices['train']:,} in an epoch" if distinct < slices["train"] else ""
+        amount = f"{distinct:,} distinct slices{data}{repeats}"
+    sentences += [
+        _start(model, own),
+        f"It was trained on {amount}. The learning rate was {recipe['learning_rate']:g}, with batches of "
+        f"{recipe['batch_size']} and seed {recipe['seed']}, and the weights of epoch {model.epoch} were kept.",
+    ]
     if "site_patients" in recipe:
         sentences.append(
             f"Its temperature and class priors were fitted on {recipe['site_patients']} patients of a new site."
@@ -76,3 +104,18 @@ def _model(model: Description) -> list[str]:
             f"A temperature of {model.temperature:g} was fitted on {slices['validation']:,} validation slices."
         )
     return sentences
+
+
+def _start(model: Description, own_network: bool) -> str:
+    if model.recipe.get("fine_tuned"):
+        return "It started from an earlier calfuse model."
+    if own_network:
+        return "Its starting weights were those of that network's own code."
+    if not model.recipe["pretrained"]:
+        return "It started from random weights."
+    sources = []
+    for name in _PAPERS.get(model.architecture, model.architecture).split("+"):
+        weights = weights_of(name)
+        how = next((text for words, text in _PRETRAINING.items() if re.search(words, weights)), "pretrained")
+        sources.append(f"{weights} ({how})")
+    return f"It started from {' and '.join(sources)}."

@@ -15,6 +15,7 @@ from PIL import Image
 
 from calfuse import __version__
 from calfuse.files import atomic_file, write_text
+from calfuse.report.latex import as_latex
 from calfuse.tables import write_table
 
 if TYPE_CHECKING:
@@ -22,11 +23,6 @@ if TYPE_CHECKING:
 
 REPORT = "report.html"
 MOST_ROWS = 200
-_LATEX = str.maketrans(
-    {sign: "\\" + sign for sign in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "±": r"$\pm$", "–": "--"}
-)
 
 
 @dataclass(frozen=True)
@@ -65,8 +61,7 @@ def write_report(
 ) -> Path:
     present = [section for section in sections if section]
     plots = {plot.name: _save(plot, folder / "figures") for section in present for plot in section.plots}
-    for section in present:
-        _export_tables(section, folder / "tables")
+    tables = [_export_tables(section, folder / "tables") for section in present]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -76,23 +71,27 @@ def write_report(
     environment.filters["jpeg"] = _jpeg
     template = environment.get_template("page.html")
     page = template.render(
-        title=title, subtitle=subtitle, note=note, findings=findings, sections=present, plots=plots, version=__version__
+        title=title,
+        subtitle=subtitle,
+        note=note,
+        findings=findings,
+        sections=present,
+        plots=plots,
+        tables=tables,
+        version=__version__,
     )
     write_text(folder / REPORT, page)
     return folder / REPORT
 
 
-def _export_tables(section: Section, folder: Path) -> None:
+def _export_tables(section: Section, folder: Path) -> list[str]:
+    """Returns the files' names, without their endings."""
     title = re.sub(r"\W+", "_", section.name or section.title.lower(), flags=re.ASCII)[:60]
-    for number, table in enumerate(section.tables, 1):
-        name = f"{title}_{number}" if number > 1 else title
+    names = [f"{title}_{number}" if number > 1 else title for number in range(1, len(section.tables) + 1)]
+    for name, table in zip(names, section.tables, strict=True):
         write_table(table, folder / f"{name}.csv")
-        header, *rows = ([str(cell).translate(_LATEX) for cell in row] for row in [table.columns, *table.to_numpy()])
-        lines = [" & ".join(row) + r" \\" for row in (header, *rows)]
-        body = [r"\toprule", lines[0], r"\midrule", *lines[1:], r"\bottomrule"]
-        write_text(
-            folder / f"{name}.tex", "\n".join([rf"\begin{{tabular}}{{{'l' * len(header)}}}", *body, "\\end{tabular}\n"])
-        )
+        write_text(folder / f"{name}.tex", as_latex(table))
+    return names
 
 
 def _save(plot: Plot, folder: Path) -> str:

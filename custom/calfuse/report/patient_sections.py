@@ -7,12 +7,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, PercentFormatter
 
+from calfuse.measuring.pieces import LEAST_DICE
 from calfuse.report.clinical import with_interval
-from calfuse.report.figures import BLUE, GREY, literal
+from calfuse.report.figures import BLUE, GREY
 from calfuse.report.page import Plot, Section
-from calfuse.report.phrases import show
+from calfuse.report.phrases import literal, show
 from calfuse.report.summary import Summary
-from calfuse.scoring.overlap import LEAST_DICE, SURFACE_TOLERANCE_MM
+from calfuse.scoring.overlap import SURFACE_TOLERANCE_MM
 
 FIGURES = {
     "tumors_cleared": ("Tumors cleared: none seen, with no flag", "share"),
@@ -100,8 +101,14 @@ def _froc(curve: Summary) -> Plot:
     axes.step(
         [0, *curve["false_lesions_per_scan"]], [0, *curve["sensitivity"]], where="post", color=BLUE, clip_on=False
     )
+    end = [0, *curve["false_lesions_per_scan"]][-1], [0, *curve["sensitivity"]][-1]
+    axes.plot(*end, "o", color=BLUE, clip_on=False)
+    said = f"{end[1]:.0%} found, " + (f"{end[0]:.2f} false" if end[0] else "with no false lesion")
+    axes.annotate(
+        said, end, (-8 if end[0] > 0.1 else 8, -14), textcoords="offset points", ha="right" if end[0] > 0.1 else "left"
+    )
     axes.set(xlabel="False lesions in a scan", ylabel="Lesions found", ylim=(0, 1))
-    axes.set_xlim(0, 1.05 * max([0.2, *curve["false_lesions_per_scan"]]))
+    axes.set_xlim(np.array([-0.04, 1.05]) * max(0.2, end[0]))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     return Plot("froc", figure, "FROC curve. It ends at even odds, under which a lesion is not reported.")
 

@@ -38,6 +38,8 @@ def summarise_scans(scans: pd.DataFrame, classes: Sequence[str], absent: str, by
         "wrong_unflagged": (~right, unflagged),
     }
     summary: Summary = {name: share(*parts, groups) for name, parts in shares.items()}
+    unseen = [name for name in classes if name != absent and name not in set(scans["label"])]
+    summary |= {"patients": len(groups.unique()), "types_not_shown": unseen}
     summary |= {"dice": None} | (summarise_outlines(scans) if "found" in scans else {})
     if "whole_dice" in scans:
         summary |= {

@@ -1,7 +1,7 @@
 """Patients' images in a report. Each is read afresh from its file, and skipped if that is gone."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -13,12 +13,15 @@ from nibabel.affines import apply_affine
 from PIL import Image, ImageDraw, ImageOps
 from scipy.ndimage import binary_dilation
 
+from calfuse.catalog.studies import Acquisition
 from calfuse.errors import CalfuseError
 from calfuse.inference.finding import Finding
 from calfuse.inference.judge import judge
 from calfuse.inference.predictor import Predictor
+from calfuse.inference.studies import read
 from calfuse.preprocessing.head import Survey, finite
 from calfuse.preprocessing.pipeline import onto_slice
+from calfuse.reading.masks import mask_for
 from calfuse.reading.reader import read_scan
 from calfuse.reading.scan import Scan, to_8_bit
 from calfuse.report.page import Card
@@ -45,6 +48,8 @@ class Gallery:
 
     base: Path = Path()
     predictor: Predictor | None = None
+    # The scans that have a reference mask.
+    outlined: Sequence[Acquisition] = ()
 
     @property
     def outlines(self) -> bool:
@@ -84,8 +89,20 @@ class Gallery:
                 if self.predictor:
                     marked = _small((255 * _mark(loaded[0].pick(loaded[1]), self.predictor)).astype(np.uint8))
                     pictures.append((outlined if self.outlines else _heated)(pictures[0], np.asarray(marked)))
+                if (reference := self._reference(row)) is not None:
+                    pictures[-1] = outlined(pictures[-1], np.asarray(_small(255 * reference.view(np.uint8))), GREEN)
                 cards.append(Card(pictures, [describe(row), short(image_name(row))]))
         return cards
+
+    def _reference(self, row: pd.Series) -> np.ndarray | None:
+        frame = None if pd.isna(row.get("frame")) else row["frame"]
+        own = (one for one in self.outlined if Path(row["path"]) in one.entry.files and one.entry.frame == frame)
+        if not (one := next(own, None)):
+            return None
+        scan = read(one)
+        volume = scan.context or scan
+        planes = volume.by_number(mask_for(volume, one.entry.masks, one.entry.mask_labels).outline)
+        return planes.get(0 if pd.isna(row.get("slice")) else int(row["slice"]))
 
     def _load(self, name: str) -> tuple[Scan, int] | None:
         match = re.fullmatch(r"(.*?)(?: frame (\d+))? slice (\d+)", name)
@@ -109,7 +126,9 @@ def _mark(scan: Scan, predictor: Predictor) -> np.ndarray:
     return onto_slice(heat, affine, len(square), scan.stack.shape[1:])
 
 
-def key_slice(scan: Scan, finding: Finding, number: int, only: int = 0, side: int = 512) -> Image.Image:
+def key_slice(
+    scan: Scan, finding: Finding, number: int, only: int = 0, reference: np.ndarray | None = None, side: int = 512
+) -> Image.Image:
     """One slice in its true proportions, with the outlines drawn in, and a ring around each candidate on it.
 
     `only` picks one lesion or candidate by its number.
@@ -119,10 +138,12 @@ def key_slice(scan: Scan, finding: Finding, number: int, only: int = 0, side: in
     height, width = np.maximum(1, np.rint(side * extent / extent.max())).astype(int).tolist()
     grey = ((finite(values) - low) * (255 / (high - low))).clip(0, 255).astype(np.uint8)
     picture = Image.fromarray(grey).resize((width, height), Image.Resampling.BICUBIC).convert("RGB")
-    for mask, colour in ((finding.whole, VIOLET), (finding.mask, AMBER)):
+    for mask, colour in ((finding.whole, VIOLET), (reference, GREEN), (finding.mask, AMBER)):
         if mask is not None:
             plane = scan.by_number(mask)[number]
-            inside = Image.fromarray(np.where(plane == only if only else plane, 255, 0).astype(np.uint8))
+            inside = Image.fromarray(
+                np.where(plane == only if only and mask is not reference else plane, 255, 0).astype(np.uint8)
+            )
             picture = outlined(picture, np.asarray(inside.resize((width, height), Image.Resampling.BILINEAR)), colour)
     for one in finding.candidates:
         if one.voxel and one.key_slice == number and only in (0, one.number):

@@ -6,7 +6,7 @@ from typing import Any
 from calfuse.inference.description import Description
 from calfuse.inference.finding import NONE_SEEN
 from calfuse.report.changes import Change
-from calfuse.report.phrases import count, size_of, verdict
+from calfuse.report.phrases import FLAGS, count, size_of, verdict
 from calfuse.report.pictures import image_name, short
 from calfuse.results.rows import Rows
 
@@ -19,7 +19,7 @@ def describe_answer(row: Mapping[str, Any], model: Description) -> str:
     if row.get("lesions"):
         lesions = size_of(row) + (" in " if row["volume_ml"] is not None else "") + count(row["lesions"], "lesion")
         parts.append(", ".join(filter(None, [lesions, f"{row.get('side') or ''} {row.get('region') or ''}".strip()])))
-    parts += filter(None, [", ".join(flag for flag in ("defer", "unfamiliar") if row.get(flag))])
+    parts += filter(None, [", ".join(flag for flag in FLAGS if row.get(flag))])
     return "; ".join(parts) + (f" ({row['reason']})" if row.get("reason") else "")
 
 

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from calfuse.report.conclusions import best_and_worst, scan_findings
 from calfuse.report.phrases import count, span
 from calfuse.report.summary import Summary
 from calfuse.results.predictions import Predictions
@@ -26,9 +27,18 @@ LINK_NAMES = {
 
 
 def findings(predictions: Predictions, summary: Summary) -> list[str]:
-    sentences = _scan_findings(summary["by_scan"]) if "by_scan" in summary else []
+    """Whole scans first, if there are any, and then slices."""
+    scans = summary.get("by_scan")
+    sentences = scan_findings(scans) if scans else []
     sentences += filter(None, [summary.get("smallest_found")])
-    sentences += [_accuracy(predictions, summary), chance(summary), overlap(predictions.table), _calibration(summary)]
+    if not summary["n"]:
+        sentences += ["No slice is scored alone, since the network read these scans in another plane than their own."]
+        return [*sentences, overlap(predictions.table), *_unreadable(summary)]
+    by_slice = _accuracy(predictions, summary)
+    if skipped := summary.get("estimated"):
+        by_slice += f" It skipped {skipped:,} more, which are not scored, and read most closely where it saw something."
+    sentences += [by_slice, *([] if scans else _by_group(summary))]
+    sentences += [chance(summary), overlap(predictions.table), _calibration(summary)]
     sentences += filter(None, [summary.get("audited"), predictions.remark])
     if sets := summary.get("sets"):
         sentences.append(
@@ -46,44 +56,22 @@ def findings(predictions: Predictions, summary: Summary) -> list[str]:
             f"{summary['unfamiliar'] / summary['n']:.1%} of the slices are flagged as unfamiliar; "
             "about 3% would be by chance."
         )
-    if summary.get("unreadable"):
-        sentences.append(f"{count(summary['unreadable'], 'file')} could not be read, and no figure counts them.")
-    return sentences
+    return sentences + _unreadable(summary)
 
 
-def outline_sentence(scans: Summary) -> str:
-    parts, found, free = [], scans["found"], scans["specificity"]
-    if found["n"]:
-        parts.append(
-            f"The tumor is found in {found['hits']:,} of {count(found['n'], 'scan')}{_bracket('share', found)}."
-        )
-    if free["n"]:
-        parts.append(
-            f"Of {count(free['n'], 'tumor-free scan')}, {free['hits']:,} are called free{_bracket('share', free)}."
-        )
-    if (dice := scans.get("median_dice")) and dice["n"]:
-        parts.append(f"The median Dice is {dice['value']:.2f}{_bracket('short', dice)}.")
-    return " ".join(parts)
+def _unreadable(summary: Summary) -> list[str]:
+    lost = summary.get("unreadable")
+    return [f"{count(lost, 'file')} could not be used, and no figure counts them."] if lost else []
 
 
-def _scan_findings(scans: Summary) -> list[str]:
-    right, kept, wrong = scans["right"], scans["unflagged"], scans["wrong_unflagged"]
-    cleared, free = scans["tumors_cleared"], scans["free_cleared"]
-    sentences = [
-        f"Of {count(one['n'], noun)}, {one['hits']:,} are cleared{_bracket('share', one)}."
-        for one, noun in ((cleared, "tumor"), (free, "tumor-free scan"))
-        if one["n"]
-    ]
-    return [
-        " ".join([*sentences, "Cleared means none seen, with no flag."]),
-        outline_sentence(scans),
-        f"By scan, {right['hits']:,} of {count(right['n'], 'verdict')} are right. Of the {kept['hits']:,} that are "
-        f"neither deferred nor flagged, {wrong['hits']:,} are wrong.",
-    ]
-
-
-def _bracket(style: str, figure: Summary) -> str:
-    return f" (95% interval {span(style, figure['interval'])})" if figure["interval"] else ""
+def _by_group(summary: Summary) -> list[str]:
+    if not (by := summary.get("by")):
+        return []
+    scores = {
+        name: {"value": one["accuracy"], "interval": one["intervals"].get("accuracy")}
+        for name, one in by["values"].items()
+    }
+    return best_and_worst(by["column"], "accuracy", scores)
 
 
 def chance(summary: Summary) -> str:
@@ -135,7 +123,8 @@ def overlap(table: pd.DataFrame) -> str:
 
 
 def _accuracy(predictions: Predictions, summary: Summary) -> str:
-    sentence = f"The model is right on {summary['accuracy']:.1%} of {count(summary['n'], 'slice')}"
+    sentence = "By slice, the" if "by_scan" in summary else "The"
+    sentence += f" model is right on {summary['accuracy']:.1%} of {count(summary['n'], 'slice')}"
     if not summary["intervals"]:
         return f"{sentence}. They form only {count(summary['groups'], 'independent group')}, too few for an interval."
     sentence += f" (95% interval {span('accuracy', summary['intervals']['accuracy'])})."

@@ -1,10 +1,11 @@
 """Output folders: never overwritten, and continued only with the same settings and data."""
 
 import hashlib
+import logging
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from calfuse.tables import read_table, write_table
 BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"
 PREDICTIONS, SCANS, EARLIER = "predictions.csv", "scans.csv", "earlier_fingerprints.npz"
 LESIONS, CHANGES, PASSED_OVER, UNREADABLE = "lesions.csv", "changes.csv", "passed_over.csv", "unreadable.csv"
-CANDIDATES, SHRUNK = "candidates.csv", "shrunk.csv"
+LOG = "train.log"
+CANDIDATES, SHRUNK, TRACKS, LABEL_VOLUMES = "candidates.csv", "shrunk.csv", "tracks.csv", "label_volumes.csv"
 
 
 def check_unused(folder: Path, outputs: Collection[str], remedy: str = "Choose another output_dir.") -> None:
@@ -64,6 +66,23 @@ def claim(folder: Path, outputs: Collection[str]) -> Iterator[None]:
         if processes.is_main():
             check_unused(folder, outputs)
         yield
+
+
+@contextmanager
+def logged(folder: Path) -> Iterator[None]:
+    """Add what calfuse prints to the folder's log."""
+    if not processes.is_main():
+        yield
+        return
+    handler = logging.FileHandler(folder / LOG, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.getLogger("calfuse").addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger("calfuse").removeHandler(handler)
+        with suppress(OSError):  # On a full disk, the error that matters is the checkpoint's.
+            handler.close()
 
 
 def write_config(config: Mapping[str, Any], path: Path) -> None:

@@ -16,7 +16,7 @@ from calfuse.errors import CalfuseError
 from calfuse.results.slices import FIRST, LAST, is_ours, slices_table, with_answers
 from calfuse.tables import read_table, write_table
 
-_FLAGS = ("defer", "unfamiliar")
+_FLAGS = ("defer", "unfamiliar", "estimated")
 # Four classes rounded to two decimals can miss 1 by this much.
 _ROUNDING = 0.021
 
@@ -68,11 +68,14 @@ class Predictions:
             remark += "NLL is approximate: export more digits."
         table = _typed(table, path)
         built = cls.build(table, probabilities / probabilities.sum(1, keepdim=True), classes, list(table))
-        return replace(built, remark=remark).scored()
+        if not len((scored := replace(built, remark=remark).scored()).table):
+            raise CalfuseError(f"{path} has no slice that a network read and that shows a head.")
+        return scored
 
     def scored(self, absent: str = "no_tumor") -> "Predictions":
-        """Without the slices of air. If some label is only `tumor`, all the types become that one class."""
+        """Without air, and slices that the network skipped. If a label is only `tumor`, the types become that class."""
         kept = self.where(self.table["left_out"] != "no head") if "left_out" in self.table else self
+        kept = kept.where(~kept.table["estimated"]) if "estimated" in kept.table else kept
         if set(kept.table["label"]) <= set(self.classes):
             return kept
         free = kept.probabilities[:, self.classes.index(absent)]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from calfuse.catalog.entries import Entry
 from calfuse.catalog.studies import Study, short_key
 from calfuse.files import write_text
 from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN
@@ -102,8 +103,12 @@ def _with_presence(row: Row, absent: str) -> Row:
 
 def _signature(study: Study) -> str:
     """It changes with any of the files, and with anything that is known of them."""
-    known = [(one.entry, one.identity, one.name, [*map(_stamp, one.entry.files)]) for one in study.acquisitions]
+    known = [(one.entry, one.identity, one.name, _stamps(one.entry)) for one in study.acquisitions]
     return hashlib.sha256(ascii((study.key, known)).encode()).hexdigest()[:24]
+
+
+def _stamps(entry: Entry) -> list[tuple[object, ...]]:
+    return [_stamp(path) for path in (*entry.files, *(entry.masks if entry.outlined_by else ())) if path]
 
 
 def _stamp(path: Path) -> tuple[object, ...]:

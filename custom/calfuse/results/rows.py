@@ -9,6 +9,7 @@ import pandas as pd
 from calfuse.catalog.columns import given
 from calfuse.catalog.listing import COLUMNS, SELECTORS
 from calfuse.catalog.studies import Acquisition
+from calfuse.errors import anonymous
 from calfuse.inference.finding import Candidate, Lesion
 from calfuse.inference.studies import Answer, Case
 from calfuse.results.slices import slices_table
@@ -19,10 +20,13 @@ _SCAN_LAST = ["defer", "unfamiliar", "key_slice", "volume_ml", "mask", "reason"]
 _SCAN_LAST += ["study", "date", "lesions", "side", "region", "longest_diameter_mm", "coverage"]
 _SCAN_LAST += ["presence", "tumor_probability", "type_confidence", "measured", "whole_ml"]
 # What a scan's row carries for the report and the follow-up, and scans.csv leaves out.
-_UNSHOWN = ["name", "_single", "_visit", "_guessed", "_found_at", "_false_at"]
+_UNSHOWN = ["name", "_single", "_visit", "_guessed", "_found_at", "_false_at", "_reason"]
+# What `predict --masks` adds.
+_OPINION = ["outlined_by", "agreement", "disputed"]
 # What `evaluate` adds.
 SCORES = ["label", "key_slice_in_mask", "dice", "hd95_mm", "surface_dice", "reference_ml", "found", "missed", "false"]
 SCORES += ["whole_dice"]
+SCAN_COLUMNS = {*_SCAN_FIRST, *_SCAN_LAST, *_OPINION, *SCORES, *_UNSHOWN}
 _LESION = (
     "path patient lesion prediction confidence volume_ml longest_diameter_mm perpendicular_diameter_mm side region"
 )
@@ -42,6 +46,7 @@ class Rows:
     unreadable: list[Row] = field(default_factory=list)
     studies: list[Row] = field(default_factory=list)
     shrunk: list[Row] = field(default_factory=list)
+    label_volumes: list[Row] = field(default_factory=list)
     # What was written for them, from the output folder, and what they were made from.
     files: list[str] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)
@@ -54,12 +59,16 @@ class Rows:
         lost += [(path, "", why) for case in cases for path, why in case.scan.unreadable.items()]
         return cls(
             scans=[_scan(case, answer.study.key) for case in cases]
-            + [{"path": str(entry.path), "reason": why} for entry, why in failed],
+            + [{"path": str(entry.path), "reason": why, "_reason": anonymous(why)} for entry, why in failed],
             lesions=[_lesion(case, one, answer.study.key) for case in cases for one in case.finding.lesions],
             candidates=[_candidate(case, one, answer.study.key) for case in cases for one in case.finding.candidates],
             slices=[row for case in cases for row in _slices(case)],
             passed_over=[_passed_over(one, reason) for one, reason in answer.passed_over.items()],
-            unreadable=[{"path": str(path), "label": label, "problem": why} for path, label, why in lost],
+            unreadable=[
+                {"path": str(path), "label": label, "problem": why, "_problem": anonymous(why)}
+                for path, label, why in lost
+            ],
+            label_volumes=[row for case in cases for row in _label_volumes(case, answer.study.key)],
         )
 
     @classmethod
@@ -84,12 +93,13 @@ class Rows:
     def scans_table(self, classes: Sequence[str]) -> pd.DataFrame:
         table, columns = pd.DataFrame(self.scans), [*_SCAN_FIRST, *(f"p_{name}" for name in classes), *_SCAN_LAST]
         table = table.drop(columns=_UNSHOWN, errors="ignore")
-        columns += [name for name in SCORES if name in table]
+        columns += [name for name in (*_OPINION, *SCORES) if name in table]
         table = table.reindex(columns=[*columns, *(name for name in table if name not in columns)])
         counts = [
             name for name in ("key_slice", "lesions", "slice", "frame", "found", "missed", "false") if name in table
         ]
-        return table.astype(dict.fromkeys(counts, "Int64") | {"defer": "boolean", "unfamiliar": "boolean"})
+        flags = [name for name in ("defer", "unfamiliar", "disputed") if name in table]
+        return table.astype(dict.fromkeys(counts, "Int64") | dict.fromkeys(flags, "boolean"))
 
     def studies_table(self) -> pd.DataFrame:
         table = pd.DataFrame(self.studies).astype({"slice": "Int64", "frame": "Int64"})
@@ -97,7 +107,7 @@ class Rows:
         return table[[*first, *(name for name in table if name not in (*COLUMNS, *SELECTORS))]]
 
     def lesions_table(self) -> pd.DataFrame:
-        return _placed(self.lesions, _LESION)
+        return _placed(self.lesions, _LESION + " outlined_by" * any("outlined_by" in row for row in self.scans))
 
     def candidates_table(self) -> pd.DataFrame:
         return _placed(self.candidates, _CANDIDATE)
@@ -108,10 +118,10 @@ def _placed(rows: list[Row], columns: str) -> pd.DataFrame:
 
 
 def _scan(case: Case, study: str) -> Row:
-    finding, metadata = case.finding, case.scan.metadata
+    finding, metadata, opinion = case.finding, case.scan.metadata, case.finding.opinion
     entry, identity = case.acquisition.entry, case.acquisition.identity
     leading = _measures(finding.lesions[finding.leading]) if finding.lesions else {}
-    taken = {*_SCAN_FIRST, *_SCAN_LAST, *SCORES, *_UNSHOWN} - {"date"}
+    taken = SCAN_COLUMNS - {"date"}
     return {
         "path": str(case.acquisition.entry.path),
         "patient": metadata.patient,
@@ -126,12 +136,15 @@ def _scan(case: Case, study: str) -> Row:
         "key_slice": finding.key_slice,
         "volume_ml": _rounded(finding.volume_ml, 2),
         "reason": "; ".join(finding.reasons),
+        "_reason": "; ".join(finding.reasons),
         "study": study,
         "name": case.name,
         "date": metadata.date,
         "lesions": None if finding.mask is None else len(finding.lesions),
         **{name: leading.get(name) for name in ("side", "region", "longest_diameter_mm")},
         "coverage": finding.coverage,
+        **({"outlined_by": entry.outlined_by} if entry.outlined_by else {}),
+        **({"agreement": round(opinion.agreement, 3), "disputed": opinion.disputed} if opinion else {}),
         **{name: number for name in ("slice", "frame") if (number := getattr(entry, name)) is not None},
         "_single": case.acquisition.is_slice,
         "_visit": identity.visit.value,
@@ -142,7 +155,27 @@ def _scan(case: Case, study: str) -> Row:
 
 def _lesion(case: Case, lesion: Lesion, study: str) -> Row:
     answer = {name: getattr(lesion, name) for name in ("prediction", "confidence", "type_confidence", "measured")}
-    return _spot(case, lesion, study) | {"lesion": lesion.number} | answer | _measures(lesion)
+    whose = {"outlined_by": tool} if (tool := case.acquisition.entry.outlined_by) else {}
+    return _spot(case, lesion, study) | {"lesion": lesion.number} | answer | _measures(lesion) | whose
+
+
+def _label_volumes(case: Case, study: str) -> list[Row]:
+    opinion, grid = case.finding.opinion, case.finding.grid
+    named = {"path": str(case.acquisition.entry.path), "patient": case.scan.metadata.patient, "study": study}
+    return (
+        [
+            named
+            | {"name": part.name, "values": " ".join(map(str, part.values))}
+            | {
+                "volume_ml": round(part.voxels * grid.voxel_ml, 2),
+                "counted": part.counted,
+                "outlined_by": opinion.outlined_by,
+            }
+            for part in opinion.parts
+        ]
+        if opinion and case.finding.volume_ml is not None
+        else []
+    )
 
 
 def _candidate(case: Case, candidate: Candidate, study: str) -> Row:

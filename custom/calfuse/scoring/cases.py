@@ -11,9 +11,10 @@ from calfuse.datasets.decoding import digests_of
 from calfuse.datasets.thumbnails import thumbnail
 from calfuse.inference.finding import Finding
 from calfuse.inference.studies import Case
+from calfuse.measuring.pieces import LEAST_DICE, match, pieces
 from calfuse.reading.scan import to_8_bit
 from calfuse.results.rows import Row, Rows
-from calfuse.scoring.overlap import LEAST_DICE, match, pieces, score_mask
+from calfuse.scoring.overlap import score_mask
 
 
 def with_scores(rows: Rows, cases: Sequence[Case], absent: str) -> Rows:
@@ -82,6 +83,9 @@ def _scan_scores(case: Case, absent: str) -> Row:
     finding, reference, label = case.finding, case.reference, label_of(case, absent)
     assert reference is not None
     scores: Row = {"label": label}
+    if case.ignored is not None and finding.mask is not None:
+        whole = None if finding.whole is None else finding.whole * ~case.ignored
+        finding = replace(finding, mask=finding.mask * ~case.ignored, whole=whole)
     if reference.any():
         scores["key_slice_in_mask"] = bool(case.scan.by_number(reference)[finding.key_slice].any())
     if reference.any() or label == absent:

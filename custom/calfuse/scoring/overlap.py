@@ -10,13 +10,10 @@ import torch
 from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surface_dice
 from scipy import ndimage
 
+from calfuse.measuring.pieces import match, pieces
 from calfuse.reading.grid import Grid
 
 SURFACE_TOLERANCE_MM = 2.0
-# Raters leave specks. A piece of a mask under this size counts as a lesion only if it is the largest.
-SMALLEST_ML = 0.05
-# A true lesion is found if the outlines that touch it reach this Dice with it.
-LEAST_DICE = 0.1
 
 
 @dataclass(frozen=True)
@@ -62,26 +59,6 @@ def score_mask(mask: np.ndarray, reference: np.ndarray, grid: Grid, distances: b
     if not grid.sized:
         hd95 = surface_dice = ml = true_ml = math.nan
     return Overlap(dice, hd95, surface_dice, ml, true_ml, *_count_lesions(mask, reference, grid))
-
-
-def pieces(mask: np.ndarray, grid: Grid) -> np.ndarray:
-    """A mask's lesions, numbered. Voxels that touch, even at a corner, belong together."""
-    labels = ndimage.label(mask, np.ones((3, 3, 3)))[0]
-    sizes = np.bincount(labels.ravel()) * grid.voxel_ml
-    sizes[0] = 0
-    return labels * ((sizes >= SMALLEST_ML) | (sizes == sizes.max()))[labels]
-
-
-def match(outlined: np.ndarray, true: np.ndarray) -> dict[int, set[int]]:
-    """For each true lesion that is found, the outlined lesions that find it. Both maps are numbered."""
-    sizes, true_sizes = np.bincount(outlined.ravel()), np.bincount(true.ravel())
-    matches = {}
-    for lesion in np.flatnonzero(true_sizes[1:]) + 1:
-        inside = outlined[true == lesion]
-        touching = np.unique(inside[inside > 0])
-        if 2 * np.count_nonzero(inside) / (sizes[touching].sum() + true_sizes[lesion]) >= LEAST_DICE:
-            matches[int(lesion)] = set(touching.tolist())
-    return matches
 
 
 def _count_lesions(mask: np.ndarray, reference: np.ndarray, grid: Grid) -> tuple[int, int, int]:

@@ -23,6 +23,8 @@ class Range:
     parse: Callable[[Any], Any]
     shown: bool = False
     several: bool = False
+    # Whether its flag may stand with no value, which means true.
+    bare: bool = False
 
     def besides(self, words: Mapping[str, Any]) -> "Range":
         return replace(self, parse=lambda value: words[str(value)] if str(value) in words else self.parse(value))
@@ -100,7 +102,7 @@ def _class_map(value: Any) -> Mapping[str, str]:
     return _checked(UserDict(pairs), pairs and all([*pairs, *pairs.values()]))
 
 
-FLAG = Range("true or false", lambda value: _TRUTH[str(value).lower()])
+FLAG = Range("true or false", lambda value: _TRUTH[str(value).lower()], bare=True)
 PATH = Range("one path (start it with ./ if it has a comma)", _path)
 # MONAI's command line reads words with commas between them as a tuple.
 TEXT = Range("text", lambda value: ", ".join(map(str, value)) if isinstance(value, tuple) else str(value))
@@ -114,6 +116,11 @@ ENCODING = Range(
 ARCHITECTURE = matching(
     r"[\w.-]+(\+[\w.-]+)?", "fusion, fusion_cnn_only, swin_t, a timm model's name, or two joined by +"
 )
+MASKS = replace(PATH, bare=True).besides({"True": True, "true": True, "False": None, "false": None}).optional
+MASK_LABELS = replace(
+    several(whole(1, 65_535)).besides({name: name for name in ("core", "whole", "enhancing")}),
+    expected="core, whole, enhancing, or values such as 1,4",
+).optional
 SEED = whole(0, 2**32 - 1)
 SPLIT = one_of("auto", "train", "validation", "test", "all")
 PRECISION = one_of("auto", "float32", "bfloat16")

@@ -1,7 +1,7 @@
 """Every setting, once: its type, default, range and help. The top of each config is written from here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,17 @@ class _Labels(_Tables):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Masks(_Labels):
-    mask_labels: list[int] | None = setting(
-        None, several(whole(1, 65_535)).optional, "Which values of a mask are tumor, such as 1,4. Unset: any but 0."
+class _MaskLabels(Chosen):
+    mask_labels: list[int] | str | None = setting(
+        None,
+        ranges.MASK_LABELS,
+        "Which part of a mask counts: core, whole, enhancing, or its values, such as 1,4. Unset: the whole lesion.",
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Masks(_MaskLabels, _Labels):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,10 +110,20 @@ class Judging(_SplitPage, _Running):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Predicting(Judging, Listing):
+class Predicting(_MaskLabels, Judging, Listing):
     """Give each study a verdict and an outline, and each slice its class. Needs no labels."""
 
     resume: bool = setting(False, FLAG, "Continue the run in output_dir, and take up what is new or has changed.")
+    masks: Path | bool | None = setting(
+        None,
+        ranges.MASKS,
+        "Another tool's masks to measure and check: a folder, a table or a file. With no value, those in dataset_dir.",
+    )
+    change_margin: float | None = setting(
+        None,
+        number(0, 10).optional,
+        "By what share two volumes of an unchanged tumor may differ. Unset: the model's own, and none for other masks.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,9 +199,7 @@ class Training(_Running, _Masks):
         "auto", TEXT, "The class that means there is nothing to find; auto means no_tumor, none or negative."
     )
     use_masks: bool = setting(False, FLAG, "Read the masks, for a loss that uses them, as locate.yaml's does.")
-    two_maps: bool = setting(
-        False, FLAG, "Tell the core, which is the values in mask_labels, from the whole lesion, which is any but 0."
-    )
+    two_maps: bool = setting(False, FLAG, "Tell the core, which is what mask_labels names, from the whole lesion.")
     seed: int = setting(43, SEED, "Seeds the new weights, the order of slices and the augmentation.")
     split_seed: int = setting(43, SEED, "Seeds the splits. Runs to be compared or ensembled share it.")
     split_by: str = setting("patient", one_of("patient", "image"), "What stays whole in a split, with its copies.")
@@ -197,6 +212,7 @@ class Training(_Running, _Masks):
         "auto", number(0, 1).or_auto, "The error rate that validation slices not deferred must meet; auto means 0.01."
     )
     half_precision: bool = setting(False, FLAG, "Store model.pt's weights in half precision.")
+    data_name: str = setting("", TEXT, "What to call the training data in a report's methods, such as BRISC2025.")
     note: str = setting("", TEXT, "A sentence for this model's reports and model card.")
     precision: str = setting("auto", ranges.PRECISION, "Of the training steps; auto is bfloat16 on a GPU that has it.")
     compile: bool = setting(False, FLAG, "Compile the network with torch.compile.")
@@ -240,6 +256,11 @@ class Reporting(_SplitPage, _Masks):
     )
     masks: list[Path] | None = setting(None, several(PATH).optional, "A folder or a table of masks for each tool.")
     reference: Path | None = setting(None, PATH.optional, "A folder or a table of the true masks.")
+    tool_labels: Mapping[str, str] | None = setting(
+        None,
+        replace(ranges.CLASS_MAP, expected='pairs such as "nnunet=2 3,other=core"'),
+        'mask_labels for single tools, such as "nnunet=2 3,other=core".',
+    )
     split: str = setting("auto", SPLIT, "Which split of a table of masks to use; auto means all.")
     note: str = setting("", TEXT, "A sentence for the top of the report.")
 

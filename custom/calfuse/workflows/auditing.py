@@ -89,18 +89,20 @@ def audit(chosen: Auditing) -> None:
     pairs = close_pairs(images.thumbnails)
     links = link_to(images, reference) if reference else link_within(images, pairs)
     table = images.table.assign(
-        problem=find_problems(images, pairs, reference, links),
+        **find_problems(images, pairs, reference, links),
         group=pd.array(find_groups(images, pairs), "Int64"),
         **name_nearest(links, reference or images),
     )
-    table = pd.concat([table, unreadable.assign(link="", nearest="", patient="")], ignore_index=True)
-    table = table[[*_COLUMNS, "slice"] if table["slice"].notna().any() else _COLUMNS]
+    table = pd.concat(
+        [table, unreadable.assign(link="", nearest="", patient="", kinds="unreadable")], ignore_index=True
+    )
+    columns = [*_COLUMNS, "slice"] if table["slice"].notna().any() else _COLUMNS
 
     logger.info("%s\n%s", link_counts(table).to_string(index=False), "\n".join(audit_findings(table, bool(reference))))
     subtitle = short(str(source)) + (f" against {short(str(reference_dir))}" if reference else "")
-    gallery = Gallery() if chosen.show_images else None
+    gallery, subtitle = (Gallery(), subtitle) if chosen.show_images else (None, "Without images or names.")
     with claim(folder, (AUDIT, REPORT)):
-        write_table(table, folder / AUDIT)
+        write_table(table[columns], folder / AUDIT)
         if reference:
             write_unreadable(pd.concat([unreadable, unreadable_there]), folder)
         logger.info("Report: %s", write_audit_report(folder, table, bool(reference), subtitle, gallery))

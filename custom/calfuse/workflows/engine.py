@@ -95,7 +95,7 @@ class JudgeStudies:
         rows = {answer.study: write_study(answer, self.chosen, description, self._scored) for answer in answers}
         device = engine.state.device if engine.state.device.type == "cuda" else "cpu"
         classes, slices = description.classes, Rows.join(rows.values()).slices
-        known = [row for row in slices if row["label"] in classes and not row["left_out"]]
+        known = [row for row in slices if row["label"] in classes and not (row["left_out"] or row["estimated"])]
         probabilities = torch.tensor([[row[f"p_{name}"] for name in classes] for row in known], dtype=torch.float64)
         return {
             "rows": rows,

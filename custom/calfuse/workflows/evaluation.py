@@ -113,22 +113,22 @@ def _report(
     if not rows.slices:
         check_some_read(rows.unreadable)
         raise CalfuseError(f"Nothing can be scored: every series was passed over, as {rows.passed_over[0]['reason']}.")
-    if not {row["label"] for row in rows.slices} <= set(description.classes):
-        engine = {}  # Its metrics have no class for a tumor of unknown type.
     links = seen.audit(Fingerprints.join(images))
     every = Predictions(rows.slices_table(description.classes, links), description.classes)
     every.write(folder / run.PREDICTIONS)
     write_tables(rows, description.classes, folder)
 
-    predictions = every.scored(description.absent)
-    summary = summarise(predictions, chosen.by, description.absent)
+    predictions, whole = every.scored(description.absent), rows.whole_scans
+    if not (len(predictions.table) and set(every.table["label"]) <= set(description.classes)):
+        engine = {}  # Its metrics have no class for a tumor of unknown type.
+    summary: Summary = summarise(predictions, chosen.by, description.absent) if len(predictions.table) else {"n": 0}
     summary |= {
+        "estimated": sum(row["estimated"] and not row["left_out"] for row in rows.slices),
         "unreadable": len(rows.unreadable),
         "engine": engine,
         "model": description.identity(),
         "audited": seen.searched,
     }
-    whole = rows.whole_scans
     scans = whole.scans_table(description.classes)
     if len(scans):
         summary["by_scan"] = summarise_scans(scans, description.classes, description.absent, chosen.by)
@@ -139,22 +139,24 @@ def _report(
     if chosen.shrink:
         summary["shrunk"] = summarise_sizes(pd.DataFrame(rows.shrunk), description.absent) if rows.shrunk else []
         summary["smallest_found"] = smallest_found(summary["shrunk"])
-    if chosen.shift:
+    if chosen.shift and summary["n"]:
         summary["simulated_shift"] = _under_shift(chosen, predictor, studies, predictions)
     write_summary(summary, folder)
+    shown = predictions if summary["n"] else every
+    logger.info("%s", "\n".join(findings(shown, summary)))
     if engine:
         logger.info(", ".join(f"{name} {value:.4f}" for name, value in engine.items()))
-    logger.info("%s", "\n".join(findings(predictions, summary)))
-    gallery = gallery_for(chosen, predictor)
+    outlined = [one for study in studies for one in study.acquisitions if one.entry.masks]
+    gallery = gallery_for(chosen, predictor, outlined)
     page = write_evaluation_report(
         folder,
-        predictions,
+        shown,
         summary,
         subtitle(description, chosen),
         gallery,
         pd.DataFrame(rows.unreadable),
         description.note,
-        methods(summary, description),
+        methods(summary, description, {one.entry.mask_labels for one in outlined}),
         [
             *patient_sections(scans, summary),
             sizes_section(summary.get("shrunk")),

@@ -12,7 +12,7 @@ from calfuse.catalog.choosing import check_wanted
 from calfuse.catalog.columns import check_column
 from calfuse.catalog.entries import Entry
 from calfuse.catalog.listing import listed_rows
-from calfuse.catalog.studies import Study, find_studies
+from calfuse.catalog.studies import Acquisition, Study, find_studies
 from calfuse.catalog.unreadable import log_unreadable
 from calfuse.errors import is_out_of_memory
 from calfuse.export.answers import remove_files, write_answer
@@ -23,7 +23,7 @@ from calfuse.inference.studies import Answer
 from calfuse.locations import ROOT
 from calfuse.measuring.atlas import Atlas
 from calfuse.reading.failures import TOO_LARGE
-from calfuse.report.cases import write_pictures
+from calfuse.report.case_files import write_pictures
 from calfuse.report.pictures import Gallery, short
 from calfuse.results.rows import Rows
 from calfuse.runtime.choosing import Running
@@ -77,8 +77,8 @@ def write_study(
     return replace(rows, studies=listed_rows(answer.study, chosen.series, description.kinds))
 
 
-def gallery_for(chosen: Judging, predictor: Predictor) -> Gallery | None:
-    return Gallery(predictor=predictor) if chosen.show_images else None
+def gallery_for(chosen: Judging, predictor: Predictor, outlined: Sequence[Acquisition] = ()) -> Gallery | None:
+    return Gallery(predictor=predictor, outlined=outlined) if chosen.show_images else None
 
 
 def subtitle(description: Description, chosen: Predicting | Evaluating) -> str:

@@ -181,6 +181,9 @@ def _describe(slices: SliceSet, classes: list[str], chosen: Training, parent: Mo
     recipe = {name: plain(value) for name, value in chosen.settings.items() if name not in (*LOCAL_SETTINGS, "note")}
     recipe |= {"pretrained": bool(chosen.pretrained), "processes": processes.count()}
     recipe |= {"changed_wiring": sorted(chosen.wiring), "unreadable": len(slices.unreadable)}
+    recipe |= {"distinct_slices": len(table[table["split"] == "train"].drop_duplicates(["digest", "slice", "frame"]))}
+    if not (chosen.data_name or chosen.dataset_dir or chosen.written("train::dataset::data")):
+        recipe["data_name"] = "BRISC2025"
     public_slices = sum(bool(public.public_patient(digest)) for digest in table["digest"])
     if parent:  # The terms of the earlier data and weights still apply.
         earlier = parent.describe()

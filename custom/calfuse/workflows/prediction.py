@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from calfuse import processes
+from calfuse.catalog.given_masks import with_given_masks
 from calfuse.catalog.listing import STUDIES
 from calfuse.catalog.sources import find_unlabelled
 from calfuse.catalog.studies import Study
@@ -19,7 +20,6 @@ from calfuse.inference.overlapping import overlapped
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.studies import answer_batch, batches
 from calfuse.report.answers import write_prediction_report
-from calfuse.report.changes import changes_table
 from calfuse.report.meter import Meter
 from calfuse.report.page import REPORT
 from calfuse.report.terminal import closing_lines
@@ -28,7 +28,7 @@ from calfuse.results.progress import Progress
 from calfuse.results.rows import Rows
 from calfuse.settings.records import Predicting
 from calfuse.tables import write_table
-from calfuse.workflows.follow_up import follow_up
+from calfuse.workflows.follow_up import Margins, follow_up
 from calfuse.workflows.loop import Inputs, checked_studies, gallery_for, predictor_with, running, subtitle, write_study
 
 logger = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ _FREE = (
     "runtime",
     "batch_size",
     "by",
+    "change_margin",
     "encoding",
 )
 
@@ -78,7 +79,14 @@ def read_inputs(chosen: Predicting, model: Facts) -> Inputs:
     _check_folder(chosen, model)
     source, progress = chosen.dataset_dir or Path.cwd(), Progress(chosen.output_dir)
     entries = find_unlabelled(source, encoding=chosen.encoding, frame=chosen.frame, data=data)
-    studies = progress.with_free_keys(checked_studies(entries, chosen, model.description, source))
+    studies = checked_studies(entries, chosen, model.description, source)
+    if chosen.masks:
+        studies = with_given_masks(studies, chosen.masks, source, chosen.mask_labels, chosen.encoding)
+    elif chosen.mask_labels:
+        raise CalfuseError("mask_labels says which part of another tool's masks counts. Pass those with --masks.")
+    elif any(entry.masks for entry in entries):
+        logger.info("The table's masks are not used. To measure and check them, add --masks.")
+    studies = progress.with_free_keys(studies)
     return Inputs(studies, progress.pending(studies))
 
 
@@ -129,12 +137,13 @@ def _finish(chosen: Predicting, predictor: Predictor, studies: Sequence[Study], 
         check_some_read(rows.unreadable)
     write_table(rows.slices_table(description.classes), folder / run.PREDICTIONS)
     write_tables(rows, description.classes, folder)
-    changes, notes = follow_up(rows.scans, studies, description.rule.change_margin, folder)
-    if changes:
-        write_table(changes_table(changes), folder / run.CHANGES)
-    else:
-        (folder / run.CHANGES).unlink(missing_ok=True)
+    followed = follow_up(rows, studies, Margins(description.rule.change_margin, chosen.change_margin), folder)
+    for name, table in ((run.CHANGES, followed.changes_table()), (run.TRACKS, followed.tracks_table())):
+        if table is None:
+            (folder / name).unlink(missing_ok=True)
+        else:
+            write_table(table, folder / name)
     gallery, title = gallery_for(chosen, predictor), subtitle(description, chosen)
-    report = write_prediction_report(folder, rows, changes, notes, description, title, gallery, chosen.by)
-    lines = [*closing_lines(rows, description, changes), *notes]
+    report = write_prediction_report(folder, rows, followed, description, title, gallery, chosen.by)
+    lines = [*closing_lines(rows, description, followed.changes), *followed.notes]
     logger.info("%s", "\n".join([*lines, f"Scans: {folder / run.SCANS}", f"Report: {report}"]))

@@ -42,7 +42,7 @@ def report(chosen: Reporting) -> None:
             summary = summarise(tables[0], by)
             write_summary(summary, folder)
             gallery = Gallery(paths[0].parent) if chosen.show_images else None
-            sentences, subtitle = findings(tables[0], summary), short(str(paths[0]))
+            sentences, subtitle = findings(tables[0], summary), short(str(paths[0])) if gallery else "One table."
             page = write_evaluation_report(
                 folder, tables[0], summary, subtitle, gallery, note=note, methods=methods(summary)
             )

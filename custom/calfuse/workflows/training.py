@@ -51,7 +51,7 @@ def train(
     """The folder is claimed only now, so that a mistake in building the trainer leaves it free for another try."""
     _check_wiring(plan, trainer, chosen)
     processes.gather(None)  # Every process has looked at the folder before the first one writes to it.
-    with run.lock(plan.folder), writer or nullcontext():
+    with run.lock(plan.folder), writer or nullcontext(), run.logged(plan.folder):
         if processes.is_main():
             run.write_config(chosen.as_config() | {"resume": False}, plan.folder / run.CONFIG)
             _write_split(plan.slices, plan.folder)

@@ -1,7 +1,5 @@
 // The open case in three planes, through NiiVue, or its key slices in a browser with no WebGL.
-const COLOURS = {whole: [180, 140, 255], outline: [255, 176, 0], reference: [60, 220, 130]};
-// The opacity inside an outline. Its edge is solid.
-const FILL = 0.12;
+const COLOURS = {whole: [180, 140, 255], outline: [255, 176, 0], reference: [60, 220, 130], model: [70, 200, 255]};
 const hasWebGL = Boolean(document.createElement("canvas").getContext("webgl2"));
 const panes = {own: {}, other: {}};
 const arrived = new Map();
@@ -29,26 +27,37 @@ async function fill(name, id) {
   arrived.delete(id);
   if (!pane.view) {
     pane.view = new niivue.Niivue({
-      sliceType: niivue.SLICE_TYPE.MULTIPLANAR, multiplanarShowRender: niivue.SHOW_RENDER.NEVER, atlasOutline: 1,
+      sliceType: niivue.SLICE_TYPE.MULTIPLANAR, multiplanarShowRender: niivue.SHOW_RENDER.NEVER,
       isRadiologicalConvention: true, sagittalNoseLeft: true, dragAndDropEnabled: false, loadingText: "",
       crosshairColor: [0.4, 0.7, 1, 0.7], crosshairWidth: 1, crosshairGap: 12, clipPlaneHotKey: "", viewModeHotKey: "",
     });
     await pane.view.attachToCanvas(find(`#${name} canvas`));
     pane.view.canvas.removeAttribute("tabindex");
-    if (name == "own") pane.view.onLocationChange = followCrosshair;
+    pane.view.onLocationChange = name == "own" ? followCrosshair : followOther;
+    pane.edges = find(`#${name} .edges`);
+    const drawScene = pane.view.drawScene.bind(pane.view);
+    pane.view.drawScene = () => {
+      drawScene();
+      pane.drawing ??= requestAnimationFrame(() => {
+        pane.drawing = null;
+        drawEdges(pane);
+      });
+    };
   }
-  const images = [await niivue.NVImage.loadFromBase64({base64: content.scan, name: "scan.nii.gz"})];
+  const scan = await niivue.NVImage.loadFromBase64({base64: content.scan, name: "scan.nii.gz"}), outlines = [];
   for (const [kind, base64] of Object.entries(content.overlays)) {
-    const image = await niivue.NVImage.loadFromBase64({base64, name: `${kind}.nii.gz`}), [R, G, B] = COLOURS[kind];
-    image.setColormapLabel({R: [0, R], G: [0, G], B: [0, B], A: [0, 255], I: [0, 1]});
-    images.push(image);
+    const image = await niivue.NVImage.loadFromBase64({base64, name: `${kind}.nii.gz`});
+    outlines.push({voxels: image.img2RAS(), size: image.dimsRAS.slice(1, 4), colour: COLOURS[kind]});
   }
   pane.content = null;
   while (pane.view.volumes.length) pane.view.removeVolumeByIndex(pane.view.volumes.length - 1);
-  images.forEach(image => pane.view.addVolume(image));
+  pane.view.addVolume(scan);
   pane.view.opts.isOrientationTextVisible = content.placed;
-  pane.content = content;
+  Object.assign(pane, {content, outlines});
 }
+
+// Where a case opens. 0 is a missed lesion of the reference, or else the key slice.
+const firstSpot = one => (one.missed && one.dice != null) || !one.spots.length ? 0 : 1;
 
 function showScan(one) {
   shownCase = one;
@@ -67,26 +76,23 @@ function showScan(one) {
 
 async function showVolumes(one) {
   await fill("own", one.id);
-  if (!find("#other").hidden) {
-    await fill("other", one.visit.id);
-    find("#other span").textContent = `${one.visit.which}: ${report.cases.find(other => other.id == one.visit.id).date}`;
-  }
+  if (!find("#other").hidden) await fill("other", one.visit.id);
   if (one != shownCase) return;
-  const legend = {whole: "whole lesion in violet", reference: "reference in green"};
+  const legend = {whole: "whole lesion in violet", reference: "reference in green", model: "the model's in blue"};
   const drawn = Object.keys(legend).filter(kind => kind in panes.own.content.overlays).map(kind => legend[kind]);
   find("#outline + span").textContent = ["Outline", ...drawn].join(", ");
   find("#slice").max = panes.own.content.numbers.length - 1;
   find("#own").style.visibility = find("#other").style.visibility = "";
   visiblePanes().forEach(pane => pane.view.resizeListener());
   applyTools();
-  goToLesion(one.spots.length ? 1 : 0);
+  goToLesion(firstSpot(one));
   find("#stage").dataset.case = one.id;
 }
 
 function showPictures(one) {
   if (one != shownCase) return;
   find("#tools").hidden = find("#own").hidden = find("#other").hidden = !(find("#pictures").hidden = false);
-  const numbers = one.volumes && one.spots.length ? one.spots.map(spot => spot.number) : one.volumes || one.picture != null ? [0] : [];
+  const numbers = one.volumes ? [...firstSpot(one) ? [] : [0], ...one.spots.map(spot => spot.number)] : one.picture != null ? [0] : [];
   const pictures = numbers.map(number => {
     const alt = number ? `Key slice of lesion ${number}` : one.picture || "Key slice";
     const picture = Object.assign(new Image(), {src: `key_slices/${one.id}-${number}.png`, alt, title: alt, id: `lesion-${number}`});
@@ -108,18 +114,33 @@ function moveTo(pane, place) {
 function goToLesion(number) {
   if (find("#own").hidden) return find(`#lesion-${number}`)?.scrollIntoView({block: "nearest", inline: "center"});
   if (!panes.own.content) return;
-  moveTo(panes.own, panes.own.content.centres[number]);
+  moveTo(panes.own, panes.own.content.centres[number] ?? panes.own.content.centres[1]);
   followCrosshair();
 }
 
-function followCrosshair() {
+const positionOf = pane => Math.round(transformed(pane.content.toStack, crosshair(pane))[0]);
+
+function sliceName(pane) {
+  const number = pane.content.numbers[positionOf(pane)];
+  return number == null ? "No slice here" : `Slice ${number}`;
+}
+
+function followCrosshair(moveOther) {
   const {content} = panes.own;
   if (!content) return;
   const place = crosshair(panes.own);
-  find("#slice").value = Math.round(transformed(content.toStack, place)[0]);
-  const number = content.numbers[find("#slice").value];
-  find("#place").textContent = number == null ? "A gap" : `Slice ${number}`;
-  if (visiblePanes().includes(panes.other)) moveTo(panes.other, transformed(shownCase.visit.motion, place));
+  find("#slice").value = positionOf(panes.own);
+  find("#place").textContent = sliceName(panes.own);
+  if (!visiblePanes().includes(panes.other)) return;
+  const {which, id, motion} = shownCase.visit;
+  if (moveOther !== false) moveTo(panes.other, transformed(motion, place));
+  find("#other span").textContent = `${which}: ${report.cases.find(one => one.id == id).date}. ${sliceName(panes.other)}`;
+}
+
+function followOther() {
+  if (!visiblePanes().includes(panes.other) || !panes.own.content) return;
+  moveTo(panes.own, transformed(shownCase.visit.back, crosshair(panes.other)));
+  followCrosshair(false);
 }
 
 function goToSlice(position) {
@@ -135,13 +156,16 @@ function goToSlice(position) {
 function applyTools() {
   const level = Number(find("#level").value), width = Number(find("#window").value);
   for (const pane of visiblePanes()) {
-    const [scan, ...overlays] = pane.view.volumes;
-    Object.assign(scan, {cal_min: level - width / 2, cal_max: level + width / 2});
-    overlays.forEach(overlay => overlay.opacity = find("#outline").checked ? FILL : 0);
-    pane.view.opts.atlasOutline = Number(find("#outline").checked);
+    Object.assign(pane.view.volumes[0], {cal_min: level - width / 2, cal_max: level + width / 2});
     pane.view.updateGLVolume();
     moveTo(pane, crosshair(pane));
   }
+}
+
+// Elsewhere on a long page, the arrow keys must still scroll it.
+function isInView(part) {
+  const {top, bottom} = part.getBoundingClientRect();
+  return top < innerHeight - 100 && bottom > 100;
 }
 
 // A trackpad sends dozens of small steps for one swipe, and NiiVue would move a slice for each.
@@ -158,8 +182,8 @@ addEventListener("keydown", event => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input:not([type=checkbox], [type=range]), select")) return;
   const key = event.key.toLowerCase(), step = {arrowup: 1, arrowright: 1, arrowdown: -1, arrowleft: -1}[key];
   if (key == "o") find("#outline").click();
-  if (key == "k" && shownCase) goToLesion(shownCase.spots.length ? 1 : 0);
-  if (step && event.target == find("#stage")) {
+  if (key == "k" && shownCase) goToLesion(firstSpot(shownCase));
+  if (step && !event.target.matches("[type=range]") && find("#stage").dataset.case && isInView(find("#stage"))) {
     event.preventDefault();
     goToSlice(Number(find("#slice").value) + step);
   }

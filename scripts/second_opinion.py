@@ -1,0 +1,89 @@
+"""How many damaged masks the second opinion disputes, and how many good ones. Validation rows choose its thresholds."""
+
+import argparse
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from outside import MASK_LABELS, volume_table
+from scipy import ndimage
+from storing import store
+
+from calfuse.inference.given import DISPUTED_BELOW, agreement, lacking
+from calfuse.inference.preprocess import is_thin
+from calfuse.reading.masks import mask_for
+from calfuse.reading.reader import read_scan
+from calfuse.reading.scan import Scan
+
+GOOD, SHIFT_MM, MOST_DISPUTED = "whole", 10, 0.2
+
+
+def damaged(mask: np.ndarray, scan: Scan, another: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    grid = scan.grid
+    across, along = grid.cut("sagittal").axis, grid.cut("coronal").axis
+    yield GOOD, mask
+    yield "shifted by 10 mm", np.roll(mask, round(SHIFT_MM / grid.steps[along]), along)
+    yield "mirrored", np.flip(mask, across)
+    (box,) = ndimage.find_objects(mask.view(np.uint8))
+    depth, eroded = ndimage.distance_transform_edt(np.pad(mask[box], 1), grid.steps)[1:-1, 1:-1, 1:-1], mask.copy()
+    eroded[box] = depth > np.median(depth[mask[box]])
+    yield "eroded to half", eroded
+    yield "emptied", np.zeros_like(mask)
+    yield "another patient's", ndimage.zoom(another, np.divide(mask.shape, another.shape), order=0)
+
+
+def opinions(scans: pd.DataFrame, folder: Path) -> Iterator[dict[str, object]]:
+    """From the model's own outlines, which no given mask changes."""
+    for _, own in scans.groupby("source"):
+        last = own.iloc[-1]
+        another = mask_for(read_scan(Path(last["path"])), [Path(last["reference"])], tuple(MASK_LABELS)).outline
+        for row in own.itertuples():
+            scan, around = read_scan(Path(row.path)), folder / f"whole_{row.mask}"
+            true, core = (
+                mask_for(scan, [Path(row.reference)], tuple(MASK_LABELS)).outline,
+                read_scan(folder / row.mask).voxels,
+            )
+            whole = read_scan(around).voxels if around.exists() else core
+            for kind, mask in damaged(true, scan, another):
+                # These dispute a mask under any threshold.
+                plain = (
+                    row.presence != "none_seen" if not mask.any() else row.presence != "tumor" or lacking(mask, whole)
+                )
+                known = {"patient": row.patient, "source": row.source, "thin": is_thin(scan.grid), "mask": kind}
+                yield known | {"agreement": agreement(mask, core, whole), "plain": bool(plain), "empty": not mask.any()}
+            another = true
+
+
+def is_disputed(rows: pd.DataFrame, below: float | pd.Series) -> pd.Series:
+    return rows["plain"] | (~rows["empty"] & (rows["agreement"] < below))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--outside", type=Path, required=True, help="The outside sets, as docs/data.md lays them out.")
+    parser.add_argument("--split", choices=["validation", "test"], required=True)
+    parser.add_argument("--work", type=Path, default="runs/second_opinion", help="A stopped run continues there.")
+    parser.add_argument("--results", type=Path, default=Path(__file__).parents[1] / "results" / "second_opinion")
+    arguments = parser.parse_args()
+    work, volumes = arguments.work, pd.read_csv(volume_table(arguments.outside.absolute(), arguments.work))
+    volumes = volumes[(volumes["split"] == arguments.split) & volumes["mask"].notna()]
+    volumes[["path", "source"]].to_csv(table := work / f"{arguments.split}.csv", index=False)
+    if not (judged := work / arguments.split / "scans.csv").exists():
+        places = ["--dataset_dir", table, "--output_dir", judged.parent, "--resume", "--show_images", "false"]
+        subprocess.run([sys.executable, "-m", "calfuse", "predict", *places], check=True)
+    scans = volumes.rename(columns={"mask": "reference"}).merge(pd.read_csv(judged)[["path", "presence", "mask"]])
+    rows = pd.DataFrame(opinions(scans, judged.parent))
+    if arguments.split == "validation":
+        for thin, own in rows[rows["mask"] == GOOD].groupby("thin"):
+            allowed = [below for below in np.arange(20) / 20 if is_disputed(own, below).mean() <= MOST_DISPUTED]
+            print(f"Thin: {thin}. The highest threshold that disputes a fifth at most: {max(allowed, default=None)}")
+    rows["disputed"] = is_disputed(rows, rows["thin"].map(DISPUTED_BELOW))
+    store(rows, arguments.results / f"{arguments.split}.csv")
+    print(rows.pivot_table("disputed", "mask", "source", lambda one: f"{one.sum()} of {len(one)}", sort=False))
+
+
+if __name__ == "__main__":
+    main()

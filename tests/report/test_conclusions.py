@@ -1,0 +1,189 @@
+"""Each page answers its question, says what was done, and names nobody when told not to."""
+
+import json
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+
+import nibabel
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from calfuse.catalog.sources import find_labelled
+from calfuse.catalog.studies import find_studies
+from calfuse.checkpoints import find_checkpoint
+from calfuse.phantoms import phantom
+from calfuse.report.conclusions import best_and_worst, better_tool
+from calfuse.report.latex import as_latex
+from calfuse.report.methods import methods
+from calfuse.report.patient_sections import _froc
+from calfuse.report.pictures import Gallery
+from calfuse.runs.checkpoint import load_model, read_description, save_model
+from commands import calfuse
+from scans import head, lesion_stack, write_nifti
+
+VALUES, MASK = lesion_stack()
+
+
+def opening(folder):
+    page = (folder / "report.html").read_text()
+    return re.findall(r"<li>(.*?)</li>", page.partition('class="findings"')[2].partition("</ul>")[0])
+
+
+def cases(folder):
+    return json.loads(re.search(r"const report = (.*);", (folder / "report.html").read_text())[1])["cases"]
+
+
+@pytest.fixture(scope="module")
+def skipping(tmp_path_factory, locator):
+    """A model that first reads every fourth slice, on two tumors. The second has one more lesion, which it misses."""
+    folder, model = tmp_path_factory.mktemp("skipping"), load_model(locator)
+    about = model.describe()
+    save_model(model.described_as(replace(about, rule=replace(about.rule, step=60))), folder / "model.pt")
+    for name, mask in (("a", MASK), ("b", MASK | lesion_stack([1], place=(44, 38))[1])):
+        write_nifti(folder / f"{name}.nii", VALUES), write_nifti(folder / f"{name}_seg.nii", 4 * mask)
+    (folder / "t.csv").write_text("path,label,patient,site\na.nii,glioma,P1,north\nb.nii,glioma,P1,south\n")
+    settings = {"dataset_dir": folder / "t.csv", "output_dir": folder / "out", "mask_labels": 4, "by": "site"}
+    calfuse("evaluate", checkpoint=folder / "model.pt", **settings)
+    return folder / "out"
+
+
+def test_a_page_of_volumes_opens_with_patients_lesions_and_what_was_not_measured(skipping):
+    sentences = opening(skipping)
+    assert "2 scans of 1 patient" in sentences[0] and "2 of 3 lesions, and 0 false" in sentences[0]
+    starts = [sentence.split()[:2] for sentence in sentences]
+    assert starts.index(["By", "site,"]) < starts.index(["Not", "measured:"]) < starts.index(["By", "slice,"])
+    assert "false alarms, as no scan is tumor-free" in " ".join(sentences)
+    assert "The reference was the values 4 of each mask" in (skipping / "report.html").read_text()
+
+
+def test_only_slices_that_the_network_read_are_scored(tmp_path, skipping):
+    rows, summary = pd.read_csv(skipping / "predictions.csv"), json.loads((skipping / "metrics.json").read_text())
+    rows = rows[rows["left_out"].isna()]
+    read = rows[~rows["estimated"]]
+    assert summary["n"] == len(read) < len(rows) and f"skipped {len(rows) - len(read)} more" in " ".join(
+        opening(skipping)
+    )
+    assert summary["engine"]["accuracy"] == pytest.approx((read["label"] == read["prediction"]).mean())
+    calfuse("report", predictions=skipping / "predictions.csv", output_dir=tmp_path, show_images=False)
+    assert json.loads((tmp_path / "metrics.json").read_text())["n"] == len(read)
+
+
+def test_scans_read_in_another_plane_are_scored_by_patient_alone(tmp_path, skipping):
+    image = nibabel.load(skipping.parent / "a.nii")
+    image.header.set_dim_info(slice=0)
+    nibabel.save(image, tmp_path / "a.nii"), shutil.copy(skipping.parent / "a_seg.nii", tmp_path)
+    calfuse("evaluate", checkpoint=skipping.parent / "model.pt", dataset_dir=tmp_path, output_dir=tmp_path / "out")
+    assert "found in 1 of 1 scan" in opening(tmp_path / "out")[0] and "No slice is scored" in " ".join(
+        opening(tmp_path / "out")
+    )
+
+
+def test_a_missed_lesion_is_marked_and_its_case_opens_there(skipping):
+    (missed,) = [case for case in cases(skipping) if case["missed"]]
+    assert missed["wrong"] and missed["series"] == "b" and sum(case["wrong"] for case in cases(skipping)) == 1
+    content = json.loads((skipping / "cases" / f"{missed['id']}.js").read_text().partition(", ")[2][:-3])
+    assert content["centres"]["0"] == pytest.approx([3 * (55 - 38), 3 * (63 - 44), 15], abs=3)
+
+
+def test_every_table_and_figure_is_linked(skipping):
+    linked = set(re.findall(r'href="((?:tables|figures)/[^"]+)"', (skipping / "report.html").read_text()))
+    assert linked == {f"{path.parent.name}/{path.name}" for path in skipping.glob("[tf][ai]*/*")} != set()
+
+
+def test_an_error_is_shown_with_its_reference(tmp_path):
+    values, mask = head((24, 19))
+    Image.fromarray(values).save(tmp_path / "a.png"), Image.fromarray(mask).save(tmp_path / "a_mask.png")
+    (study,) = find_studies(find_labelled(tmp_path, "all"))
+    (card,) = Gallery(outlined=study.acquisitions).explained(pd.DataFrame({"path": [str(tmp_path / "a.png")]}), str)
+    green = np.argwhere((np.asarray(card.pictures[-1]) == (60, 220, 130)).all(2))
+    assert green.mean(0) == pytest.approx([3.5 * 24.5, 14 + 3.5 * 19.5], abs=3)
+
+
+@pytest.mark.parametrize(
+    "interval, words", [((0.3, 0.7), "beyond noise"), ((0.3, 0.85), "may be noise"), (None, "too few patients")]
+)
+def test_a_gap_between_groups_counts_only_if_their_intervals_lie_apart(interval, words):
+    groups = {"b": (0.5, interval), "a": (0.9, (0.8, 1)), "c": (0.7, (0, 1))}
+    (sentence,) = best_and_worst("site", "accuracy", {k: {"value": v, "interval": i} for k, (v, i) in groups.items()})
+    assert re.search("best in a at 90.0%.*worst in b at 50.0%", sentence) and words in sentence
+
+
+def test_the_better_tool_is_named_with_its_count_of_cases():
+    gaps = pd.Series([-0.2, -0.1, 0.05, 0.001, None])
+    said = better_tool("x", "y", gaps, {"value": -0.06, "interval": (-0.1, -0.01)})
+    assert said.startswith("y outlines better than x. Of 4 cases with a tumor, y has the higher Dice in 2, and x in 1.")
+    assert better_tool("x", "y", gaps, {"value": -0.06, "interval": (-0.1, 0.01)}).startswith("Neither")
+
+
+def test_the_methods_name_the_data_its_distinct_slices_and_each_backbones_pretraining():
+    text = methods({"n": 1}, read_description(find_checkpoint(None)))
+    assert re.search(r"7,\d+ distinct slices of BRISC2025.*repeated to make 12,510", text)
+    assert "resnet18.tv_in1k (trained on ImageNet-1k)" in text and "lvd142m (self-supervised on LVD-142M)" in text
+
+
+def test_a_froc_curve_with_no_false_lesion_lies_clear_of_the_axis():
+    (axes,) = _froc({"false_lesions_per_scan": [0, 0], "sensitivity": [0.5, 0.9]}).figure.axes
+    assert axes.get_xlim()[0] < 0 and axes.texts[0].get_text() == "90% found, with no false lesion"
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_every_latex_table_fits_an_article(tmp_path, skipping):
+    wide = pd.DataFrame({name: ["604 of 1,311, 99.5% (98.3% to 99.9%)"] for name in ("a & b", "meningioma", *"cdef")})
+    body = "\n\n".join([as_latex(wide), *(path.read_text() for path in skipping.glob("tables/*.tex"))])
+    (tmp_path / "a.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
+    )
+    done = subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Overfull \\hbox" not in done.stdout, done.stdout
+
+
+def test_the_audit_lists_every_pair_and_can_leave_every_name_out(tmp_path):
+    for name, seed in [(f"{label}/Smith;{k}", k) for k in range(5) for label in ("glioma", "pituitary")]:
+        (tmp_path / "Smith" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(phantom("glioma", seed)).save(tmp_path / "Smith" / f"{name}.png")
+    (tmp_path / "Smith" / "glioma" / "a;Smith.png").write_bytes(b"\x89PNG")
+    for shown in (True, False):
+        calfuse("audit", dataset_dir=tmp_path / "Smith", output_dir=(out := tmp_path / str(shown)), show_images=shown)
+        page = (out / "report.html").read_text()
+        assert len(pd.read_csv(out / "tables" / "linked_pairs.csv")) == 10 and page.count('class="card"') == 10 * shown
+        assert "label conflict" in page and shown == any(
+            "Smith" in path.read_text() for path in [out / "report.html", *out.glob("tables/*")]
+        )
+
+
+def test_no_cause_on_a_page_without_names_quotes_a_file(tmp_path, locator):
+    write_nifti(tmp_path / "good.nii", VALUES), write_nifti(tmp_path / "m.nii", MASK)
+    (tmp_path / "a;Smith.png").write_bytes(b"\x89PNG")
+    (tmp_path / "t.csv").write_text(
+        'path,label,mask\ngood.nii,glioma,m.nii\n"a;Smith.png",glioma,\n'
+        + f'{shutil.copy(tmp_path / "good.nii", tmp_path / "b.nii")},glioma,"a;Smith.png"\n'
+    )
+    for command in ("predict", "evaluate"):
+        calfuse(
+            command,
+            checkpoint=locator,
+            dataset_dir=tmp_path / "t.csv",
+            output_dir=tmp_path / command,
+            show_images=False,
+        )
+        page = (tmp_path / command / "report.html").read_text()
+        assert "cannot be read" in page and "Smith" not in page
+        assert "Smith" in pd.read_csv(tmp_path / command / "unreadable.csv")["problem"][0]
+
+
+def test_a_run_has_its_steps_inputs_auroc_and_log(trained):
+    events = EventAccumulator(str(trained)).Reload()
+    steps, per_epoch = events.Scalars("train_step_loss"), events.Scalars("train_loss")
+    assert [one.step for one in steps] == list(range(1, len(steps) + 1)) and len(steps) > len(per_epoch)
+    assert (
+        [one.step for one in events.Images("train_inputs")]
+        == [one.step for one in events.Scalars("val_auroc")]
+        == [1, 2, 3, 4]
+    )
+    assert "Epoch 4: train_loss" in (trained / "train.log").read_text()
