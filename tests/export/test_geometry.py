@@ -132,11 +132,23 @@ def test_dcmqi_reads_each_lesions_measures_and_its_segment_from_the_report(tmp_p
     row = predicted(write_placed(tmp_path / "in", {k: (0, 0, 15 * k) for k in range(11)}), predictor, tmp_path)[0]
     dcmqi("tid1500reader", "--inputDICOM", *tmp_path.glob("dicom/*sr.dcm"), "--outputMetadata", tmp_path / "sr.json")
     report = json.loads((tmp_path / "sr.json").read_text())
-    group = report["Measurements"][0]
+    (group,) = report["Measurements"]  # 3D Slicer expects a segment in every group.
+    assert group["Laterality"]["CodeMeaning"].lower() == row["side"] == "right" and group["FindingSite"]
     assert group["segmentationSOPInstanceUID"] == pydicom.dcmread(*tmp_path.glob("dicom/*seg.dcm")).SOPInstanceUID
     values = {item["quantity"]["CodeMeaning"].lower(): float(item["value"]) for item in group["measurementItems"]}
     assert (group["ReferencedSegment"], values["volume"]) == (1, row["volume_ml"])
     assert values["long axis"] == pytest.approx(row["longest_diameter_mm"], abs=0.06)
+
+
+def test_the_verdict_is_a_report_of_its_own_with_no_place_and_the_flag_is_in_the_segments_name(tmp_path, predictor):
+    gapped = write_placed(tmp_path / "in", {k: (0, 0, 15 * k) for k in [0, *range(3, 11)]})
+    row = predicted(gapped, predictor, tmp_path)[0]
+    seg, verdict = (pydicom.dcmread(*tmp_path.glob(f"dicom/*-{kind}.dcm")) for kind in ("seg", "verdict"))
+    items = {one.ConceptNameCodeSequence[0].CodeValue: one for one in verdict.ContentSequence[0].ContentSequence}
+    said = [items[name].ConceptCodeSequence[0].CodeMeaning for name in ("PRESENCE", "PREDICTION", "DEFER")]
+    assert said == ["tumor", "glioma", "Yes"] and "defer" in seg.SegmentSequence[0].SegmentLabel
+    assert items["P_TUMOR"].MeasuredValueSequence[0].NumericValue == pytest.approx(row["tumor_probability"])
+    assert not {"SCOORD", "IMAGE"} & {one.value for one in verdict.iterall() if one.keyword == "ValueType"}
 
 
 def test_missing_slices_leave_the_mask_in_place_and_are_reported(tmp_path, predictor):

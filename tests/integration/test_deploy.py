@@ -3,6 +3,7 @@ import os
 import runpy
 import shutil
 import subprocess
+import tomllib
 
 import numpy as np
 import pandas as pd
@@ -46,7 +47,12 @@ def test_a_study_gets_its_seg_its_report_and_its_key_image(tmp_path, locator):
     shutil.copy(tmp_path / "all" / "cut.nii.gz", tmp_path / "study")
     assert "cut.nii.gz is not DICOM" in deploy(locator, tmp_path).stdout
     written = {file.stem.rpartition("-")[2]: pydicom.dcmread(file) for file in tmp_path.glob("out/dicom/*")}
-    assert {name: one.Modality for name, one in written.items()} == {"seg": "SEG", "sr": "SR", "key": "OT"}
+    assert {name: one.Modality for name, one in written.items()} == {
+        "seg": "SEG",
+        "sr": "SR",
+        "verdict": "SR",
+        "key": "OT",
+    }
     assert (written["key"].pixel_array == (255, 176, 0)).all(2).any()
     ours, expected = (
         pd.read_csv(tmp_path / "out" / "scans.csv"),
@@ -84,6 +90,17 @@ def test_the_packager_accepts_the_config_and_the_app_runs_from_its_layout(tmp_pa
     variables["LD_LIBRARY_PATH"] = str(launch["PACKAGES"] / "nvidia" / "cu13" / "lib")
     python(app / "app.py", executable=inside, env=os.environ | variables)
     assert title == "calfuse" and len(pd.read_csv(tmp_path / "out" / "predictions.csv")) == 3
+
+
+def test_the_images_requirements_resolve_together_with_calfuses():
+    """What is installed already counts as resolved only if it fits, so pip need not download it again."""
+    ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    lines = (ROOT / "bundle" / "deploy" / "requirements.txt").read_text().splitlines()
+    theirs = [line for line in lines if not line.startswith(("#", "calfuse"))]
+    inside = runpy.run_path(ROOT / "bundle" / "launch.py")["environment"]("deploy") / "bin" / "python"
+    python("-m", "pip", "install", "--dry-run", *ours, *theirs, executable=inside)
+    refused = python("-m", "pip", "install", "--dry-run", *theirs, "packaging>=26", executable=inside, check=False)
+    assert "ResolutionImpossible" in refused.stderr
 
 
 READ_WITH_DCMJS = """

@@ -1,4 +1,5 @@
 import contextlib
+import io
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import time
 
 import numpy as np
 import pandas as pd
+import pydicom
 import pytest
 import requests
 import SimpleITK
@@ -18,13 +20,15 @@ from scipy.ndimage import rotate
 
 from calfuse import Classifier
 from calfuse.runs.checkpoint import read_description
-from commands import ROOT, calfuse, flags, python
-from scans import asymmetric, dicom, enhanced, lesion_stack, save, write_nifti, write_series
+from commands import ROOT, TINY, calfuse, flags, python
+from scans import asymmetric, dicom, enhanced, lesion_stack, save, write_heads, write_nifti, write_series
 
 pytestmark = pytest.mark.integration
 
 
 ORTHANC = shutil.which("Orthanc", path=f"{os.environ['PATH']}:/usr/sbin")
+# What dcmqi, which makes Label's SEG, asks of a header.
+COMPLETE = {"StudyDate": "20240101", "StudyTime": "120000", "StudyID": "1", "SeriesNumber": 1, "InstanceNumber": 1}
 
 
 def free_port():
@@ -73,6 +77,20 @@ def label_server(log, *options):
                 os.killpg(server.pid, signal.SIGINT)
 
 
+def fine_tune(url):
+    requests.post(f"{url}/train/calfuse_segmentation", json={"max_epochs": 1}, timeout=60).raise_for_status()
+    deadline = time.monotonic() + 600
+    while (task := requests.get(f"{url}/train/", timeout=60).json())["status"] in ("SUBMITTED", "RUNNING"):
+        assert time.monotonic() < deadline
+        time.sleep(1)
+    assert task["status"] == "DONE", "\n".join(task["details"][-30:])
+
+
+def turned_stack(lesion, number):
+    """Or the audit would take these drawn heads for copies of one patient's."""
+    return [rotate(one, 7 * number, (1, 2), reshape=False, order=0) for one in lesion_stack(lesion, number)]
+
+
 def assert_matches(answer, row):
     scores = {f"p_{item['label']}": item["score"] for item in answer["prediction"]}
     assert scores == pytest.approx(row.filter(like="p_").to_dict(), abs=1e-4)
@@ -112,8 +130,7 @@ def test_our_app_adds_the_flags_and_takes_volumes(tmp_path, trained, files):
 def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path, locator):
     (final := tmp_path / "studies" / "labels" / "final").mkdir(parents=True)
     for k, lesion in enumerate([range(4, 8), range(2, 6), (), range(3, 8), (), range(5, 7)]):
-        # Turned, or the audit would take these drawn heads for copies of one patient's.
-        values, masks = (rotate(one, 7 * k, (1, 2), reshape=False, order=0) for one in lesion_stack(lesion, k))
+        values, masks = turned_stack(lesion, k)
         write_nifti(tmp_path / "studies" / f"{k}.nii.gz", values)
         if 0 < k < 4:
             write_nifti(final / f"{k}.nii.gz", masks)
@@ -155,12 +172,7 @@ def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path,
         ]
         assert served == [str(4 + row) for row in unlabelled["confidence"].argsort()]
 
-        requests.post(f"{infer.url}/train/calfuse_segmentation", json={"max_epochs": 1}, timeout=60).raise_for_status()
-        deadline = time.monotonic() + 600
-        while (task := requests.get(f"{infer.url}/train/", timeout=60).json())["status"] in ("SUBMITTED", "RUNNING"):
-            assert time.monotonic() < deadline
-            time.sleep(1)
-        assert task["status"] == "DONE", task["details"][-30:]
+        fine_tune(infer.url)
         after = infer(scan, slice=0).json()["prediction"][0]["score"]
     first, tuned = (
         Classifier.load(at).predict(scan)["p_glioma"][0] for at in (locator, *(tmp_path / "runs").iterdir())
@@ -214,3 +226,41 @@ def test_our_app_outlines_an_mr_series_from_a_dicomweb_server(tmp_path, locator,
     assert offered["id"] == "1.2.3.9"
     expected = Classifier.load(locator).judge(tmp_path / "series")
     assert verdict.json()["volume_ml"] == pytest.approx(expected.volume_ml, abs=0.02) != 0
+
+
+@pytest.mark.skipif(not ORTHANC, reason="needs Orthanc")
+def test_submitted_masks_are_archived_under_their_own_names_and_fine_tune(tmp_path, monkeypatch):
+    monkeypatch.setenv("MONAI_LABEL_DICOMWEB_CACHE_PATH", str(tmp_path / "cache"))
+    heads = write_heads(tmp_path / "heads", 24)
+    for kind in ("images", "masks"):
+        (heads / kind / "meningioma").mkdir()
+        for patient in sorted((heads / kind / "glioma").iterdir())[::2]:
+            patient.rename(heads / kind / "meningioma" / patient.name)
+    calfuse("train", **TINY, overlay="locate.yaml", dataset_dir=heads, output_dir=tmp_path / "model")
+    names = ["meningioma", "glioma", "meningioma", "glioma"]
+    with orthanc(tmp_path / "orthanc") as archive:
+        for k in range(len(names)):
+            values, masks = turned_stack(range(3, 7), k)
+            header = {"SeriesInstanceUID": f"1.2.3.{k}", "StudyInstanceUID": f"1.2.5.{k}", "PatientID": str(k)}
+            for path in write_series(tmp_path / str(k), values.astype("uint16"), **header, **COMPLETE):
+                requests.post(f"{archive}/instances", path.read_bytes(), timeout=60).raise_for_status()
+            mask = SimpleITK.GetImageFromArray(masks)
+            mask.SetSpacing([3, 3, 15])
+            SimpleITK.WriteImage(mask, tmp_path / f"{k}.nii.gz")
+        options = flags(checkpoint=tmp_path / "model", studies=f"{archive}/dicom-web", runs=tmp_path / "runs")
+        with label_server(tmp_path / "log", *options) as infer:
+            values = requests.get(f"{infer.url}/info/", timeout=60).json()["models"]["calfuse_segmentation"]["labels"]
+            listed = {"params": json.dumps({"label_info": [{"name": name, "idx": values[name]} for name in values]})}
+            for k, name in enumerate(names):
+                SimpleITK.WriteImage(SimpleITK.ReadImage(path := tmp_path / f"{k}.nii.gz") * values[name], path)
+                upload, url = {"label": (path.name, path.read_bytes())}, f"{infer.url}/datastore/label?image=1.2.3.{k}"
+                reply = requests.put(url, listed, files=upload, timeout=300)
+                assert reply.ok, (tmp_path / "log").read_text()[-3000:]
+            fine_tune(infer.url)
+        query = {"Level": "Instance", "Query": {"Modality": "SEG"}}
+        found = requests.post(f"{archive}/tools/find", json=query, timeout=60).json()
+        files = [requests.get(f"{archive}/instances/{one}/file", timeout=60).content for one in found]
+    archived = sorted((pydicom.dcmread(io.BytesIO(file)) for file in files), key=lambda one: one.PatientID)
+    assert [[segment.SegmentLabel for segment in one.SegmentSequence] for one in archived] == [[one] for one in names]
+    split = pd.read_csv(*tmp_path.glob("runs/*/split.csv")).query("label != 'no_tumor'")
+    assert split.groupby("patient")["label"].agg(list).tolist() == [4 * [name] for name in names]

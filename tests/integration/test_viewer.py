@@ -1,8 +1,13 @@
 """The report's list, viewer and review, in a real browser, from a file."""
 
+import functools
+import http.server
 import os
 import shutil
+import threading
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from axe_core_python.selenium import Axe
@@ -30,11 +35,11 @@ class Page:
     def __init__(self, driver):
         self.driver = driver
 
-    def open(self, folder, size=(1280, 800)):
+    def open(self, folder, size=(1280, 800), address=None):
         metrics = {"width": size[0], "height": size[1], "deviceScaleFactor": 1, "mobile": False}
         self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
         self.driver.get("about:blank")
-        self.driver.get((folder / "report.html").as_uri())
+        self.driver.get(address or (folder / "report.html").as_uri())
         return self
 
     def __call__(self, selector):
@@ -57,6 +62,19 @@ class Page:
     def slice(self):
         return int(self("#place").text.split()[1])
 
+    def export(self, folder, name="reviews.csv"):
+        self.driver.execute_cdp_cmd("Page.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(folder)})
+        self("#export").click()
+        self.wait((folder / name).exists)
+        return folder / name
+
+    def on_axial(self, pane):
+        """The middle of a pane's axial slice, to scroll from."""
+        script = f"""const view = panes.{pane}.view;
+            const [x, y, w, h] = view.screenSlices.find(one => one.axCorSag == 0).leftTopWidthHeight;
+            return [x + (w - view.canvas.width) / 2, y + (h - view.canvas.height) / 2].map(Math.round)"""
+        return ScrollOrigin.from_element(self(f"#{pane} canvas"), *self.driver.execute_script(script))
+
     def in_view(self, selector):
         script = (
             "const box = arguments[0].getBoundingClientRect(); return box.top >= 0 && box.bottom <= innerHeight + 1"
@@ -78,6 +96,12 @@ def page():
         yield Page(driver)
 
 
+@pytest.fixture
+def unreviewed(page, out):
+    page.open(out).driver.execute_script("localStorage.clear()")
+    return page.open(out)
+
+
 @pytest.fixture(scope="module")
 def out(tmp_path_factory, locator):
     folder = tmp_path_factory.mktemp("viewer")
@@ -92,24 +116,31 @@ def test_a_case_opens_on_its_lesion_with_no_error(page, out):
     assert page.texts("#list td:nth-child(2)") == ["not read", "tumor", *3 * ["none seen"]]
     assert page("#viewer h3").text == "007" and ODD in page.texts("#list a") and page.slice() in range(4, 8)
     assert "right" in page("#lesions button").text
-    overlay = "const view = panes.own.view; return view.volumes[1].getValue(...view.frac2vox(view.scene.crosshairPos))"
-    assert page.driver.execute_script(overlay) == 1
     assert [entry for entry in page.driver.get_log("browser") if entry["level"] == "SEVERE"] == []
+
+
+AROUND_THE_CROSSHAIR = """
+    const {view, edges} = panes.own, [x, y] = view.frac2canvasPos(view.scene.crosshairPos).map(Math.round);
+    const opacity = box => Array.from(edges.getContext("2d").getImageData(...box).data).filter((_, k) => k % 4 == 3);
+    return [[x - 60, y, 121, 1], [x, y - 60, 1, 121]].map(opacity);
+"""
+
+
+def test_on_thick_slices_the_outline_rings_the_lesion_and_leaves_it_bare(page, out):
+    page.open(out).loaded().wait(lambda: np.any(page.driver.execute_script(AROUND_THE_CROSSHAIR)))
+    for line in np.array(page.driver.execute_script(AROUND_THE_CROSSHAIR)):
+        assert line[:40].any() and line[80:].any() and not line[40:80].any()
 
 
 def test_keys_and_a_trackpad_move_one_slice_at_a_time(page, out):
     key = page.open(out).loaded().slice()
-    page("#stage").send_keys(Keys.ARROW_UP)
+    page.driver.find_element("link text", "007").click()
+    ActionChains(page.loaded().driver).send_keys(Keys.ARROW_UP).perform()
+    assert "arrows" in page("#keys").text
     assert page.slice() == key + 1
     page("#stage").send_keys("k", "O")
     assert page.slice() == key and not page("#outline").is_selected()
-    axial = """const view = panes.own.view;
-        const [x, y, w, h] = view.screenSlices.find(one => one.axCorSag == 0).leftTopWidthHeight;
-        return [x + (w - view.canvas.width) / 2, y + (h - view.canvas.height) / 2].map(Math.round)"""
-    origin, swipe = (
-        ScrollOrigin.from_element(page("#own canvas"), *page.driver.execute_script(axial)),
-        ActionChains(page.driver),
-    )
+    origin, swipe = page.on_axial("own"), ActionChains(page.driver)
     for _ in range(20):
         swipe.scroll_from_origin(origin, 0, 4)
     swipe.perform()
@@ -149,15 +180,64 @@ def test_filter_search_and_sort(page, out):
     assert page.texts("#list a") == ["sub-02"]
 
 
+def test_search_finds_a_side_and_back_keeps_the_list_in_step_with_it(page, out):
+    page.open(out)("#search").send_keys("right")
+    assert page.texts("#list a") == ["007"]
+    page.driver.get((out / "cases" / "NOTICES.txt").as_uri())
+    page.driver.back()
+    page.wait(lambda: len(page.texts("#list a")) == {"": 5, "right": 1}[page("#search").get_property("value")])
+
+
+def test_search_finds_flags_and_they_are_whole_on_a_small_screen(page, out):
+    page.open(out)("#search").send_keys("unfamiliar")
+    assert page.texts("#list td:last-child") == ["defer, unfamiliar"]
+    assert page("#list").get_property("scrollWidth") == page("#list").get_property("clientWidth")
+
+
 def test_axe_finds_nothing(page, out):
     violations = Axe().run(page.open(out).loaded().driver)["violations"]
     assert {one["id"]: one["nodes"][0]["html"] for one in violations} == {}
 
 
-def test_reviews_survive_a_reload_and_export_as_a_labelled_table(tmp_path, page, out, locator):
-    page.open(out).driver.execute_cdp_cmd(
-        "Page.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path)}
-    )
+def test_accept_cannot_undo_a_correction_and_a_note_alone_is_exported_too(tmp_path, unreviewed):
+    page = unreviewed
+    page.choose("007")
+    Select(page("#reviewed")).select_by_value("no_tumor")
+    page("#accept").click()
+    page.choose("sub-02")
+    page("#note").send_keys("ask again")
+    assert [text for text in page.texts("#list mark") if text] == ["corrected", "note"]
+    assert pd.read_csv(page.export(tmp_path))["label"].tolist() == ["no_tumor"]
+    page.wait((unfinished := tmp_path / "unfinished_reviews.csv").exists)
+    assert pd.read_csv(unfinished)["note"].tolist() == ["ask again"]
+
+
+def test_a_served_page_exports_masks_that_exist(tmp_path, page, out):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=out)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        page.open(out, address=f"http://127.0.0.1:{server.server_port}/report.html").loaded()("#accept").click()
+        (mask,) = pd.read_csv(page.export(tmp_path))["mask"]
+        server.shutdown()
+    assert Path(mask).is_file()
+
+
+def test_a_miss_is_filtered_and_opens_on_the_references_lesion(tmp_path, page, locator):
+    for name, lesion in {"found": range(4, 8), "missed": ()}.items():
+        write_nifti(tmp_path / f"{name}.nii", lesion_stack(lesion)[0])
+        write_nifti(tmp_path / f"{name}_mask.nii", lesion_stack(lesion or [8])[1])
+    rows = "".join(f"{name}.nii,glioma,{name},{name}_mask.nii\n" for name in ("found", "missed"))
+    (tmp_path / "t.csv").write_text(f"path,label,patient,mask\n{rows}")
+    calfuse("evaluate", checkpoint=locator, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out")
+    for wanted in ("missed", "wrong"):
+        Select(page.open(tmp_path / "out")("#filter")).select_by_value(wanted)
+        assert page.texts("#list a") == ["missed"]
+    page.choose("missed")
+    assert page.loaded().slice() == 8
+
+
+def test_reviews_survive_a_reload_and_export_as_a_labelled_table(tmp_path, unreviewed, locator):
+    page = unreviewed
     for patient in ("007", LONG, "sub-02"):
         page.choose(patient)
         page("#accept").click()
@@ -168,8 +248,7 @@ def test_reviews_survive_a_reload_and_export_as_a_labelled_table(tmp_path, page,
     page("#note").send_keys('=1+1, "odd"')
     page.driver.refresh()
     assert page("#note").get_property("value") == '=1+1, "odd"'
-    page("#export").click()
-    page.wait((table := tmp_path / "reviews.csv").exists)
+    table = page.export(tmp_path)
     assert '\'=1+1, "odd"' in pd.read_csv(table)["note"].tolist()
 
     calfuse("evaluate", checkpoint=locator, dataset_dir=table, output_dir=tmp_path / "scored")
@@ -182,7 +261,11 @@ def test_two_visits_stand_side_by_side(tmp_path, page, locator):
     write_visits(tmp_path / "in", {"1": range(4, 7), "2": range(2, 9)})
     calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
     page.open(tmp_path / "out").loaded()("#compare").click()
-    assert page.loaded()("#other span").text == "Earlier: 1" and "Between visits" in page("#verdict").text
+    key = page.loaded().slice()
+    assert page("#other span").text == f"Earlier: 1. Slice {key}" and "Between visits" in page("#verdict").text
+    ActionChains(page.driver).scroll_from_origin(page.on_axial("other"), 0, 100).perform()
+    page.wait(lambda: page.slice() != key)
+    assert page("#other span").text == f"Earlier: 1. Slice {page.slice()}"
 
 
 def test_every_single_slice_is_listed_with_the_tumors_first(tmp_path, page, locator):
@@ -194,6 +277,7 @@ def test_every_single_slice_is_listed_with_the_tumors_first(tmp_path, page, loca
     calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
     assert page.open(tmp_path / "out").texts("#list td:nth-child(2)") == 3 * ["tumor"] + 29 * ["none seen"]
     page.wait(lambda: page("#pictures img").get_property("naturalWidth"))
+    assert page("#viewer h3").text in ("in/5.jpg", "in/14.jpg", "in/30.jpg")
 
 
 def test_without_images_no_control_is_dead_and_causes_stay(tmp_path, page, out, locator):

@@ -211,11 +211,11 @@ def test_a_dicom_outline_lands_on_the_same_places(tmp_path, locator, outline, st
 
 
 @pytest.mark.skipif(not shutil.which("dciodvfy"), reason="needs dicom3tools")
-@pytest.mark.parametrize("kind", ["seg", "sr"])
+@pytest.mark.parametrize("kind", ["seg", "sr", "verdict"])
 def test_an_independent_validator_finds_no_error(predicted, kind):
     (file,) = predicted.glob(f"dicom/*-{kind}.dcm")
     said = subprocess.run(["dciodvfy", file], capture_output=True, text=True, errors="replace").stderr
-    assert {"seg": "Segmentation", "sr": "ComprehensiveSR"}[kind] in said.splitlines()
+    assert ("Segmentation" if kind == "seg" else "ComprehensiveSR") in said.splitlines()
     assert [line for line in said.splitlines() if line.startswith("Error")] == []
 
 
@@ -235,7 +235,7 @@ def test_de_identified_and_japanese_headers_get_their_objects(tmp_path, locator)
     written = [pydicom.dcmread(file) for file in tmp_path.glob("dicom/*")]
     assert [(one.PatientName, one.StudyDescription, one.StudyDate, one.PatientSex) for one in written] == [
         (name, "頭部", "", "")
-    ] * 2
+    ] * 3
 
 
 def test_only_the_chosen_series_is_decoded_and_only_once(tmp_path, locator, monkeypatch):

@@ -41,7 +41,7 @@ def test_slow_growth_shows_against_the_first_and_the_smallest(tmp_path):
     assert [one.change for one in found.changes] == ["within_noise"] * 3
     assert [one.nadir_change for one in found.changes] == ["within_noise", "larger", "larger"]
     assert [one.baseline_change_percent for one in found.changes] == pytest.approx([35, 82, 146], abs=10)
-    assert [one.crossed for one in found.changes] == ["", *["+40% from the smallest"] * 2]
+    assert [one.crossed for one in found.changes] == ["", *["40% above the smallest"] * 2]
     section = changes_section(found, named=True)
     assert "no response category" in section.text
     days, volumes = section.plots[0].figure.axes[0].lines[0].get_data()
@@ -55,7 +55,7 @@ def test_a_lesion_keeps_its_track_when_it_shrinks_vanishes_and_returns(tmp_path)
     tracks = found.tracks_table().pivot(index="track", columns="study", values="volume_ml")
     np.testing.assert_allclose(tracks, [[20, 1.5, 0, 8], [np.nan, 3, 3, 0]], rtol=0.08)
     assert [one.new_lesions for one in found.changes] == [1, 0, 1]
-    assert [one.crossed for one in found.changes] == [*["-65% from the first"] * 2, "+40% from the smallest"]
+    assert [one.crossed for one in found.changes] == [*["65% below the first"] * 2, "40% above the smallest"]
 
 
 @pytest.mark.parametrize("blanked", [False, True])

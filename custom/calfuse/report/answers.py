@@ -31,7 +31,7 @@ def write_prediction_report(
         pd.DataFrame([row for row in rows.scans if row.get("_single")]),
     )
     findings = [_counts(table, noun) for table, noun in ((scans, "scan"), (singles, "single slice")) if len(table)]
-    left_out = [f"Series passed over: {len(rows.passed_over):,}."] if rows.passed_over else []
+    left_out = [f"Passed over: {len(rows.passed_over):,} series."] if rows.passed_over else []
     left_out += [f"{count(len(rows.unreadable), 'file')} could not be read."] if rows.unreadable else []
     findings.append(
         " ".join([*left_out, "There are no labels here, so nothing shows whether these answers are right."])

@@ -44,7 +44,7 @@ class Change:
         parts = [f"{self.earlier_ml:.1f} to {self.later_ml:.1f} ml", _worded(self.change, self.change_percent)]
         if self.baseline_change in (LARGER, SMALLER) and self.baseline_change_percent != self.change_percent:
             parts.append(f"{_worded(self.baseline_change, self.baseline_change_percent)} than at first")
-        parts += [f"past {self.crossed}"] if self.crossed else []
+        parts += [f"at least {self.crossed}"] if self.crossed else []
         return ", ".join(filter(None, [*parts, count(self.new_lesions, "new lesion") if self.new_lesions else ""]))
 
 
@@ -79,8 +79,8 @@ def changes_section(followed: FollowUp, named: bool) -> Section | None:
         for row, one in enumerate(followed.changes, 1)
     ]
     text = (
-        f"{_margins(followed.changes)} The thresholds are RANO 2.0's for volume: +{PROGRESSION}% from the smallest so "
-        f"far, and {RESPONSE}% from the first. Size alone is no response category."
+        f"{_margins(followed.changes)} The thresholds are RANO 2.0's for volume: {PROGRESSION}% above the smallest so "
+        f"far, and {-RESPONSE}% below the first. Size alone is no response category."
     )
     if len({one.patient for one in followed.changes}) > MOST_PATIENTS:
         text += f" The first {MOST_PATIENTS} patients are plotted, and tracks.csv has them all."

@@ -117,8 +117,8 @@ def _change(before: list[Visit], later: Visit, margins: Margins) -> Change:
     nadir = min(before, key=lambda visit: (visit.is_flagged, _volume(visit, column)))
     last, first, smallest = (_difference(one, later, margins) for one in (earlier, before[0], nadir))
     motion = later.from_earlier(earlier).motion
-    crossed = [f"+{PROGRESSION}% from the smallest"] if smallest.passes(PROGRESSION) else []
-    crossed += [f"{RESPONSE}% from the first"] if first.passes(RESPONSE) else []
+    crossed = [f"{PROGRESSION}% above the smallest"] if smallest.passes(PROGRESSION) else []
+    crossed += [f"{-RESPONSE}% below the first"] if first.passes(RESPONSE) else []
     start, end = as_date(earlier.row["date"]), as_date(later.row["date"])
     return Change(
         patient=later.row["patient"],

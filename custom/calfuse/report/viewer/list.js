@@ -2,7 +2,6 @@
 const percent = share => share > 0.9995 ? ">99.9%" : (100 * share).toFixed(1) + "%";
 const columns = {patient: "Case", presence: "Presence", tumor_probability: "Tumor", type: "Most like", volume_ml: "ml", flags: "Flags"};
 if (report.cases.some(one => one.label)) Object.assign(columns, {label: "Label", dice: "Dice"});
-if (report.shown) columns.reviewed = "Review";
 const filters = {
   all: () => true,
   tumors: one => ["tumor", "possible"].includes(one.presence),
@@ -22,7 +21,7 @@ function element(tag, text, properties = {}) {
 function rowOf(one) {
   const row = document.createElement("tr");
   const link = element("a", one.patient, {href: `#case=${one.id}`, title: one.patient});
-  row.insertCell().append(link, element("small", [one.date, one.series].filter(Boolean).join(" · ")));
+  row.insertCell().append(link, element("small", [one.date, one.series].filter(Boolean).join(" · ")), element("mark", ""));
   for (const name of Object.keys(columns).slice(1)) {
     row.insertCell().textContent = one[name] == null ? "" : (formats[name] ?? String)(one[name]);
   }

@@ -31,7 +31,7 @@ function sayKept(one, review) {
 function markReviewed(one) {
   const review = reviewOf(one);
   one.reviewed = review.label ? (isAccepted(one, review) ? "accepted" : "corrected") : review.note || review.mask ? "note" : "";
-  one.row.lastChild.textContent = one.reviewed;
+  one.row.querySelector("mark").textContent = one.reviewed;
 }
 
 function keepReview() {
