@@ -1,12 +1,18 @@
+import hashlib
 import logging.config
 import os
+import pickle
+from dataclasses import astuple
 from pathlib import Path
+from unittest import mock
 
 import absl.logging  # noqa: F401  TensorBoard would import it later, in the middle of a test.
+import numpy as np
 import pytest
 import yaml
 from hypothesis import HealthCheck, Phase, settings
 
+from calfuse.measuring.alignment import align
 from calfuse.phantoms import write_phantoms
 from commands import ROOT, TINY, calfuse
 from scans import write_heads
@@ -34,6 +40,21 @@ def own_cache(tmp_path_factory):
     """The tests' graphs must not push the user's out. Pretrained weights stay where they are."""
     os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_head_aligned_once():
+    """Many tests judge the same drawn head, and its alignment depends on nothing but the scan."""
+    known = {}
+
+    def remembered(voxels, grid):
+        key = hashlib.sha256(pickle.dumps((np.ascontiguousarray(voxels), astuple(grid)))).digest()
+        if key not in known:
+            known[key] = align(voxels, grid)
+        return known[key]
+
+    with mock.patch("calfuse.inference.judge.align", remembered):
+        yield
 
 
 @pytest.fixture(autouse=True)

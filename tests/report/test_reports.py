@@ -33,7 +33,9 @@ def test_any_models_table_gets_metrics_figures_and_a_self_contained_page(tmp_pat
         [100, 20, 0.8, 0, 0.32]
     )
     assert "cannot tell the two apart" in page and "not checked against the training images" in page
-    assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:", "#sect"}
+    assert set(re.findall(r'src="(.{5})', page)) == {"data:"}
+    linked = {tmp_path / link for link in re.findall(r'href="(?!#|data:)(.*?)"', page)}
+    assert linked == {*tmp_path.glob("figures/*"), *tmp_path.glob("tables/*")}
     assert len(list((tmp_path / "figures").iterdir())) == 6
 
 

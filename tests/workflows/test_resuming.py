@@ -97,7 +97,7 @@ def test_a_corrected_patient_id_replaces_that_studys_files_and_a_lost_mask_is_ma
         dataset.PatientID = "008"
         dataset.save_as(path)
     scans = resumed(locator, studies, tmp_path / "out")
-    assert [pydicom.dcmread(path).PatientID for path in tmp_path.glob("out/dicom/*")] == ["008", "008"]
+    assert [pydicom.dcmread(path).PatientID for path in tmp_path.glob("out/dicom/*")] == 3 * ["008"]
     assert lost.exists() and sorted(scans["mask"]) == sorted(f"masks/{name}" for name in os.listdir(lost.parent))
 
 

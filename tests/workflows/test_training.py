@@ -54,9 +54,10 @@ def test_no_patient_crosses_a_split(trained):
 def test_tensorboard_gets_the_curves_and_pictures(trained):
     tags = EventAccumulator(str(trained)).Reload().Tags()
     weights = {f"{kind}/scale_{scale}" for kind in ("alpha", "beta") for scale in (1, 2, 3)}
-    metrics = {f"val_{name}" for name in ("accuracy", "f1", "ece", "brier", "nll")}
-    assert set(tags["scalars"]) == {"train_loss", "learning_rate"} | metrics | weights
-    assert set(tags["images"]) == {"val_reliability", "val_confusion"}
+    metrics = {f"val_{name}" for name in ("accuracy", "f1", "ece", "brier", "nll", "auroc")}
+    assert set(tags["scalars"]) == {"train_loss", "train_step_loss", "learning_rate"} | metrics | weights
+    assert set(tags["images"]) == {"val_reliability", "val_confusion", "train_inputs"}
+    assert "Epoch 4" in (trained / "train.log").read_text()
 
 
 def test_the_best_epoch_is_kept(unbroken):
@@ -225,7 +226,7 @@ def test_a_users_text_is_not_read_as_monais_references(tmp_path, phantoms):
     ConfigWorkflow(str(tmp_path / "bundle" / "configs" / "inference.json"), workflow_type="inference").initialize()
 
 
-@pytest.mark.parametrize("place", ["tempfile.TemporaryFile", "os.fsync", "torch.utils.tensorboard.SummaryWriter"])
+@pytest.mark.parametrize("place", ["tempfile.TemporaryFile", "os.fsync", "calfuse.handlers.tensorboard.SummaryWriter"])
 @pytest.mark.parametrize("cause", [errno.ENOSPC, errno.EROFS])
 def test_a_full_or_read_only_disk_gets_one_line(tmp_path, recipe, monkeypatch, place, cause):
     def refuse(*arguments):

@@ -21,13 +21,13 @@ def diameters(mask: np.ndarray, grid: Grid) -> tuple[float, float]:
     in_plane = np.linalg.qr(to_millimetres).R  # Keeps lengths and angles, also on a sheared grid.
     stack = axial.stack(mask)
     planes = [plane for plane in stack[ndimage.find_objects(stack.view(np.uint8))[0]] if plane.any()]
-    voxel = np.abs(_DIRECTIONS @ in_plane).sum(1)
+    voxel = np.abs(_DIRECTIONS @ in_plane).max(1)
     widths = np.array([np.ptp(np.argwhere(plane) @ in_plane.T @ _DIRECTIONS.T, axis=0) + voxel for plane in planes])
     best = (0.0, 0.0)
     # No line is longer than its slice is wide in that direction, so the narrow ones need no look.
     for index in np.argsort(-widths, axis=None):
         plane, direction = np.unravel_index(index, widths.shape)
-        if widths[plane, direction] <= best[0]:
+        if widths[plane, direction] <= best[0] * (1 + 1 / _SAMPLES):
             break
         best = max(best, _lines(planes[plane], in_plane, _DIRECTIONS[direction]))
     return best
