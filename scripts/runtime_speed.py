@@ -38,7 +38,7 @@ def in_openvino(graph: bytes) -> Run:
     return lambda grey: ([queue.start_async(one[None, None]) for one in grey], queue.wait_all())
 
 
-def race(title: str, model: Model, rate: float) -> None:
+def race(title: str, model: Model) -> None:
     grey = np.stack([phantom("glioma", seed, size=SIZE) for seed in range(SLICES)]) / np.float32(255)
     plain, graph = TorchNetwork(model), graph_of(model)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
@@ -51,22 +51,22 @@ def race(title: str, model: Model, rate: float) -> None:
     }
     field |= {"OpenVINO": in_openvino(graph)} if importlib.util.find_spec("openvino") else {}
     times: dict[str, list[float]] = {name: [] for name in field}
-    for name in list(field) * (ROUNDS + 1):  # In turns. The first round warms up.
-        start = time.perf_counter()
-        field[name](grey)
-        times[name].append((time.perf_counter() - start) / SLICES)
+    rate = 0.0
+    for _ in range(ROUNDS + 1):  # In turns, as a shared machine's speed drifts. The first round warms up.
+        rate = max(rate, matrix_rate(torch.device("cpu")))
+        for name, run in field.items():
+            start = time.perf_counter()
+            run(grey)
+            times[name].append((time.perf_counter() - start) / SLICES)
+    print(f"The best matrix product ran at {rate:.0f} GFLOP/s in float32.")
     for name, own in times.items():
         each = float(np.median(own[1:]))
         print(f"{title}, {work:.1f} GFLOP: {name:20}{1000 * each:5.0f} ms, {work / each / rate:.0%} of the matrix rate")
 
 
 def main() -> None:
-    rate = matrix_rate(torch.device("cpu"))
-    print(f"The matrix rate is {rate:.0f} GFLOP/s in float32.")
-    race("Shipped", for_prediction(load_model(), "cpu"), rate)
-    race(
-        "Fusion", for_prediction(Model(FusionNet(4, False, SIZE), Description("fusion", [*CLASSES], SIZE)), "cpu"), rate
-    )
+    race("Shipped", for_prediction(load_model(), "cpu"))
+    race("Fusion", for_prediction(Model(FusionNet(4, False, SIZE), Description("fusion", [*CLASSES], SIZE)), "cpu"))
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def _counts(rows: pd.DataFrame, noun: str) -> str:
     like = f" (most like {', '.join(f'{name} in {number:,}' for name, number in types.items())})" if len(types) else ""
     words = {SEEN: f"with a tumor{like}", POSSIBLE: "with a possible one", NONE_SEEN: "with none seen"}
     totals = ", ".join(f"{present[name]:,} {text}" for name, text in words.items() if name in present)
-    flags = {"defer": "to defer to a person", "unfamiliar": "as unfamiliar, so that confidence means little"}
+    flags = {"defer": "for a person to decide", "unfamiliar": "as unlike what the model learned from"}
     flagged = "; ".join(f"{rows[flag].eq(True).sum():,} {words}" for flag, words in flags.items() if flag in rows)
     return f"{count(len(rows), noun)}: {totals}." + (f" Flagged: {flagged}." if flagged else "")
 

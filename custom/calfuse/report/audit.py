@@ -34,7 +34,7 @@ def audit_findings(table: pd.DataFrame, has_reference: bool) -> list[str]:
         f"The images form {count(readable['group'].nunique(), 'independent group')}. Duplicates of an earlier image: "
         f"{duplicates:,}. Copies with conflicting labels: {conflicts:,}. "
         f"Unreadable files: {len(table) - len(readable)}.",
-        f"{(readable['patient'] == '').sum():,} images have no patient number, so only their pixels could be compared. "
+        f"For {count((readable['patient'] == '').sum(), 'image')} with no patient number, only pixels were compared. "
         "No link found does not prove that an image is new.",
     ]
 
@@ -80,5 +80,5 @@ def _pairs(linked: pd.DataFrame, gallery: Gallery | None) -> list[Section | None
         Section("Linked pairs in pictures", "All of them." if len(cards) == len(linked) else some, cards=cards)
         if cards
         else None,
-        Section("Linked pairs", f"All {len(linked):,}, the closest first.", [listed]),
+        Section("Linked pairs", f"All {len(linked):,} linked images, each with its nearest match.", [listed]),
     ]

@@ -101,7 +101,7 @@ def better_tool(first: str, second: str, gaps: pd.Series, mean: Summary) -> str:
     lead = f"{abs(mean['value']):.3f} on average{_bracket('thousandths', {'interval': interval})}"
     return (
         f"{opening}. Of {count(len(gaps), 'case')} with a tumor, {first} has the higher Dice in {wins:,}, and {second} "
-        f"in {losses:,}. {first} leads by {lead}."
+        f"in {losses:,}. A gap under {_TIE} is a tie. {first} leads by {lead}."
     )
 
 

@@ -48,7 +48,8 @@ def _counted(labels: Collection[Labels]) -> str:
         else "every tumor value"
         for one in labels
     }
-    return f"The reference was {' or '.join(sorted(parts))} of each mask. " if parts else ""
+    lone = " A mask with a single label counted whole." if any(labels) else ""
+    return f"The reference was {' or '.join(sorted(parts))} of each mask.{lone} " if parts else ""
 
 
 def methods(summary: Summary, model: Description | None = None, labels: Collection[Labels] = ()) -> str:
@@ -56,7 +57,7 @@ def methods(summary: Summary, model: Description | None = None, labels: Collecti
     if scans := summary.get("by_scan"):
         sentences.append(
             f"Each of {scans['right']['n']:,} scans got one verdict. Only slices that showed a head, and that the "
-            "network had read, were scored alone."
+            "network had read, were scored alone. A slice with none of the reference in it counted as tumor-free."
         )
         if model and model.rule.fitted_on:
             sentences.append(f"The rule that joins slices into a verdict was fitted on {model.rule.fitted_on} volumes.")

@@ -19,7 +19,7 @@ _DECIMALS = {"tenths": 1, "short": 2, "thousandths": 3}
 def show(metric: str, value: float | None) -> str:
     if value is None or pd.isna(value):
         return "–"
-    return f"{value:.1%}" if metric in _SHARES else f"{value:.{_DECIMALS.get(metric, 4)}f}"
+    return f"{value:.1%}" if metric in _SHARES else f"{value:z.{_DECIMALS.get(metric, 4)}f}"
 
 
 def span(metric: str, interval: Sequence[float] | None) -> str:
