@@ -28,7 +28,7 @@ PARCELS = {
 }
 VENTRICLES = "ventricle|lat-vent|plexus"
 # Places beside the brain that no parcel names: their centres and their radius, in MNI millimetres.
-BALLS = {"sella": ([SELLA], 15), "cerebellopontine angle": ([(-24, -30, -40), (24, -30, -40)], 12)}
+BALLS = {"sella": ([SELLA], 15), "cerebellopontine angle": ([(-22, -32, -36), (22, -32, -36)], 12)}
 # This far around the brain still gets a lobe, for a meningioma and for the alignment's error.
 AROUND_MM, STEP_MM = 8, 2
 

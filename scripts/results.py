@@ -28,20 +28,32 @@ def recipe_tables(results: Path) -> Iterator[Table]:
 
 def weights_tables(results: Path) -> Iterator[Table]:
     models = {f"From `{weights}`": read_runs(results / "test", name) for weights, name in WEIGHTS.items()}
-    header, rows = side_by_side("After three epochs", {name: overall(runs) for name, runs in models.items()})
-    yield header, [row for row in rows if row[0] in ("Accuracy", "ECE", "NLL", "Slices whose NLL is over 10")]
+    columns = {name: overall(runs) | paper_tables.by_link(runs) for name, runs in models.items()}
+    header, rows = side_by_side("After three epochs", columns)
+    shown = ("Accuracy", "ECE", "NLL", "Slices whose NLL is over 10")
+    yield header, [row for row in rows if row[0] in shown or "inked: accuracy" in row[0]]
     yield paper_tables.differences(models)
 
 
 def size_tables(results: Path) -> Iterator[Table]:
-    columns, models = {}, {}
-    for study, name in SIZES.items():
-        runs = models[name] = read_runs(results / study / "test", "fusion")
-        scores = overall(runs)
-        columns[name] = {row: scores[row] for row in ("Best epoch", "Validation accuracy", "Accuracy", "ECE", "NLL")}
-        columns[name] |= paper_tables.by_link(runs) | paper_tables.outside(results / study, "fusion")
-    yield side_by_side("`fusion`", columns)
+    models = {name: read_runs(results / study / "test", "fusion") for study, name in SIZES.items()}
+    runs = models[name := SIZES["paper_224"]]
+    scores = overall(runs)
+    column = {row: scores[row] for row in ("Best epoch", "Validation accuracy", "Accuracy", "ECE", "NLL")}
+    column |= paper_tables.by_link(runs) | paper_tables.outside(results / "paper_224", "fusion")
+    yield side_by_side("`fusion`", {name: column})
     yield paper_tables.differences(models)
+
+
+def second_opinion_table(results: Path) -> Table:
+    names, columns = {"brats": "BraTS", "gliomas": "gliomas", "lgg": "TCGA-LGG"}, {}
+    for split in ("validation", "test"):
+        for source, rows in pd.read_csv(results / f"{split}.csv").groupby("source"):
+            by_mask = rows.replace({"mask": {"whole": "good"}}).groupby("mask", sort=False)["disputed"]
+            columns[f"{split.capitalize()}, {names[source]}"] = {
+                mask.capitalize(): f"{disputed.sum()} of {len(disputed)}" for mask, disputed in by_mask
+            }
+    return side_by_side("Masks disputed", columns)
 
 
 def main() -> None:
@@ -52,6 +64,7 @@ def main() -> None:
     results, figures = arguments.results, arguments.figures
     sections = {
         "The shipped model": shipped_results.tables(results / "shipped"),
+        "The second opinion": [second_opinion_table(results / "second_opinion")],
         "The paper's comparison": paper_tables.tables(results / "paper", ["fusion", "resnet50", "swin_t"]),
         "At the paper's size": size_tables(results),
         "The ResNet50 weights": weights_tables(results / "weights"),
