@@ -11,11 +11,13 @@ from scipy.special import logit
 from calfuse.checkpoints import find_checkpoint
 from calfuse.inference.decide import decide
 from calfuse.inference.description import Description
+from calfuse.inference.given import Given, with_given
 from calfuse.inference.infer import Inference
 from calfuse.inference.regions import Evidence, core_score
 from calfuse.inference.rule import Rule
 from calfuse.measuring.alignment import Alignment
 from calfuse.reading.grid import FROM_LPS, Grid
+from calfuse.reading.masks import Mask
 from calfuse.reading.scan import Metadata, Scan
 from calfuse.runs.checkpoint import read_description
 
@@ -167,3 +169,14 @@ def test_the_core_is_what_so_many_cells_reach():
 def test_the_rules_own_threshold_defers():
     spot = (range(4, 11), LARGE, 9, (0.85, 0.15))
     assert [finding(replace(Rule(), defer_below=least), spot).defer for least in (0.8, 0.9)] == [False, True]
+
+
+def test_a_likely_place_outside_a_given_mask_defers_the_scan_and_one_inside_does_not():
+    own = finding(BY_PEAK, (range(4, 9), LARGE, 8, GLIOMA), (range(15, 18), SMALL, 2.5, GLIOMA))
+    scan, both = Scan.of_volume(np.empty(own.grid.shape), own.grid, Metadata()), own.mask > 0
+    both[own.candidates[0].voxel] = True
+    lacking, holding = (
+        with_given(own, Given.of(Mask(mask, mask), scan), scan, DESCRIPTION, BY_PEAK) for mask in (own.mask > 0, both)
+    )
+    assert lacking.defer and "another tumor" in lacking.reasons[0] and not lacking.opinion.disputed
+    assert not holding.defer and not holding.candidates

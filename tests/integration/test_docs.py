@@ -14,7 +14,7 @@ from scans import lesion_stack, write_heads, write_nifti, write_studies
 
 pytestmark = pytest.mark.integration
 
-PAGES = ["README.md", "docs/training.md", "docs/new_site.md", "docs/serving.md", "docs/trust.md", "docs/inputs.md"]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("training", "new_site", "serving", "trust", "inputs", "masks"))]
 # What a page takes for granted that an earlier one has made.
 FIRST_RUN = "calfuse train --dataset_dir DATA --output_dir runs/first --test_fraction 0.2"
 
@@ -59,6 +59,7 @@ def placeholders(tmp_path_factory):
     for last, name in enumerate(["TRUTH", "nnunet", "calfuse_run"], 6):
         (folder / name).mkdir()
         write_nifti(folder / name / "case1.nii.gz", lesion_stack(range(4, last))[1])
+    write_nifti(folder / "nnunet" / "sub-02_label-tumor_mask.nii.gz", lesion_stack()[1])
     write_nifti(folder / "case1.nii.gz", lesion_stack()[0])
     (folder / "volumes.csv").write_text("path,label,mask\ncase1.nii.gz,glioma,TRUTH/case1.nii.gz\n")
     write_heads(folder / "HEADS", 24)

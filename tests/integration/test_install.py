@@ -38,6 +38,10 @@ def test_an_installed_copy_trains_evaluates_and_predicts_elsewhere(tmp_path, pha
     python(command, *shlex.split(COMMAND.search((ROOT / "README.md").read_text(encoding="utf-8"))[1])[1:], **offline)
     (scans,) = tmp_path.glob("runs/*/scans.csv")
     assert pd.read_csv(scans)["prediction"].count() == 2 and scans.with_name("report.html").exists()
+    if source == "wheel":
+        python("-m", "calfuse.example", **offline)
+        drawn = pd.read_csv(*tmp_path.glob("runs/example-*/results/scans.csv"))
+        assert drawn["lesions"].tolist() == [1, 1, 1, 0] and drawn["region"][0] == "frontal"
 
 
 CURVES = """

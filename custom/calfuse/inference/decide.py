@@ -9,7 +9,7 @@ from nibabel.affines import apply_affine
 from calfuse.calibration.scans import LEAST_CONFIDENCE
 from calfuse.inference.description import Description
 from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN, Candidate, Finding, Lesion
-from calfuse.inference.flags import doubts_of_scan, doubts_of_type, strangeness
+from calfuse.inference.flags import doubts_of_others, doubts_of_scan, doubts_of_type, strangeness
 from calfuse.inference.infer import Inference
 from calfuse.inference.outlines import Outlines, draw, with_sizes
 from calfuse.inference.regions import Region, find_regions, weak_regions
@@ -58,9 +58,7 @@ def decide(scan: Scan, inference: Inference, description: Description, rule: Rul
 
     doubts = doubts_of_scan(scan, inference)
     if tumors:
-        doubts += doubts_of_type(prediction, leading, scan, inference, rule)
-        if candidates and candidates[0].presence >= 0.5:
-            doubts.append(f"slice {candidates[0].key_slice} shows what may be another tumor, which is not measured")
+        doubts += doubts_of_type(prediction, leading, scan, inference, rule) + doubts_of_others(candidates)
     elif candidates:
         where = "it" if scan.grid.depth == 1 else f"slice {candidates[0].key_slice}"
         doubts.append(f"{where} shows what may be a tumor, too faint or small to be sure of")

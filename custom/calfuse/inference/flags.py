@@ -1,7 +1,10 @@
 """Why a scan is deferred or unfamiliar."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
+from calfuse.inference.finding import Candidate
 from calfuse.inference.infer import Inference
 from calfuse.inference.predictor import FAR
 from calfuse.inference.regions import Region
@@ -36,6 +39,12 @@ def doubts_of_type(prediction: str, leading: Region, scan: Scan, inference: Infe
     if unvoted_at_sella(prediction, inference):
         doubts.append("on thick slices, a normal pituitary gland can look like a tumor")
     return doubts
+
+
+def doubts_of_others(candidates: Sequence[Candidate]) -> list[str]:
+    """`candidates` lie beside an outlined tumor, the likeliest first."""
+    likely = [one.key_slice for one in candidates if one.presence >= 0.5]
+    return [f"slice {likely[0]} shows what may be another tumor, which is not measured"] if likely else []
 
 
 def strangeness(flags: pd.DataFrame, rule: Rule) -> str:

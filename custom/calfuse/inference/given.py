@@ -10,7 +10,7 @@ from scipy import special
 from calfuse.catalog.given_masks import GIVEN
 from calfuse.inference.description import Description
 from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN, Candidate, Finding, Lesion, SecondOpinion
-from calfuse.inference.flags import doubts_of_scan, doubts_of_type, strangeness
+from calfuse.inference.flags import doubts_of_others, doubts_of_scan, doubts_of_type, strangeness
 from calfuse.inference.outlines import with_sizes
 from calfuse.inference.regions import Region, find_regions, type_under
 from calfuse.inference.rule import Rule
@@ -66,9 +66,10 @@ def with_given(own: Finding, given: Given, scan: Scan, description: Description,
         lesion = Lesion(number, description.types[region.types.argmax()], confidence, region.presence, 0)
         lesions.append(with_sizes(replace(lesion, measured=given.measured), numbers, whole, scan))
 
-    places = _places_to_look(own, mask.whole)
-    candidates = [replace(one, number=number) for number, one in enumerate(places, len(lesions) + 1)]
-    opinion, disputes = _opinion(own, given, candidates)
+    missed = _missed(own, mask.whole)
+    outside = [one for one in own.candidates if not (one.voxel and mask.whole[one.voxel])]
+    candidates = [replace(one, number=number) for number, one in enumerate(missed + outside, len(lesions) + 1)]
+    opinion, disputes = _opinion(own, given, missed)
     doubts = disputes + doubts_of_scan(scan, inference)
     answer: dict[str, Any] = {
         "presence": POSSIBLE if candidates or own.presence != NONE_SEEN else NONE_SEEN,
@@ -79,7 +80,7 @@ def with_given(own: Finding, given: Given, scan: Scan, description: Description,
         leading, trusted = regions[0], rule.trusted(regions[0].types)
         shares = dict(zip(description.types, (leading.presence * trusted).tolist(), strict=True))
         prediction = description.types[leading.types.argmax()]
-        doubts += doubts_of_type(prediction, leading, scan, inference, rule)
+        doubts += doubts_of_type(prediction, leading, scan, inference, rule) + doubts_of_others(outside)
         answer = {
             "presence": SEEN,
             "prediction": prediction,
@@ -117,24 +118,23 @@ def _region(inside: np.ndarray, own: Finding, seen: list[Region]) -> Region:
     return Region(0.0, max(presence, 1e-9), 0, under, None, type_under(strength, evidence.types))
 
 
-def _places_to_look(own: Finding, mask: np.ndarray) -> list[Candidate]:
-    """The model's lesions that the mask lacks, and its candidates outside the mask."""
+def _missed(own: Finding, mask: np.ndarray) -> list[Candidate]:
+    """The model's lesions that the mask lacks."""
     missed, lesions = [], own.mask if own.whole is None else own.whole
     for number in lacking(mask, lesions) if lesions is not None else ():
         lesion, voxels = own.lesions[number - 1], np.argwhere(own.mask == number)
         middle = voxels[np.linalg.norm(voxels - voxels.mean(0), axis=1).argmin()]
         missed.append(Candidate(0, lesion.presence, lesion.key_slice, tuple(middle.tolist())))
-    return missed + [one for one in own.candidates if not (one.voxel and mask[one.voxel])]
+    return missed
 
 
-def _opinion(own: Finding, given: Given, candidates: list[Candidate]) -> tuple[SecondOpinion, list[str]]:
-    mask, disputes = given.mask, []
+def _opinion(own: Finding, given: Given, missed: list[Candidate]) -> tuple[SecondOpinion, list[str]]:
+    mask = given.mask
+    disputes = [f"slice {missed[0].key_slice} shows a lesion that the mask lacks"] if missed else []
     if own.mask is None:
         agreed = float(mask.whole.any() == (own.presence == SEEN))
     else:
         agreed = agreement(mask.outline if mask.outline.any() else mask.whole, own.mask, own.whole)
-        missed = lacking(mask.whole, own.mask if own.whole is None else own.whole)
-        disputes += [f"slice {candidates[0].key_slice} shows a lesion that the mask lacks"] if missed else []
     if not mask.whole.any():
         if own.presence != NONE_SEEN and not disputes:
             disputes.append(f"the mask is empty, and slice {own.key_slice} shows what may be a tumor")
