@@ -24,23 +24,27 @@ def write_scans(folder: Path, count: int) -> Path:
     return folder
 
 
-def predict(title: str, source: Path, checkout: Path = HERE, *settings: str) -> None:
+def predict(title: str, source: Path, checkout: Path = HERE) -> None:
     os.environ["PYTHONPATH"] = str(checkout.resolve() / "custom")
     with tempfile.TemporaryDirectory() as output:
-        print(f"{title:40}", measure("predict", "--dataset_dir", source, "--output_dir", output, *settings), flush=True)
+        print(f"{title:40}", measure("predict", "--dataset_dir", source, "--output_dir", output), flush=True)
 
 
 def in_turns(title: str, source: Path, other: Path, rounds: int) -> None:
     """A shared machine's speed drifts, so each round times every contender."""
     for _ in range(rounds):
         predict(f"{title}, the other checkout", source, other)
-        predict(f"{title}, float32", source)
-        predict(f"{title}, int8", source, HERE, "--precision", "int8")
+        predict(f"{title}, this checkout", source)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, required=True, help="The other checkout, which runs its own model.")
+    parser.add_argument(
+        "--against",
+        type=Path,
+        required=True,
+        help="The other checkout, which runs its own model. Install what it needs too.",
+    )
     parser.add_argument("--study", type=Path, required=True, help="The folder of one study.")
     parser.add_argument("--scans", type=Path, required=True, help="A folder of volumes, of which the first 20 count.")
     parser.add_argument("--rounds", type=int, default=3, help="For the study.")
@@ -48,8 +52,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         os.environ["XDG_CACHE_HOME"] = str(work / "cache")
-        for precision in ("float32", "int8"):
-            predict(f"The study, first run in {precision}", arguments.study, HERE, "--precision", precision)
+        predict("The study, first run", arguments.study)
         in_turns("The study", arguments.study, arguments.against, arguments.rounds)
         (work / "scans").mkdir()
         for path in sorted(arguments.scans.absolute().iterdir())[:20]:

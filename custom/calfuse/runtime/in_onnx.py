@@ -44,6 +44,9 @@ def open_session(graph: Path | bytes, threads: int = 1) -> onnxruntime.Inference
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     # Idle threads leave their cores to the reading of the next study.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Without VNNI, sums of signed 8-bit products saturate. Unsigned weights give the same sums at half the speed.
+    has_vnni = "AVX512_ICL" in np.show_config("dicts")["SIMD Extensions"].get("found", ())
+    options.add_session_config_entry("session.x64quantprecision", "0" if has_vnni else "1")
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 

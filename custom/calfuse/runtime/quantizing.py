@@ -15,8 +15,6 @@ from calfuse.runtime.in_onnx import open_session
 _LEAST_WIDTH = 96
 # Errors in the first layers grow through all the others, so this share of them stays in float32.
 _KEPT = 1 / 6
-# A CPU without VNNI adds two products in 16 bits, which larger weights would saturate.
-_LARGEST_WEIGHT = 64
 
 
 def quantize(model: onnx.ModelProto, examples: Sequence[np.ndarray]) -> None:
@@ -55,7 +53,7 @@ def _in_8_bits(
 ) -> list[onnx.NodeProto]:
     smoothing = np.sqrt((ranges + 1e-4) / (np.abs(weight).max(1) + 1e-6))
     smoothed = weight * smoothing[:, None]
-    scale = np.abs(smoothed).max(0) / _LARGEST_WEIGHT + 1e-12
+    scale = np.abs(smoothed).max(0) / 127 + 1e-12
     constants = {
         "smoothing": 1 / smoothing,
         "weight": np.rint(smoothed / scale).astype(np.int8),
