@@ -1,21 +1,22 @@
 """The benchmark's contenders that run an ONNX graph with a runtime's own settings."""
 
+import importlib
 import logging
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from onnxruntime import quantization
 from torch import Tensor, nn
 
 from calfuse.export.formats import onnx_function, save_onnx
 
+quantization = importlib.import_module("onnxruntime.quantization")  # After calfuse, which turns its telemetry off.
 Network = Callable[[Tensor], Tensor]
 NAIVE = ("onnxruntime", "onnxruntime_int8")
 
 
-class _Samples(quantization.CalibrationDataReader):
+class _Samples(quantization.CalibrationDataReader):  # type: ignore[name-defined]
     def __init__(self, images: Tensor) -> None:
         self.images = iter(images.contiguous().split(1))
 

@@ -1,11 +1,15 @@
 """Finds, outlines and types brain tumors in MRI, and says whether its confidence holds. For research only."""
 
+import os
 from typing import Any
 
 from calfuse.errors import CalfuseError
 
 __all__ = ["CalfuseError", "Classifier"]
 __version__ = "0.4.0"
+
+# ONNX Runtime reports its use to its maker, unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def __getattr__(name: str) -> Any:

@@ -59,7 +59,7 @@ def placeholders(tmp_path_factory):
     for last, name in enumerate(["TRUTH", "nnunet", "calfuse_run"], 6):
         (folder / name).mkdir()
         write_nifti(folder / name / "case1.nii.gz", lesion_stack(range(4, last))[1])
-    write_nifti(folder / "nnunet" / "sub-02_label-tumor_mask.nii.gz", lesion_stack()[1])
+    write_nifti(folder / "nnunet" / "sub-02_ce-gad_T1w.nii.gz", lesion_stack()[1])
     write_nifti(folder / "case1.nii.gz", lesion_stack()[0])
     (folder / "volumes.csv").write_text("path,label,mask\ncase1.nii.gz,glioma,TRUTH/case1.nii.gz\n")
     write_heads(folder / "HEADS", 24)

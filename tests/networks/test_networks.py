@@ -87,6 +87,7 @@ def test_no_parameter_goes_without_a_gradient(network):
     assert [name for name, p in network.named_parameters() if p.grad is None or not p.grad.any()] == []
 
 
+@pytest.mark.integration
 @torch.no_grad()
 def test_scripted_and_tuned_networks_are_the_same_function(network):
     expected = network.eval()(IMAGES[:2])

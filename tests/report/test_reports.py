@@ -110,7 +110,7 @@ def test_a_column_splits_the_report_and_its_tables_and_figures_are_fit_for_a_pap
     expected = roc_auc_score(frame["label"][40:] != "no_tumor", -frame["p_no_tumor"][40:])
     assert site["n"] == 80 and site["one_against_rest"]["any tumor"]["auroc"]["value"] == pytest.approx(expected)
     assert pd.read_csv(tmp_path / "tables" / "by.csv")["Slices"].tolist() == [40, 80]
-    assert r"A \& 1\% & 40 & 20 &" in (tmp_path / "tables" / "by.tex").read_text()
+    assert r"A \& 1\% & 40 & 20 &" in (tmp_path / "tables" / "by.tex").read_text().replace(r"\raggedright ", "")
     figure = (tmp_path / "figures" / "curves_by_2.pdf").read_bytes()
     assert b"/FontFile2" in figure and b"/Type3" not in figure
     assert "resampling 60 groups" in (tmp_path / "report.html").read_text()

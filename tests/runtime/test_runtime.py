@@ -1,3 +1,4 @@
+import os
 import shutil
 import threading
 
@@ -64,12 +65,15 @@ def test_both_runtimes_and_the_config_write_the_same_tables(tmp_path, locator, s
         pd.testing.assert_frame_equal(*(pd.read_csv(tmp_path / name / table) for name in ("onnx", "torch")), atol=1e-4)
 
 
-def test_with_a_cached_graph_predict_imports_no_framework(tmp_path, locator, studies):
+def test_with_a_cached_graph_predict_imports_no_framework_and_starts_no_telemetry(tmp_path, locator, studies):
     Classifier.load(locator)
     words = ["predict", *flags(checkpoint=locator, dataset_dir=studies, output_dir=tmp_path, device="cpu")]
     code = f"import sys; from calfuse.cli import main; assert not main({words}); print(*sys.modules)"
-    done = python("-c", code)
-    assert not {"torch", "timm", "monai", "ignite", "sklearn"} & set(done.stdout.split())
+    (scratch := tmp_path / "scratch").mkdir()
+    variables = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    done = python("-c", code, env=variables | {"TMPDIR": str(scratch)})
+    assert not {"torch", "timm", "monai", "ignite", "sklearn", "tensorboard", "scipy.stats"} & set(done.stdout.split())
+    assert not list(scratch.iterdir())  # ONNX Runtime's telemetry would keep its session there.
     assert "onnxruntime" in done.stdout.split() and len(pd.read_csv(tmp_path / "scans.csv")) == 3
     assert not done.stderr  # No bar, since that is no terminal.
 

@@ -182,6 +182,7 @@ def write_layout(root, layout):
     return root
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("layout", ["brats", "brats 2023", "nnunet", "decathlon"])
 def test_a_public_layout_works_as_downloaded(tmp_path, locator, layout):
     settings = {"dataset_dir": write_layout(tmp_path / "set", layout), "show_images": False}
@@ -233,6 +234,7 @@ def test_shrink_reports_the_share_found_at_each_size(tmp_path, locator, table):
     assert (out / "figures" / "found_by_size.png").exists()
 
 
+@pytest.mark.integration
 def test_fine_tuning_on_volumes_with_new_classes_refits_the_rule_and_reports_by_scan(tmp_path, locator, table):
     rows = pd.read_csv(table).replace({"glioma": "lesion", "no_tumor": "none"}).drop(index=5)
     rows.to_csv(renamed := table.with_name("renamed.csv"), index=False)
@@ -244,6 +246,7 @@ def test_fine_tuning_on_volumes_with_new_classes_refits_the_rule_and_reports_by_
     assert 0.3 < EventAccumulator(str(tmp_path)).Reload().Scalars("val_dice")[-1].value <= 1
 
 
+@pytest.mark.integration
 def test_the_types_are_calibrated_with_unnamed_lesions_as_wrong(tmp_path, trained, phantoms):
     rows = pd.read_csv(phantoms).assign(path=lambda rows: [phantoms.parent / name for name in rows["path"]])
     rows.loc[::2, "label"] = "other"

@@ -32,7 +32,7 @@ def site(tmp_path_factory):
 @pytest.mark.integration
 def test_the_guides_commands_run(tmp_path, monkeypatch, locator):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("calfuse.runs.checkpoint._shipped", lambda _: locator / "model.pt")
+    monkeypatch.setattr("calfuse.checkpoints._shipped", lambda _: locator / "model.pt")
     for name, seed in (("sample", 1), ("rest", 2)):
         files = sorted(write_heads(tmp_path / name, 20, seed).glob("images/*/*/*"))
         rows = [(file, file.parts[-3], file.parts[-2], "A") for file in files]
@@ -71,6 +71,7 @@ def test_calibrate_keeps_the_weights_and_says_what_it_cannot_mend(tmp_path, trai
     )
 
 
+@pytest.mark.integration
 def test_fine_tuning_keeps_the_classes_reports_before_and_after_and_remembers_both_sets(tmp_path, trained, site):
     settings = {"epochs": 6, "batch_size": 4, "learning_rate": 1e-3, "test_fraction": 0.3, "validation_fraction": 0.2}
     calfuse("train", checkpoint=trained, dataset_dir=site, output_dir=(run := tmp_path / "run"), **settings)

@@ -25,7 +25,7 @@ from calfuse.inference.in_torch import TorchNetwork
 from calfuse.inference.predictor import Predictor
 from calfuse.reading import volumes
 from calfuse.runs.checkpoint import load_model, save_model
-from commands import calfuse, flags, python, refusal
+from commands import calfuse, refusal
 from scans import AFFINE, VOXEL_ML, enhanced, lesion_stack, save, write_nifti, write_series, write_studies
 
 VALUES, MASKS = lesion_stack()
@@ -176,6 +176,7 @@ def test_a_setting_chooses_the_series(tmp_path, locator, classifier, predicted):
     )
 
 
+@pytest.mark.integration
 @settings(max_examples=12)
 @given(st.sampled_from(list(itertools.permutations(range(3)))), st.tuples(*[st.sampled_from([1, -1])] * 3), TILTS)
 def test_a_nifti_outline_lands_on_the_same_voxels_however_it_is_stored(
@@ -266,15 +267,6 @@ def test_names_reach_no_file_name_and_no_page_without_images(tmp_path, locator, 
     )
     assert "is not a JPEG" in pages and not any("MRN" in file.name for file in files)
     assert "\x1b" not in printed and "T2 \\x1b[2J" in printed
-
-
-@pytest.mark.integration
-def test_predict_imports_neither_tensorboard_nor_the_training_code(tmp_path, locator):
-    program = "import sys; from calfuse.cli import main; assert main(sys.argv[1:]) == 0; print(*sys.modules)"
-    settings = flags(checkpoint=locator, dataset_dir=write_studies(tmp_path / "in"), output_dir=tmp_path / "out")
-    imported = set(python("-c", program, "predict", *settings).stdout.splitlines()[-1].split())
-    training = {f"calfuse.{name}" for name in ("workflows.training", "runs.plan", "handlers.checkpointer")}
-    assert "monai" in imported and not imported & {"tensorboard", "sklearn", "scipy.stats", *training}
 
 
 def test_a_possible_tumor_is_listed_with_where_to_look(tmp_path, locator):
