@@ -29,7 +29,8 @@ network_def#absent: "@absent"
 network_def#fusion: "@fusion"
 network_def#two_maps: "@two_maps"
 network_def#probe: true
-loss: {_target_: calfuse.networks.OutliningLoss, absent: "@absent", weight: "@class_weights"}
+network_def#full_size: true
+loss: {_target_: calfuse.networks.OutliningLoss, absent: "@absent", weight: "@class_weights", no_edema: "@pituitary"}
 train#trainer#network#network: {_target_: calfuse.networks.AllOutputs, network: "@network"}
 train#trainer#prepare_batch: {_target_: calfuse.datasets.batches.PrepareSlices, masks: true}
 
@@ -54,9 +55,17 @@ glioma: $@plan.classes.index('glioma') if 'glioma' in @plan.classes else None
 pituitary: $@plan.classes.index('pituitary') if 'pituitary' in @plan.classes else None
 train#augmentations:
   - {_target_: calfuse.transforms.lesions.HealthyHalf, prob: 0.2, absent: "@absent"}
+  # Inside the brain, a small tumor is called a glioma wherever it was taken from.
+  - _target_: calfuse.transforms.lesions.PasteSmallTumor
+    _disabled_: $@glioma is None
+    prob: 0.35
+    absent: "@absent"
+    label: "@glioma"
+    donors: "@train#dataset"
+    donor_labels: $[k for k, name in enumerate(@plan.classes) if name in ('glioma', 'meningioma')]
   - _target_: calfuse.transforms.lesions.PasteTumor
     _disabled_: $@glioma is None
-    prob: 0.25
+    prob: 0.2
     absent: "@absent"
     label: "@glioma"
     donors: "@train#dataset"
@@ -76,6 +85,8 @@ train#augmentations:
   - {_target_: calfuse.transforms.augment.BiasField, prob: 0.4, strength: 0.3}
   - {_target_: calfuse.transforms.augment.Gamma, prob: 0.4, limit: 1.4}
   - {_target_: calfuse.transforms.augment.Blur, prob: 0.3, width: 0.008}
+  - {_target_: calfuse.transforms.augment.AxisBlur, prob: 0.15, width: 0.012}
+  - {_target_: calfuse.transforms.augment.Motion, prob: 0.12, share: 0.4, pixels: 4}
   - {_target_: calfuse.transforms.augment.RicianNoise, prob: 0.25, deviation: 0.035}
 
 lr_scheduler:

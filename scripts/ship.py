@@ -1,26 +1,30 @@
-"""Train, calibrate and score the model that calfuse ships, or compare the fusions, through calfuse's own commands.
+"""Train, calibrate and score the model that calfuse ships, through calfuse's own commands.
 
 An interrupted run continues, and finished steps are kept.
 """
 
 import argparse
 import shutil
+import subprocess
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 import yaml
 from outside import MASK_LABELS, lesion_table, slice_rows, volume_table
 from storing import read_predictions, store, store_description
 from training_table import decathlon_rows, write_training_table
-from trials import FUSIONS, score_trials
 
 from calfuse.locations import CONFIGS
+from calfuse.runs import load_model
 from calfuse.workflows.launch import launch
 
 ROOT = Path(__file__).parents[1]
 NOTE = "Made for contrast T1. Most of its meningiomas and pituitary tumors come from one hospital group."
-DATA = "BRISC2025, the Medical Segmentation Decathlon, IXI and two smaller tumor-free sets"
+DATA = "BRISC2025, the Medical Segmentation Decathlon, IXI and four smaller sources of tumor-free slices"
+START = "cd58e44:bundle/models/model.pt"
+EPOCHS = 3
 # The share of wrong verdicts that the scans which are not deferred may hold.
 TARGET_ERROR = 0.03
 # The share of all lesions that may get a wrong type with no flag.
@@ -28,13 +32,31 @@ TYPE_ERROR = 0.05
 _UNUSED = ["mask", "segmentation", "series", "study", "kind", "date", "session"]
 
 
-def train(name: str, work: Path, fusion: str = "both", **settings: Any) -> Path:
-    # The training table lists a slice once for each view of it.
-    recipe = yaml.safe_load((CONFIGS / "outline.yaml").read_bytes()) | {"fusion": fusion, "views": 1}
-    (overlay := work / f"{name}.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
-    places = {"dataset_dir": work / "table.csv", "output_dir": work / name, "cache_dir": work / "cache"}
-    launch("train", places | settings | {"overlay": overlay, "resume": True})
-    return work / name
+def starting_model(work: Path) -> Path:
+    """The model of release 0.4.0, from this repository's history. It has no full-size path."""
+    if not (work / "start.pt").exists():
+        shown = subprocess.run(["git", "-C", ROOT, "show", START], check=True, capture_output=True)
+        (work / "start.pt").write_bytes(shown.stdout)
+    return work / "start.pt"
+
+
+def train(work: Path, precision: str) -> Path:
+    """outline.yaml's recipe, from the starting model's weights."""
+    torch.save(load_model(starting_model(work)).network.state_dict(), work / "start_weights.pt")
+    recipe = yaml.safe_load((CONFIGS / "outline.yaml").read_bytes())
+    recipe |= {"views": 1, "epochs": EPOCHS}  # The training table lists a slice once for each view of it.
+    recipe["handlers#start"] = {
+        "_target_": "CheckpointLoader",
+        "_disabled_": "$@plan.resumed is not None",
+        "load_path": str(work / "start_weights.pt"),
+        "load_dict": {"network": "@network"},
+        "strict": False,
+    }
+    (overlay := work / "shipped.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
+    places = {"dataset_dir": work / "table.csv", "output_dir": work / "shipped", "cache_dir": work / "cache"}
+    settings = {"note": NOTE, "data_name": DATA, "precision": precision, "overlay": overlay, "resume": True}
+    launch("train", places | settings)
+    return work / "shipped"
 
 
 def once(command: str, folder: Path, **settings: Any) -> Path:
@@ -44,19 +66,10 @@ def once(command: str, folder: Path, **settings: Any) -> Path:
     return folder
 
 
-def step_trials(arguments: argparse.Namespace) -> None:
-    short = {"epochs": 1, "precision": arguments.precision}
-    runs = {fusion: train(fusion, arguments.work, fusion, **short) for fusion in FUSIONS}
-    for fusion, folder in runs.items():
-        store_description(folder, arguments.results / "trials" / f"{fusion}.json")
-    scans = score_trials(runs, volume_table(arguments.outside, arguments.work), arguments.work / "cache")
-    store(scans, arguments.results / "trials" / "scans.csv")
-
-
 def step_train(arguments: argparse.Namespace) -> None:
     """Train, fit the types and the rule for scans on validation rows, and install the result."""
     work, models = arguments.work, ROOT / "bundle" / "models"
-    trained = train("shipped", work, note=NOTE, data_name=DATA, precision=arguments.precision)
+    trained = train(work, arguments.precision)
     lesions = {"dataset_dir": lesion_table(arguments.outside, work), "types_only": True, "target_error": TYPE_ERROR}
     typed = once("calibrate", work / "typed", checkpoint=trained, **lesions)
     store(pd.read_csv(typed / "scans.csv"), arguments.results / "validation_types.csv", arguments.outside)
@@ -120,7 +133,6 @@ STEPS = {
     "test_scans": step_test_scans,
     "test_slices": step_test_slices,
     "test_shrunk": step_test_shrunk,
-    "trials": step_trials,
 }
 
 
@@ -140,7 +152,7 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
     if not (arguments.work / "table.csv").exists():
-        write_training_table(arguments.brisc, arguments.outside, arguments.work / "table.csv")
+        write_training_table(arguments.brisc, arguments.outside, starting_model(arguments.work), arguments.work / "table.csv")
     for step in arguments.steps:
         STEPS[step](arguments)
 

@@ -6,7 +6,9 @@ import nibabel
 import numpy as np
 import pandas as pd
 from PIL import Image, ImageOps
+from slabs import slab_rows
 
+from calfuse import Classifier
 from calfuse.audit.fingerprints import Fingerprints
 from calfuse.audit.links import find_groups
 from calfuse.catalog.sources import find_labelled
@@ -16,11 +18,13 @@ from calfuse.preprocessing.head import Survey
 from calfuse.reading.reader import read_scan
 
 # How often a training slice is listed, each time for another augmented view. Gliomas vary most.
-VIEWS = {"glioma": 3, "meningioma": 2, "pituitary": 1, "no_tumor": 1}
+VIEWS = {"glioma": 2, "meningioma": 2, "pituitary": 1, "no_tumor": 1}
 # Slices drawn from each tumor-free training volume, in the sagittal, coronal and axial plane.
-SLICES = {"ixi": (4, 4, 14), "stripped": (3, 3, 14), "tumor_free": (20, 20, 120)}
+SLICES = {"ixi": (4, 4, 8), "stripped": (3, 3, 14), "tumor_free": (20, 20, 120)}
 # Of a validation volume, this share as many. They show the calibration what an ordinary scan looks like.
 VALIDATION_SHARE = 0.25
+# A slab is hard if the starting model gives a tumor more than this probability.
+HARD_ABOVE = 0.2
 # Decathlon patients that `calfuse audit` links, at a similarity of 0.85 and perhaps through another, to a slice of a
 # measuring set. They may be other visits of those patients.
 LINKED = [67, 124, 125, 133, 139, 141, 147, 148, 152, 179, 180, 201, 202, 203, 204, 205, 208, 211, 245, 247, 248]
@@ -73,10 +77,18 @@ def _draw(path: Path, count: int, random: np.random.Generator) -> list[int]:
     return [shown[int(place)] for place in (np.arange(count) + random.random()) * len(shown) / count]
 
 
-def write_training_table(brisc: Path, outside: Path, table: Path) -> None:
+def with_hard_slabs(slabs: pd.DataFrame, checkpoint: Path, work: Path) -> pd.DataFrame:
+    """A slab in which the starting model sees something is listed a second time."""
+    slabs[["path", "slice"]].to_csv(work / "slabs.csv", index=False)
+    answers = Classifier.load(checkpoint).predict(work / "slabs.csv")
+    return pd.concat([slabs, slabs[(1 - answers["p_no_tumor"] > HARD_ABOVE).to_numpy()]])
+
+
+def write_training_table(brisc: Path, outside: Path, start: Path, table: Path) -> None:
     rows = brisc_rows(brisc)
     rows = rows.loc[rows.index.repeat(rows["label"].map(VIEWS).where(rows["split"] == "train", 1))]
     decathlon = decathlon_rows(outside, table.with_name("decathlon"), "train")
     decathlon = decathlon.loc[decathlon.index.repeat(VIEWS["glioma"])]
-    rows = pd.concat([rows, decathlon, tumor_free_rows(outside, table.with_name("planes"))])
+    slabs = with_hard_slabs(slab_rows(outside, table.with_name("slabs")), start, table.parent)
+    rows = pd.concat([rows, decathlon, tumor_free_rows(outside, table.with_name("planes")), slabs])
     rows.astype({"slice": "Int64"}).to_csv(table, index=False)

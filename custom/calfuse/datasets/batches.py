@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, DistributedSampler, default_collate
 
 from calfuse import processes
 from calfuse.datasets.slices import SliceSet, as_float
-from calfuse.transforms.augment import Batch, augmented
+from calfuse.transforms.augment import Batch, augmented, brain_level
 from calfuse.transforms.steps import normalise
 
 Item = dict[str, Any]
@@ -90,7 +90,10 @@ def collate(items: list[Item]) -> Item:
 
 
 class PrepareSlices(PrepareBatch):
-    """Move a batch to the device, then augment and normalise it there. With `masks`, the target is label and mask."""
+    """Move a batch to the device, then augment and normalise it there.
+
+    With `masks`, the target holds the `label`, the `mask`, and each pixel's `intensity` as a share of the brain's.
+    """
 
     def __init__(self, augmentations: Sequence[Any] = (), masks: bool = False) -> None:
         self.augmentations, self.masks = augmentations, masks
@@ -104,4 +107,7 @@ class PrepareSlices(PrepareBatch):
         batch = augmented(batch, self.augmentations) if self.augmentations else batch
         image = normalise(batch.grey) if grey.shape[1] == 1 else batch.grey  # A transform may have normalised it.
         label = batch.label.to(device)
-        return image.to(device), {"label": label, "mask": batch.mask.to(device)} if self.masks else label
+        if not self.masks:
+            return image.to(device), label
+        intensity = batch.grey[:, :1] / brain_level(batch.grey[:, :1]).clamp(min=0.05)
+        return image.to(device), {"label": label, "mask": batch.mask.to(device), "intensity": intensity.to(device)}

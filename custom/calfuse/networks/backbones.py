@@ -105,11 +105,11 @@ def stages(name: str, pretrained: Pretrained, image_size: int, deepest: int = 16
     return _from_timm(name, pretrained, image_size, features_only=True, out_indices=kept)
 
 
-def finest(name: str, pretrained: Pretrained, image_size: int) -> Any:
-    """A backbone that gives its first four maps."""
+def finest(name: str, pretrained: Pretrained, image_size: int, count: int = 4) -> Any:
+    """A backbone that gives the first `count` of its first four maps."""
     if len(kept := list(_levels(name, image_size).out_indices)[:4]) < 4:
         raise CalfuseError(f"{name} has fewer than four stages. Choose a CNN, such as resnet18.")
-    return _from_timm(name, pretrained, image_size, features_only=True, out_indices=kept)
+    return _from_timm(name, pretrained, image_size, features_only=True, out_indices=kept[:count])
 
 
 def depths(name: str, pretrained: Pretrained, image_size: int) -> tuple[Any, int]:

@@ -12,10 +12,12 @@ from calfuse.networks.fusion import FusionBlock
 from calfuse.networks.locating import class_logits
 
 FUSIONS = ("both", "added", "attention", "none")
-# A slice shows a tumor as far as this many of its map's cells say so.
-_STRONGEST = 8
-# How many cells around a core may be edema that its mask leaves out.
-_EDEMA_CELLS = 6
+# The logit that a slice shows a tumor is the mean of the map over its strongest area of this many pixels.
+_PRESENCE_PIXELS = 128
+# Edema that a mask leaves out is sought within this many pixels of the core.
+_EDEMA_PIXELS = 24
+# On T1, edema is darker than the brain and brighter than fluid. These are shares of the brain's median intensity.
+_EDEMA_INTENSITY = (0.4, 0.97)
 
 
 def _conv(inputs: int, outputs: int) -> nn.Module:
@@ -32,6 +34,27 @@ class _Refine(nn.Module):
 
     def forward(self, coarse: Tensor, fine: Tensor) -> Tensor:
         return self.mix(F.interpolate(self.coarse(coarse), fine.shape[2:], mode="bilinear") + self.fine(fine))
+
+
+class _FullSizePath(nn.Module):
+    """The CNN's first two stages on the whole slice, which tell a small lesion from a vessel.
+
+    It corrects the maps of the half-size path, at twice their resolution. Untrained, it changes nothing.
+    """
+
+    def __init__(self, name: str, pretrained: backbones.Pretrained, image_size: int, maps: int) -> None:
+        super().__init__()
+        self.cnn = backbones.finest(name, pretrained, image_size, count=2)
+        self.permute = backbones.channels_last(self.cnn)
+        fine_width, coarse_width = self.cnn.feature_info.channels()
+        self.coarse, self.fine = _Refine(24, coarse_width, 48), _Refine(48, fine_width, 16)
+        self.correction = nn.Conv2d(16, maps, 1, bias=False)
+        nn.init.zeros_(self.correction.weight)
+
+    def forward(self, image: Tensor, decoded: Tensor, maps: Tensor) -> Tensor:
+        stages = backbones.channels_first(self.cnn(image), self.permute)
+        correction = self.correction(self.fine(self.coarse(decoded, stages[1]), stages[0])).float()
+        return F.interpolate(maps, correction.shape[2:], mode="bilinear") + correction
 
 
 class _Probe(nn.Module):
@@ -56,11 +79,12 @@ class Outliner(nn.Module):
         S       = CONTEXT's tokens, frozen
         M       = alpha C + beta A + gamma S, at S's cells; `fusion` keeps both terms of S, one, or none
         map     = a decoder from M through C's finer stages
-        present = mean of the map's eight largest logits
+        present = mean of the map's logits over its strongest 128 pixels
         types   = conv(M), each place's logits for the type of tumor
 
     With `two_maps`, `map` is of the whole lesion, and `core` of its core, which the whole always holds. With `probe`,
-    `types` is the mean of conv(M) and a linear reading of S, at each place and in the ring around it.
+    `types` is the mean of conv(M) and a linear reading of S, at each place and in the ring around it. With
+    `full_size`, LOCAL's first stages also read the slice at its full size, and the maps are (B, 1, H / 2, W / 2).
     """
 
     def __init__(
@@ -74,6 +98,7 @@ class Outliner(nn.Module):
         width: int = 128,
         two_maps: bool = False,
         probe: bool = False,
+        full_size: bool = False,
     ) -> None:
         super().__init__()
         local, joined, context = architecture.partition("+")
@@ -98,6 +123,7 @@ class Outliner(nn.Module):
         self.decoder = nn.ModuleList(map(_Refine, (width, 96, 48), widths[2::-1], (96, 48, 24)))
         self.map, self.kind = nn.Conv2d(24, 2 if two_maps else 1, 1), nn.Linear(width, num_classes - 1)
         self.probe = _Probe(self.num_features, num_classes - 1) if probe else None
+        self.full_size = _FullSizePath(local, pretrained, image_size, self.map.out_channels) if full_size else None
         assert self.map.bias is not None
         nn.init.constant_(self.map.bias, -4)  # A tumor fills a few percent of a slice.
 
@@ -112,10 +138,12 @@ class Outliner(nn.Module):
         for step, refine in enumerate(self.decoder):
             decoded = refine(decoded, stages[2 - step])
         maps = self.map(decoded).float()
+        if self.full_size is not None:
+            maps = self.full_size(image, decoded, maps)
         whole, core = maps.logsumexp(1, keepdim=True), maps[:, -1:]
         types = F.interpolate(self._types(fused, tokens), whole.shape[2:], mode="bilinear")
         kind = (types.flatten(2) * type_weights(core.detach(), whole.detach()).flatten(2)).sum(2)
-        logits = class_logits(_presence(whole), kind, self.absent)
+        logits = class_logits(_presence(whole, 4 if self.full_size is None else 2), kind, self.absent)
         found = {"logits": logits, "features": tokens.mean((2, 3)), "map": whole, "types": types}
         if maps.shape[1] == 2:
             found["core"] = core
@@ -139,8 +167,8 @@ def type_weights(core: Tensor, whole: Tensor, rest: float = REST_WEIGHT) -> Tens
     return weights / weights.sum((2, 3), keepdim=True)
 
 
-def _presence(tumor: Tensor, strongest: int = _STRONGEST) -> Tensor:
-    return tumor.flatten(1).topk(strongest).values.mean(1, keepdim=True)
+def _presence(tumor: Tensor, cell_pixels: int, pixels: int = _PRESENCE_PIXELS) -> Tensor:
+    return tumor.flatten(1).topk(pixels // (cell_pixels * cell_pixels)).values.mean(1, keepdim=True)
 
 
 class OutliningLoss(nn.Module):
@@ -148,47 +176,58 @@ class OutliningLoss(nn.Module):
 
     The type is pooled under the true mask, so that only the tumor can give it away. A tumor with no mask trains
     `present`, and the type under the network's own map. For two maps, a mask is 1 in the core and 0.5 in the rest.
+    Tumors of the class `no_edema` are taken to have none.
     """
 
-    def __init__(self, absent: int, weight: Tensor | None = None) -> None:
+    def __init__(self, absent: int, weight: Tensor | None = None, no_edema: int | None = None) -> None:
         super().__init__()
-        self.absent, self.weight = absent, weight
+        self.absent, self.weight, self.no_edema = absent, weight, no_edema
 
     def forward(self, outputs: dict[str, Tensor], targets: dict[str, Tensor]) -> Tensor:
-        label, tumor, mask = targets["label"], outputs["map"], targets["mask"]
+        label, tumor = targets["label"], outputs["map"]
         has_tumor = label != self.absent
-        outlined = has_tumor & (_cells(mask, tumor).amax((1, 2, 3)) > 0.01)
+        outlined = has_tumor & (_cells(targets["mask"], tumor).amax((1, 2, 3)) > 0.01)
         known = (outlined | ~has_tumor).view(-1, 1, 1, 1).float()
-        mask = mask * outlined.view(-1, 1, 1, 1)
+        mask = targets["mask"] * outlined.view(-1, 1, 1, 1)
         if "core" in outputs:
-            core, whole = _cells((2 * mask - 1).relu(), tumor), _cells((2 * mask).clamp(max=1), tumor)
-            of_whole = _map_loss(tumor, whole, known * ~_unsaid(mask, core))
-            maps, under = (_map_loss(outputs["core"], core, known) + of_whole) / 2, core + REST_WEIGHT * whole
+            core = _cells((2 * mask - 1).relu(), tumor)
+            whole = _cells((2 * mask).clamp(max=1), tumor)
+            unlabelled = _cells(self._unlabelled_edema(mask, targets), tumor) > 0.5
+            map_loss = (_map_loss(outputs["core"], core, known) + _map_loss(tumor, whole, known * ~unlabelled)) / 2
+            true_map = core + REST_WEIGHT * whole
         else:
-            under = _cells(mask, tumor)
-            maps = _map_loss(tumor, under, known)
+            true_map = _cells(mask, tumor)
+            map_loss = _map_loss(tumor, true_map, known)
 
-        present = F.binary_cross_entropy_with_logits(_presence(tumor)[:, 0], has_tumor.float(), reduction="none")
-        under = torch.where(outlined.view(-1, 1, 1, 1), under, tumor.detach().sigmoid()) + 1e-9
-        kind = (outputs["types"] * under).sum((2, 3)) / under.sum((2, 3))
-        true_kind = (label - (label > self.absent).long()) * has_tumor
-        typed = F.cross_entropy(kind, true_kind, reduction="none") * has_tumor
-        by_class = 0.3 * present + 0.5 * typed
+        presence = _presence(tumor, mask.shape[3] // tumor.shape[3])[:, 0]
+        presence_loss = F.binary_cross_entropy_with_logits(presence, has_tumor.float(), reduction="none")
+        # A lesion smaller than the area of `presence` could raise it only by being drawn too large.
+        too_small = outlined & ((mask > 0.25).sum((1, 2, 3)) < _PRESENCE_PIXELS)
+
+        pooling = torch.where(outlined.view(-1, 1, 1, 1), true_map, tumor.detach().sigmoid()) + 1e-9
+        type_logits = (outputs["types"] * pooling).sum((2, 3)) / pooling.sum((2, 3))
+        true_type = (label - (label > self.absent).long()) * has_tumor
+        type_loss = F.cross_entropy(type_logits, true_type, reduction="none") * has_tumor
+
+        class_loss = 0.3 * presence_loss * ~too_small + 0.5 * type_loss
         if self.weight is not None:
-            by_class = by_class * self.weight[label]
-        return maps + by_class.mean()
+            class_loss = class_loss * self.weight[label]
+        return map_loss + class_loss.mean()
+
+    def _unlabelled_edema(self, mask: Tensor, targets: dict[str, Tensor]) -> Tensor:
+        """1 where the tissue near a core looks like edema, in a slice whose mask shows none. No loss counts it."""
+        labelled = ((mask - 0.5).abs() < 0.1).float()
+        has_edema = F.avg_pool2d(labelled, 3).amax((1, 2, 3), keepdim=True) > 0.99  # A resampled edge is thinner.
+        near = F.max_pool2d(F.avg_pool2d(mask, 4), 2 * (_EDEMA_PIXELS // 4) + 1, 1, _EDEMA_PIXELS // 4)
+        near = F.interpolate(near, mask.shape[2:]) > 0.1
+        intensity = F.avg_pool2d(targets["intensity"], 5, 1, 2)
+        is_dark = (intensity > _EDEMA_INTENSITY[0]) & (intensity < _EDEMA_INTENSITY[1])
+        may_have_edema = (targets["label"] != (-1 if self.no_edema is None else self.no_edema)).view(-1, 1, 1, 1)
+        return (near & is_dark & (mask < 0.5) & ~has_edema & may_have_edema).float()
 
 
 def _cells(mask: Tensor, like: Tensor) -> Tensor:
     return F.adaptive_avg_pool2d(mask, like.shape[2:])  # type: ignore[arg-type]
-
-
-def _unsaid(mask: Tensor, core: Tensor) -> Tensor:
-    """The cells around a core whose mask shows nothing else. Whoever drew it may have left the edema out."""
-    rest = ((mask - 0.5).abs() < 0.1).float()
-    shows_rest = F.avg_pool2d(rest, 3).amax((1, 2, 3), keepdim=True) > 0.99  # A resampled edge is thinner.
-    near = F.max_pool2d(core, 2 * _EDEMA_CELLS + 1, 1, _EDEMA_CELLS) > 0.1
-    return near & (core < 0.5) & ~shows_rest
 
 
 def _map_loss(logits: Tensor, truth: Tensor, known: Tensor) -> Tensor:

@@ -39,7 +39,8 @@ def inherit(parser: ConfigParser, chosen: Training) -> Training:
     if overlay := _RECIPES.get(parent.network["_target_"]):
         chosen = replace(chosen, use_masks=True, two_maps=parent.network.get("two_maps", False))
         recipe = yaml.safe_load((CONFIGS / overlay).read_bytes())
-        own = {"fusion": parent.network.get("fusion"), "network_def#probe": parent.network.get("probe", False)}
+        own = {f"network_def#{name}": parent.network.get(name, False) for name in ("probe", "full_size")}
+        own["fusion"] = parent.network.get("fusion")
         wiring = {
             at.replace("handlers#schedule", "train#handlers#5"): own.get(at, value)
             for at, value in recipe.items()

@@ -44,10 +44,14 @@ def chance(grey: Tensor, prob: float) -> Tensor:
 
 def blur(grey: Tensor, deviation: Tensor | float) -> Tensor:
     """A Gaussian whose deviation is a share of the square slice's side."""
+    weights = _gaussian_weights(grey, deviation)
+    return weights @ grey @ weights.mT
+
+
+def _gaussian_weights(grey: Tensor, deviation: Tensor | float) -> Tensor:
     places = torch.linspace(0, 1, grey.shape[3], device=grey.device)
     distance = 0.5 * ((places[:, None] - places) / deviation) ** 2
-    weights = (-distance.clamp(max=30)).softmax(-1)  # Smaller weights would be denormal, which is slow on a CPU.
-    return weights @ grey @ weights.mT
+    return (-distance.clamp(max=30)).softmax(-1)  # Smaller weights would be denormal, which is slow on a CPU.
 
 
 def brain_level(grey: Tensor) -> Tensor:
@@ -151,6 +155,39 @@ class Blur:
 
     def __call__(self, grey: Tensor) -> Tensor:
         return _sometimes(self.prob, blur(grey, _spread(grey, self.width).abs() + 1e-6).clamp(0, 1), grey)
+
+
+@dataclass(frozen=True)
+class AxisBlur:
+    """A slice that was resampled from thick slices of another plane: `Blur` along the rows or the columns alone."""
+
+    prob: float
+    width: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        weights = _gaussian_weights(grey, uniform(grey, 0.3, 1) * self.width)
+        blurred = torch.where(chance(grey, 0.5), weights @ grey, grey @ weights.mT)
+        return _sometimes(self.prob, blurred.clamp(0, 1), grey)
+
+
+@dataclass(frozen=True)
+class Motion:
+    """A head that moved during the scan: up to `share` of the lines of k-space are shifted by up to `pixels`."""
+
+    prob: float
+    share: float
+    pixels: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        along_rows = chance(grey, 0.5)
+        turned = torch.where(along_rows, grey, grey.mT)
+        frequencies = torch.fft.fftfreq(grey.shape[3], device=grey.device)
+        draws = torch.rand(2, len(grey), 1, 1, grey.shape[3], device=grey.device)
+        # The centre of k-space stays, so that the head does too, and its mask still fits.
+        moved = (draws[0] < uniform(grey, 0, self.share)) & (frequencies.abs() > 0.04)
+        phase = 2 * math.pi * frequencies * moved * (2 * draws[1] - 1) * self.pixels
+        ghosted = torch.fft.ifft(torch.fft.fft(turned) * torch.polar(torch.ones_like(phase), phase)).abs()
+        return _sometimes(self.prob, torch.where(along_rows, ghosted, ghosted.mT).clamp(0, 1), grey)
 
 
 @dataclass(frozen=True)

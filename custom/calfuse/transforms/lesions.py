@@ -1,5 +1,7 @@
 """Augmentations that change what a slice shows, so that the look of its source says nothing about its class."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -106,10 +108,8 @@ class PasteTumor:
         if not rows:
             return batch
         grey, level, grid = batch.grey, brain_level(batch.grey), _places(batch.grey)
-        drawn = [self.donors[rows[row]] for row in torch.randint(len(rows), (len(grey),)).tolist()]
-        donor = torch.stack([torch.cat([one["image"], one["mask"]]) for one in drawn]).to(grey.device)
-        donor = donor / 255 if donor.dtype == torch.uint8 else donor
-        middle = (donor[:, 1, ..., None] * grid).sum((1, 2)) / donor[:, 1].sum((1, 2)).clamp(min=1)[:, None]
+        donor = _draw_donors(self.donors, rows, grey)
+        middle = _centre_of(donor[:, 1], grid)
         centre, room = _place_in(_brain(grey), grid)
         source = (grid - centre[:, None, None]) * uniform(grey, 0.9, 1.3) + middle[:, None, None]
         tumor, mask = F.grid_sample(donor, source, "bicubic", align_corners=False).clamp(0, 1).split(1, 1)
@@ -122,6 +122,51 @@ class PasteTumor:
         fits = (mask * tissue).sum((2, 3), keepdim=True) > 0.85 * mask.sum((2, 3), keepdim=True)
         chosen = chance(grey, self.prob) & (batch.label == self.absent).view(-1, 1, 1, 1) & room & fits
         pasted = torch.lerp(grey, tumor * gain.clamp(0.7, 1.4), torch.maximum(near * tissue, mask)).clamp(0, 1)
+        return Batch(
+            torch.where(chosen, pasted, grey),
+            torch.where(chosen, mask, batch.mask),
+            torch.where(chosen.flatten(), self.label, batch.label),
+        )
+
+
+@dataclass(frozen=True)
+class PasteSmallTumor:
+    """Shrink an enhancing tumor, paste it into the brain of an `absent` slice, and call the slice `label`.
+
+    `donors` is a `SliceDataset` with masks, of which the classes `donor_labels` give the tumors. `diameters` is the
+    range of the core's, as shares of the slice's side.
+    """
+
+    prob: float
+    absent: int
+    label: int
+    donors: Any
+    donor_labels: Sequence[int]
+    diameters: Sequence[float] = (0.03, 0.095)
+
+    def on_batch(self, batch: Batch) -> Batch:
+        rows = [row for label in self.donor_labels for row in self.donors.outlined(label)]
+        if not rows:
+            return batch
+        grey, level, grid = batch.grey, brain_level(batch.grey), _places(batch.grey)
+        donor = _draw_donors(self.donors, rows, grey)
+        donor_core = (donor[:, 1:] > 0.75).float()
+        diameter = uniform(grey, math.log(self.diameters[0]), math.log(self.diameters[1])).exp()
+        shrink = (2 * (donor_core.mean((2, 3), keepdim=True) / math.pi).sqrt() / diameter).clamp(min=1)
+        relative = donor[:, :1] / brain_level(donor[:, :1]).clamp(min=0.05)
+        # Without the blur, the small copy would be sharper than any scanner's.
+        smoothed = blur(torch.cat([relative, donor_core], 1), shrink * uniform(grey, 0.002, 0.004))
+        centre, room = _place_in(_brain(grey), grid, reach=0.8)
+        source = (grid - centre[:, None, None]) * shrink + _centre_of(donor_core[:, 0], grid)[:, None, None]
+        tumor, core = F.grid_sample(smoothed, source, align_corners=False).split(1, 1)
+
+        tumor = tumor + (tumor - 1).relu() * uniform(grey, 0, 1.5)  # Small metastases often enhance strongly.
+        # A thick slice holds brain as well as tumor, which lowers the contrast.
+        pasted = torch.lerp(grey, tumor * level, (1.5 * core).clamp(max=1) * uniform(grey, 0.7, 1)).clamp(0, 1)
+        mask = (core > 0.5).float()
+        area = mask.sum((2, 3), keepdim=True)
+        enhancing = (mask * (pasted > grey + 0.25 * level)).sum((2, 3), keepdim=True) > 0.4 * area
+        chosen = chance(grey, self.prob) & (batch.label == self.absent).view(-1, 1, 1, 1) & room & enhancing
         return Batch(
             torch.where(chosen, pasted, grey),
             torch.where(chosen, mask, batch.mask),
@@ -144,6 +189,17 @@ class Highlights:
         return (grey + above * uniform(grey, 0, self.gain - 1) * chance(grey, self.prob)).clamp(0, 1)
 
 
+def _draw_donors(donors: Any, rows: Sequence[int], grey: Tensor) -> Tensor:
+    """For each slice of the batch, one of these rows of a data set, as its image and its mask: (B, 2, H, W)."""
+    drawn = [donors[rows[row]] for row in torch.randint(len(rows), (len(grey),)).tolist()]
+    donor = torch.stack([torch.cat([one["image"], one["mask"]]) for one in drawn]).to(grey.device)
+    return donor / 255 if donor.dtype == torch.uint8 else donor
+
+
+def _centre_of(mask: Tensor, grid: Tensor) -> Tensor:
+    return (mask[..., None] * grid).sum((1, 2)) / mask.sum((1, 2)).clamp(min=1)[:, None]
+
+
 def _places(grey: Tensor) -> Tensor:
     """Each pixel's x and y from -1 to 1: (B, H, W, 2)."""
     return F.affine_grid(torch.eye(2, 3, device=grey.device).expand(len(grey), 2, 3), list(grey.shape), False)
@@ -155,8 +211,8 @@ def _brain(grey: Tensor) -> Tensor:
     return blur(((grey - level).abs() < 0.3 * level).float(), 0.04)
 
 
-def _place_in(brain: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
+def _place_in(brain: Tensor, grid: Tensor, reach: float = 0.65) -> tuple[Tensor, Tensor]:
     """A random point (B, 2) well inside each brain, and whether the slice shows enough brain to hold a tumor."""
-    odds = ((brain > 0.75) & (grid.norm(dim=3)[:, None] < 0.65)).flatten(1).float()
+    odds = ((brain > 0.75) & (grid.norm(dim=3)[:, None] < reach)).flatten(1).float()
     centre = grid.flatten(1, 2)[range(len(brain)), torch.multinomial(odds + 1e-12, 1)[:, 0]]
     return centre, (odds.mean(1) > 0.12).view(-1, 1, 1, 1)
