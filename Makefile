@@ -13,7 +13,7 @@ $(INSTALLED): pyproject.toml
 
 demo: install
 	$(BIN)/python -m calfuse.example
-	$(BIN)/python -m calfuse.demo
+	$(BIN)/python scripts/demo.py
 
 paper: install
 	$(BIN)/python scripts/paper.py $(ARGS)

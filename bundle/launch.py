@@ -18,11 +18,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from calfuse.checkpoints import find_checkpoint
 from calfuse.errors import CalfuseError
-from calfuse.export.bundle import BUNDLE_NAME, write_bundle
+from calfuse.runs.bundle import BUNDLE_NAME, write_bundle
 from calfuse.runs.checkpoint import load_model
-from calfuse.settings.records import Training
+from calfuse.runs.paths import find_checkpoint
+from calfuse.settings.records import TrainSettings
 
 HERE = Path(__file__).resolve().parent
 PACKAGES = Path(sysconfig.get_path("purelib"))
@@ -134,7 +134,7 @@ def main() -> int | str:
             "--trust_code",
             nargs="?",
             const=True,
-            type=partial(Training.declared()["trust_code"].convert, "trust_code"),
+            type=partial(TrainSettings.declared()["trust_code"].convert, "trust_code"),
             default=False,
             help=text,
         )

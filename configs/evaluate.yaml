@@ -30,9 +30,9 @@ atlas: null
 coverage: null
 # Slices in each step. It is a whole number from 1 to 65536.
 batch_size: 16
-# float32 gives the same answers everywhere; int8 is faster on a CPU; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16, int8.
+# float32 gives the same answers everywhere; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16.
 precision: float32
-# What runs the network; auto is ONNX Runtime on a CPU, where it can. It is one of auto, torch, onnx.
+# What runs the network. With auto, `calfuse predict` uses model.onnx on a CPU, and a config its own `network`. It is one of auto, torch, onnx.
 runtime: auto
 # Repeat each test under five simulated changes of acquisition.
 shift: false
@@ -87,6 +87,8 @@ predictor:
   model: "@network"
   inferer: "@inferer"
   bundle_root: "@bundle_root"
+  preprocessing: "@preprocessing"
+  postprocessing: "@postprocessing"
 handlers: [{_target_: calfuse.handlers.PassProgress}]
 key_metric:
   accuracy: {_target_: calfuse.handlers.Accuracy}
@@ -107,3 +109,13 @@ evaluator:
   additional_metrics: "@additional_metrics"
   val_handlers: "@handlers"
   decollate: false
+
+# From a file to the network's input, by the checkpoint's own steps, and from its logits to probabilities.
+preprocessing:
+  _target_: Compose
+  transforms:
+    - {_target_: calfuse.transforms.LoadSliced, keys: image, steps: $@network_def.steps()}
+postprocessing:
+  _target_: Compose
+  transforms:
+    - {_target_: Activationsd, keys: pred, softmax: true}

@@ -28,9 +28,9 @@ atlas: null
 coverage: null
 # Slices in each step. It is a whole number from 1 to 65536.
 batch_size: 16
-# float32 gives the same answers everywhere; int8 is faster on a CPU; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16, int8.
+# float32 gives the same answers everywhere; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16.
 precision: float32
-# What runs the network; auto is ONNX Runtime on a CPU, where it can. It is one of auto, torch, onnx.
+# What runs the network. With auto, `calfuse predict` uses model.onnx on a CPU, and a config its own `network`. It is one of auto, torch, onnx.
 runtime: auto
 # Which part of a mask counts: core, whole, enhancing, or its values, such as 1,4. Unset: the whole lesion.
 mask_labels: null

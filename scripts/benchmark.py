@@ -21,14 +21,13 @@ from pathlib import Path
 from typing import Any
 
 import contenders
-import runtimes
 import torch
 import torch.nn.functional as F
 from hardware import describe_hardware
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from calfuse.devices import choose_device
+from calfuse.inference.devices import choose_device
 
 SIDES = {
     "train": {"baseline": contenders.plain_training, "calfuse": contenders.calfuse_training},
@@ -55,7 +54,6 @@ def line_up(job: str, device: torch.device, precision: str) -> dict[str, contend
     field |= {named(side, precision): partial(make, precision=precision) for side, make in sides.items()}
     if job == "predict" and not on_gpu and precision == "float32":
         field["calfuse_onnx"] = partial(sides["calfuse"], precision=precision, runtime="onnx")
-        field |= {name: partial(contenders.naive_prediction, runtime=name) for name in runtimes.NAIVE}
     return field
 
 
@@ -188,8 +186,6 @@ def main() -> None:
     print(f"{results['hardware']}. The matrix rate is {results['matrix_gflops']:.0f} GFLOP/s in {kind}.")
     with tempfile.TemporaryDirectory() as work:
         folder = contenders.write_data(Path(work), results["slices"])
-        if device.type != "cuda":
-            contenders.export_plain(folder)
         for job in SIDES:
             measure(job, device, precisions, folder, arguments.rounds, results)
     if arguments.json:

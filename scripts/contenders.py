@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import runtimes
 import timm
 import torch
 import torch.nn.functional as F
@@ -17,20 +16,20 @@ from monai.data import DataLoader, Dataset
 from PIL import Image
 from torch import Tensor, nn
 
-from calfuse.catalog.sources import find_unlabelled
-from calfuse.datasets.loading import load_slices
-from calfuse.devices import start, use_full_float32
+from calfuse.datasets.slices import load_slices
 from calfuse.inference.description import Description
-from calfuse.inference.in_torch import TorchNetwork, autocast
+from calfuse.inference.devices import start, use_full_float32
 from calfuse.inference.model import Model
 from calfuse.inference.predictor import Predictor
+from calfuse.inference.torch_network import autocast
 from calfuse.locations import CONFIGS
 from calfuse.networks import FusionNet
-from calfuse.networks.folding import for_prediction
-from calfuse.phantoms import CLASSES, phantom
-from calfuse.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
-from calfuse.runtime.converting import graph_of
-from calfuse.runtime.in_onnx import OnnxNetwork
+from calfuse.runs.checkpoint import save_model
+from calfuse.runs.onnx_export import add_graph
+from calfuse.runs.runtime import open_network
+from calfuse.scans.catalog.sources import find_unlabelled
+from calfuse.scans.phantoms import CLASSES, phantom
+from calfuse.scans.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
 
 SIZE, BATCH = 224, 16
 Pass = Callable[[], object]
@@ -121,28 +120,14 @@ def plain_training(folder: Path, device: torch.device, precision: str) -> Pass:
     return epoch
 
 
-def _stock_pass(folder: Path, device: torch.device, network: runtimes.Network, precision: str = "float32") -> Pass:
-    loader = _stock_loader(folder, device, augment=False)
+def plain_prediction(folder: Path, device: torch.device, precision: str) -> Pass:
+    network, loader = _plain_network(device, precision).eval(), _stock_loader(folder, device, augment=False)
 
     def predict() -> list[Tensor]:
         with torch.no_grad(), autocast(device, precision):
             return [network(batch["image"].to(device)).softmax(1) for batch in loader]
 
     return predict
-
-
-def plain_prediction(folder: Path, device: torch.device, precision: str) -> Pass:
-    return _stock_pass(folder, device, _plain_network(device, precision).eval(), precision)
-
-
-def export_plain(folder: Path) -> None:
-    samples = next(iter(_stock_loader(folder, torch.device("cpu"), augment=False)))["image"][:2]
-    runtimes.export(PlainFusion().eval(), samples, folder)
-
-
-def naive_prediction(folder: Path, device: torch.device, runtime: str) -> Pass:
-    """The baseline as `export_plain` left it."""
-    return _stock_pass(folder, device, runtimes.naive(runtime, folder))
 
 
 def calfuse_training(folder: Path, device: torch.device, precision: str) -> Pass:
@@ -160,8 +145,11 @@ def calfuse_prediction(folder: Path, device: torch.device, precision: str, runti
     """Prediction sees each file once, so reading and decoding count."""
     start(device)
     model = Model(FusionNet(4, False, SIZE), Description("fusion", list(CLASSES), SIZE))
-    ready = TorchNetwork(for_prediction(model, device), precision)
-    predictor = Predictor(OnnxNetwork(graph_of(ready.model), lambda: ready) if runtime == "onnx" else ready)
+    checkpoint = folder / f"{runtime}-{precision}" / "model.pt"
+    save_model(model, checkpoint)
+    if runtime == "onnx":
+        add_graph(checkpoint)
+    predictor = Predictor(open_network(checkpoint, device, precision, runtime))
 
     def predict() -> list[Tensor]:
         squares = load_slices(find_unlabelled(folder / "images"), SIZE)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from calfuse.files import atomic_file
+from calfuse.scans.files import atomic_file
 
 SOURCES = ("brats", "gliomas", "lgg", "ixi", "stripped", "tumor_free", "contrast")
 # In BraTS these are the tumor's core, without the edema. The other masks hold only 1.

@@ -1,7 +1,6 @@
 """The paper's tables beside its published figures, from the predictions that paper.py keeps."""
 
 import json
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +9,12 @@ from statistics import mean, stdev
 
 import pandas as pd
 
-from calfuse.calibration.ensemble import ensemble
-from calfuse.report.comparison import write_comparison
-from calfuse.report.phrases import show, span
-from calfuse.report.summary import Summary, headline, summarise
-from calfuse.report.wording import NAMES
-from calfuse.results.predictions import Predictions
+from calfuse.calibration.temperature import ensemble
+from calfuse.evaluation.comparison import compare_models
+from calfuse.evaluation.predictions import Predictions
+from calfuse.evaluation.summary import Summary, headline, summarise
+from calfuse.report.phrases import format_interval, format_value
+from calfuse.report.slice_conclusions import NAMES
 
 Table = tuple[list[str], list[list[str]]]
 Column = dict[str, str]
@@ -67,8 +66,8 @@ def figure(style: str, scores: Sequence[tuple[float | None, Sequence[float] | No
     """One run's value with its interval, or the mean ± standard deviation of several."""
     values = [value for value, _ in scores if value is not None]
     if len(values) > 1:
-        return f"{show(style, mean(values))} ± {show(style, stdev(values))}"
-    return show(style, scores[0][0]) + (f" ({span(style, scores[0][1])})" if scores[0][1] else "")
+        return f"{format_value(style, mean(values))} ± {format_value(style, stdev(values))}"
+    return format_value(style, scores[0][0]) + (f" ({format_interval(style, scores[0][1])})" if scores[0][1] else "")
 
 
 def score(runs: Sequence[Run], metric: str) -> str:
@@ -78,7 +77,7 @@ def score(runs: Sequence[Run], metric: str) -> str:
 
 
 def average(style: str, runs: Sequence[Run], measure: Callable[[Run], float]) -> str:
-    return show(style, mean(map(measure, runs)))
+    return format_value(style, mean(map(measure, runs)))
 
 
 def overall(runs: Sequence[Run]) -> Column:
@@ -107,12 +106,16 @@ def overall(runs: Sequence[Run]) -> Column:
 
 def differences(models: dict[str, list[Run]]) -> Table:
     """The first model minus each of the others, on the same slices."""
-    with tempfile.TemporaryDirectory() as work:
-        write_comparison(Path(work), {name: [run.predictions for run in runs] for name, runs in models.items()}, "")
-        found = pd.read_csv(Path(work, "differences.csv"))
+    found = compare_models({name: [run.predictions for run in runs] for name, runs in models.items()}).differences
     first = next(iter(models))
     return [f"{first} minus", "Accuracy", "Brier", "NLL"], [
-        [other, *(f"{show(d.metric, d.difference)} ({span(d.metric, (d.low, d.high))})" for d in part.itertuples())]
+        [
+            other,
+            *(
+                f"{format_value(d.metric, d.difference)} ({format_interval(d.metric, (d.low, d.high))})"
+                for d in part.itertuples()
+            ),
+        ]
         for other, part in found[found["first"] == first].groupby("second", sort=False)
     ]
 

@@ -4,8 +4,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from calfuse.report.wording import LINK_NAMES, NAMES
-from calfuse.results.predictions import Predictions
+from calfuse.evaluation.predictions import Predictions
+from calfuse.report.slice_conclusions import LINK_NAMES, NAMES
 
 
 def shift_figure(tables: dict[str, pd.DataFrame]) -> Figure:

@@ -10,13 +10,13 @@ import shipped_results
 from paper_tables import NONE, Table, overall, read_runs, score, side_by_side
 from result_figures import overlap_figure, shift_figure
 
-from calfuse.report.sizes import found_by_size, summarise_sizes
-from calfuse.report.wording import NAMES
+from calfuse.evaluation.shrinking import summarise_sizes
+from calfuse.report.scans import found_by_size
+from calfuse.report.slice_conclusions import NAMES
 
 ROOT = Path(__file__).parents[1]
 RECIPES = {"new_patients": "Paper's recipe", "calibrated": "Calibrated recipe"}
-SIZES = {"paper_224": "224 px, 4 epochs", "weights": "112 px, 3 epochs", "paper": "112 px, 12 epochs"}
-WEIGHTS = {"tv_in1k": "fusion", "a1_in1k": "resnet50.a1_in1k+swin_t"}
+SIZES = {"paper_224": "224 px, 4 epochs", "paper": "112 px, 12 epochs"}
 
 
 def recipe_tables(results: Path) -> Iterator[Table]:
@@ -24,15 +24,6 @@ def recipe_tables(results: Path) -> Iterator[Table]:
     metrics = "accuracy", "ece", "brier", "nll"
     yield side_by_side("", {name: {NAMES[m]: score(runs, m) for m in metrics} for name, runs in models.items()})
     yield paper_tables.differences(dict(reversed(models.items())))
-
-
-def weights_tables(results: Path) -> Iterator[Table]:
-    models = {f"From `{weights}`": read_runs(results / "test", name) for weights, name in WEIGHTS.items()}
-    columns = {name: overall(runs) | paper_tables.by_link(runs) for name, runs in models.items()}
-    header, rows = side_by_side("After three epochs", columns)
-    shown = ("Accuracy", "ECE", "NLL", "Slices whose NLL is over 10")
-    yield header, [row for row in rows if row[0] in shown or "inked: accuracy" in row[0]]
-    yield paper_tables.differences(models)
 
 
 def size_tables(results: Path) -> Iterator[Table]:
@@ -67,7 +58,6 @@ def main() -> None:
         "The second opinion": [second_opinion_table(results / "second_opinion")],
         "The paper's comparison": paper_tables.tables(results / "paper", ["fusion", "resnet50", "swin_t"]),
         "At the paper's size": size_tables(results),
-        "The ResNet50 weights": weights_tables(results / "weights"),
         "The calibrated recipe": recipe_tables(results),
     }
     for title, tables in sections.items():

@@ -2,16 +2,28 @@
 
 import argparse
 import os
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import nibabel
 import numpy as np
-from scale import measure
 
-from calfuse.phantoms import phantom
+from calfuse.scans.phantoms import phantom
 
 HERE = Path(__file__).parents[1]
+
+
+def measure(*words: object) -> str:
+    start = time.perf_counter()
+    child = subprocess.Popen([sys.executable, "-m", "calfuse", *map(str, words)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"Failed: {child.args!r}")
+    seconds, busy = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+    return f"{seconds:6.1f} s {busy:6.1f} s of CPU {usage.ru_maxrss * 1024 / 1e9:5.1f} GB"
 
 
 def write_scans(folder: Path, count: int) -> Path:
@@ -51,8 +63,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        os.environ["XDG_CACHE_HOME"] = str(work / "cache")
-        predict("The study, first run", arguments.study)
+        predict("The other checkout, first run", arguments.study, arguments.against)
         in_turns("The study", arguments.study, arguments.against, arguments.rounds)
         (work / "scans").mkdir()
         for path in sorted(arguments.scans.absolute().iterdir())[:20]:

@@ -12,13 +12,13 @@ from outside import MASK_LABELS, volume_table
 from scipy import ndimage
 from storing import store
 
-from calfuse.inference.given import DISPUTED_BELOW, agreement, lacking
-from calfuse.inference.preprocess import is_thin
-from calfuse.reading.masks import mask_for
-from calfuse.reading.reader import read_scan
-from calfuse.reading.scan import Scan
+from calfuse.inference.external_mask import DISPUTED_BELOW, agreement, lesions_outside
+from calfuse.inference.planes import is_thin
+from calfuse.scans.formats.reader import read_scan
+from calfuse.scans.masks.mask import mask_for
+from calfuse.scans.scan import Scan
 
-GOOD, SHIFT_MM, MOST_DISPUTED = "whole", 10, 0.2
+GOOD, SHIFT_MM, MAX_DISPUTED = "whole", 10, 0.2
 
 
 def damaged(mask: np.ndarray, scan: Scan, another: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
@@ -50,7 +50,9 @@ def opinions(scans: pd.DataFrame, folder: Path) -> Iterator[dict[str, object]]:
             for kind, mask in damaged(true, scan, another):
                 # These dispute a mask under any threshold.
                 plain = (
-                    row.presence != "none_seen" if not mask.any() else row.presence != "tumor" or lacking(mask, whole)
+                    row.presence != "none_seen"
+                    if not mask.any()
+                    else row.presence != "tumor" or lesions_outside(mask, whole)
                 )
                 known = {"patient": row.patient, "source": row.source, "thin": is_thin(scan.grid), "mask": kind}
                 yield known | {"agreement": agreement(mask, core, whole), "plain": bool(plain), "empty": not mask.any()}
@@ -78,7 +80,7 @@ def main() -> None:
     rows = pd.DataFrame(opinions(scans, judged.parent))
     if arguments.split == "validation":
         for thin, own in rows[rows["mask"] == GOOD].groupby("thin"):
-            allowed = [below for below in np.arange(20) / 20 if is_disputed(own, below).mean() <= MOST_DISPUTED]
+            allowed = [below for below in np.arange(20) / 20 if is_disputed(own, below).mean() <= MAX_DISPUTED]
             print(f"Thin: {thin}. The highest threshold that disputes a fifth at most: {max(allowed, default=None)}")
     rows["disputed"] = is_disputed(rows, rows["thin"].map(DISPUTED_BELOW))
     store(rows, arguments.results / f"{arguments.split}.csv")

@@ -17,7 +17,7 @@ from storing import read_predictions, store, store_description
 from training_table import decathlon_rows, write_training_table
 
 from calfuse.locations import CONFIGS
-from calfuse.runs import load_model
+from calfuse.runs.checkpoint import load_model
 from calfuse.workflows.launch import launch
 
 ROOT = Path(__file__).parents[1]
@@ -80,7 +80,8 @@ def step_train(arguments: argparse.Namespace) -> None:
     store(pd.read_csv(calibrated / "scans.csv"), arguments.results / "validation_scans.csv")
     held_out = pd.read_csv(trained / "split.csv", low_memory=False).query("split == 'test'")
     store(held_out[["path", "label", "patient"]], models / "test_set.csv", arguments.brisc)
-    shutil.copyfile(calibrated / "model.pt", models / "model.pt")
+    for name in ("model.pt", "model.onnx"):
+        shutil.copyfile(calibrated / name, models / name)
 
 
 def step_test_scans(arguments: argparse.Namespace) -> None:
@@ -152,7 +153,9 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
     if not (arguments.work / "table.csv").exists():
-        write_training_table(arguments.brisc, arguments.outside, starting_model(arguments.work), arguments.work / "table.csv")
+        write_training_table(
+            arguments.brisc, arguments.outside, starting_model(arguments.work), arguments.work / "table.csv"
+        )
     for step in arguments.steps:
         STEPS[step](arguments)
 

@@ -1,6 +1,5 @@
 """The tables on the shipped model in docs/results.md, from the answers in results/shipped/."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,19 +7,18 @@ import numpy as np
 import pandas as pd
 from paper_tables import NONE, Table
 
-from calfuse.calibration.types import UNNAMED
-from calfuse.inference.finding import NONE_SEEN, SEEN
-from calfuse.phantoms import CLASSES
-from calfuse.report.clinical import with_interval
-from calfuse.report.patients import estimate, patient_groups, summarise_scans
-from calfuse.report.phrases import show, span
-from calfuse.report.sizes import summarise_sizes
-from calfuse.report.summary import Summary, share, summarise
-from calfuse.results.predictions import Predictions
-from calfuse.scoring.cases import is_found
+from calfuse.calibration.tumor_types import UNNAMED
+from calfuse.evaluation.predictions import Predictions
+from calfuse.evaluation.scan_scores import is_found
+from calfuse.evaluation.scan_summary import estimate, patient_groups, summarise_scans
+from calfuse.evaluation.shrinking import summarise_sizes
+from calfuse.evaluation.summary import Summary, proportion, summarise
+from calfuse.inference.finding import NONE_SEEN, TUMOR_SEEN
+from calfuse.report.per_class import with_interval
+from calfuse.report.phrases import format_interval, format_value
+from calfuse.scans.phantoms import CLASSES
 
 SETS = {"Gliomas": ["gliomas"], "TCGA-LGG": ["lgg"], "Tumor-free": ["ixi", "stripped", "tumor_free"]}
-FUSIONS = {"none": "The CNN alone", "attention": "The paper's attention", "added": "Added context", "both": "Both"}
 
 
 def tables(results: Path) -> Iterator[Table]:
@@ -32,13 +30,12 @@ def tables(results: Path) -> Iterator[Table]:
     yield validation(fitted)
     yield by_slice(brisc, teaching, decathlon)
     yield types(teaching, pd.read_csv(test / "other.csv"))
-    yield trials(results / "trials")
 
 
 def count(figure: Summary) -> str:
     if not figure["n"]:
         return "–"
-    interval = f" ({span('share', figure['interval'])})" if figure["interval"] else ""
+    interval = f" ({format_interval('share', figure['interval'])})" if figure["interval"] else ""
     return f"{figure['hits']} of {figure['n']}{interval}"
 
 
@@ -81,7 +78,10 @@ def validation(fitted: pd.DataFrame) -> Table:
 
     tumors, columns = fitted[fitted["label"] != NONE], {}
     for name, part in tumors.groupby(np.where(tumors["patient"].str.startswith("Brats"), "BraTS", "TCGA-LGG")):
-        change, seen = (part["moved_ml"] / part["volume_ml"] - 1).abs()[part["volume_ml"] > 0], part["presence"] == SEEN
+        change, seen = (
+            (part["moved_ml"] / part["volume_ml"] - 1).abs()[part["volume_ml"] > 0],
+            part["presence"] == TUMOR_SEEN,
+        )
         columns[name] = {
             "Found": of(is_found(part, NONE)),
             "None seen": of(part["presence"] == NONE_SEEN),
@@ -102,8 +102,8 @@ def types(teaching: Predictions, other: pd.DataFrame) -> Table:
         kept, called = ~part["defer"] & ~part["unfamiliar"], part["prediction"] != NONE
         right, groups = part["prediction"] == part["label"], patient_groups(part)
         hits = {"Right type, with no flag": right, "Wrong type, with no flag": called & ~right, "Cleared": ~called}
-        columns[name] = {row: count(share(one & kept, kept | True, groups)) for row, one in hits.items()}
-        columns[name]["Flagged"] = count(share(~kept, kept | True, groups))
+        columns[name] = {row: count(proportion(one & kept, kept | True, groups)) for row, one in hits.items()}
+        columns[name]["Flagged"] = count(proportion(~kept, kept | True, groups))
     return ["Contrast T1 lesions, test slices", *columns], pd.DataFrame(columns).reset_index().to_numpy().tolist()
 
 
@@ -130,21 +130,10 @@ def by_slice(brisc: Predictions, teaching: Predictions, decathlon: Predictions) 
             "No flag": (kept, every),
             "Wrong, of those with no flag": (~right, kept),
         }
-        columns[name] = {row: count(share(*parts, one.groups)) for row, parts in shares.items()}
-        columns[name]["ECE"] = f"{show('ece', summary['ece'])} ({span('ece', summary['intervals']['ece'])})"
+        columns[name] = {row: count(proportion(*parts, one.groups)) for row, parts in shares.items()}
+        columns[name]["ECE"] = (
+            f"{format_value('ece', summary['ece'])} ({format_interval('ece', summary['intervals']['ece'])})"
+        )
         dice = "dice" in table and estimate(pd.to_numeric(table["dice"]), one.groups, np.mean)
         columns[name]["Mean Dice"] = number(dice) if dice else "–"
     return ["Test slices", *columns], pd.DataFrame(columns).reset_index().to_numpy().tolist()
-
-
-def trials(folder: Path) -> Table:
-    scans, rows = pd.read_csv(folder / "scans.csv"), []
-    for fusion, title in FUSIONS.items():
-        own = scans[scans["fusion"] == fusion]
-        brats, lgg = (own[own["source"] == source] for source in ("brats", "lgg"))
-        slices = json.loads((folder / f"{fusion}.json").read_text())["validation"]
-        cells = [f"{one['dice'].mean():.2f}, {one['found'].gt(0).sum()} of {len(one)}" for one in (brats, lgg)]
-        alarms = str(int(own["false"].sum()))
-        rows.append([title, *cells, alarms, show("share", slices["accuracy"]), f"{slices['nll']:.3f}"])
-    header = ["BraTS: mean Dice, found", "TCGA-LGG: the same", "False lesions", "Slices: accuracy", "NLL"]
-    return ["Validation data", *header], rows

@@ -10,11 +10,11 @@ from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from calfuse.catalog.choosing import choose
-from calfuse.catalog.sources import find_unlabelled
-from calfuse.catalog.studies import find_studies
-from calfuse.preprocessing.head import head_levels
-from calfuse.reading.scan import Scan
+from calfuse.scans.catalog.series_selection import select_series
+from calfuse.scans.catalog.sources import find_unlabelled
+from calfuse.scans.catalog.studies import find_studies
+from calfuse.scans.preprocessing.head import head_levels
+from calfuse.scans.scan import Scan
 
 MAX_TILT_DEGREES = 20
 THICKNESS_MM = (1, 6)
@@ -86,12 +86,14 @@ def slab_rows(outside: Path, folder: Path) -> pd.DataFrame:
     folder.mkdir(parents=True, exist_ok=True)
     for head in heads(outside):
         (study,) = find_studies(find_unlabelled(head.path))
-        series = choose(study.acquisitions).judged[0].series
+        series = select_series(study.acquisitions).judged[0].series
         assert series
         scan = series.read()
         for stack in range(head.stacks):
             image, path = cut_stack(scan, random), folder / f"{head.patient}-{stack}.nii"
             nibabel.save(image, path)
             numbers = sorted(random.permutation(usable_slabs(image, head))[: head.slabs_per_stack])
-            rows += [{"path": path, "slice": one, "patient": head.patient, "sequence": head.sequence} for one in numbers]
+            rows += [
+                {"path": path, "slice": one, "patient": head.patient, "sequence": head.sequence} for one in numbers
+            ]
     return pd.DataFrame(rows).assign(label="no_tumor", split="train")

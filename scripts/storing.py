@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 from hardware import describe_hardware
 
-from calfuse.devices import choose_device
+from calfuse.inference.devices import choose_device
 from calfuse.runs.checkpoint import read_description
 
 _UNUSED = ["prediction", "confidence", "nearest", "similarity", "distance", "reason", "source"]

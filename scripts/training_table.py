@@ -9,13 +9,13 @@ from PIL import Image, ImageOps
 from slabs import slab_rows
 
 from calfuse import Classifier
-from calfuse.audit.fingerprints import Fingerprints
-from calfuse.audit.links import find_groups
-from calfuse.catalog.sources import find_labelled
-from calfuse.datasets.loading import load_slices
+from calfuse.datasets.slices import load_slices
 from calfuse.datasets.splits import assign_splits
-from calfuse.preprocessing.head import Survey
-from calfuse.reading.reader import read_scan
+from calfuse.evaluation.audit.fingerprints import Fingerprints
+from calfuse.evaluation.audit.links import find_groups
+from calfuse.scans.catalog.sources import find_labelled
+from calfuse.scans.formats.reader import read_scan
+from calfuse.scans.preprocessing.head import Survey
 
 # How often a training slice is listed, each time for another augmented view. Gliomas vary most.
 VIEWS = {"glioma": 2, "meningioma": 2, "pituitary": 1, "no_tumor": 1}

@@ -12,10 +12,10 @@ import pytest
 import yaml
 from hypothesis import HealthCheck, Phase, settings
 
-from calfuse.measuring.alignment import align
-from calfuse.phantoms import write_phantoms
+from calfuse.measuring.registration import align
+from calfuse.scans.phantoms import write_phantoms
 from commands import ROOT, TINY, calfuse
-from scans import write_heads
+from generated import write_heads
 
 settings.register_profile(
     "quick",
@@ -36,13 +36,6 @@ def no_foreign_log_handlers():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    """The tests' graphs must not push the user's out. Pretrained weights stay where they are."""
-    os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(scope="session", autouse=True)
 def each_head_aligned_once():
     """Many tests judge the same drawn head, and its alignment depends on nothing but the scan."""
     known = {}
@@ -59,7 +52,10 @@ def each_head_aligned_once():
 
 @pytest.fixture(autouse=True)
 def no_drawing(request, monkeypatch):
-    """Rendering is most of a small run's time, so only the shared runs and the tests marked `figures` do it."""
+    """Rendering and exporting are most of a small run's time, so only the shared runs and marked tests do them."""
+    if not request.node.get_closest_marker("graph"):
+        monkeypatch.setattr("calfuse.workflows.training.add_graph", lambda checkpoint: None)
+        monkeypatch.setattr("calfuse.workflows.calibrating.add_graph", lambda checkpoint: None)
     if not request.node.get_closest_marker("figures"):
         monkeypatch.setattr("calfuse.report.page._save", lambda plot, folder: "")
         monkeypatch.setattr("calfuse.handlers.TensorBoardFigures._draw", lambda self, engine: None)

@@ -9,7 +9,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from calfuse.locations import TEMPLATE
-from calfuse.reading.images import scan_of
+from calfuse.scans.formats.volumes import scan_of
 
 LEFT_FRONTAL, RIGHT_PARIETAL = (-28, 36, 22), (34, -52, 48)
 

@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image
 
-from calfuse.phantoms import CLASSES, phantom
-from scans import write_nifti, write_series
+from calfuse.scans.phantoms import CLASSES, phantom
+from generated import write_nifti, write_series
 
 
 def write_pinned_inputs(folder):

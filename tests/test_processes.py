@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from calfuse import CalfuseError, devices, processes
-from calfuse.settings.records import Training
+from calfuse import CalfuseError, processes
+from calfuse.inference import devices
+from calfuse.settings.records import TrainSettings
 
 
 @pytest.mark.parametrize("name", ["auto", "cuda", "cuda:0"])
@@ -16,7 +17,7 @@ def test_each_process_takes_its_own_gpu(monkeypatch, name):
 
 def test_apples_gpu_is_taken_where_there_is_one(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert devices.choose_device(Training.declared()["device"].convert("device", "mps")).type == "mps"
+    assert devices.choose_device(TrainSettings.declared()["device"].convert("device", "mps")).type == "mps"
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     with pytest.raises(CalfuseError, match="no Apple GPU"):
         devices.choose_device("mps")

@@ -10,29 +10,40 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from monai.deploy.conditions import CountCondition
 from monai.deploy.core import Application, Fragment, Operator, parse_args
 from monai.deploy.core.runtime_env import RuntimeEnv
 
 from calfuse import CalfuseError
-from calfuse.catalog.entries import Entry
-from calfuse.catalog.sources import find_unlabelled
-from calfuse.catalog.studies import find_studies
-from calfuse.catalog.unreadable import log_unreadable
 from calfuse.errors import printable
-from calfuse.export import dicom_headers, dicom_reports
-from calfuse.export.answers import write_answer, write_key_image, write_tables
-from calfuse.files import write_text
 from calfuse.inference.network import Network
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import Answer, answer_all
-from calfuse.reading.reader import file_format
+from calfuse.inference.studies import Case, JudgedStudy, judge_studies
+from calfuse.report.pictures import key_slice
 from calfuse.report.terminal import closing_lines
+from calfuse.results import dicom_headers, dicom_images, dicom_reports
 from calfuse.results import folder as run
-from calfuse.results.rows import Rows
-from calfuse.runtime.choosing import Running
-from calfuse.tables import write_table
+from calfuse.results.records import Results
+from calfuse.results.tables import predictions_table, write_tables
+from calfuse.results.writing import write_findings
+from calfuse.runs.runtime import open_network
+from calfuse.scans.catalog.entries import Entry
+from calfuse.scans.catalog.sources import find_unlabelled, log_unreadable
+from calfuse.scans.catalog.studies import find_studies
+from calfuse.scans.files import write_text
+from calfuse.scans.formats.reader import file_format
+from calfuse.scans.tables import write_table
+
+
+def write_key_image(case: Case, folder: Path) -> None:
+    """The key slice of a DICOM scan, with its outline drawn in."""
+    number = case.finding.key_slice
+    path = next(one.path for one in case.scan.sources if one and one.path and one.number == number)
+    picture = np.asarray(key_slice(case.scan, case.finding, number))
+    image = dicom_images.key_image(dicom_headers.read_source(path), picture, case.scan.grid.plane)
+    dicom_headers.save(image, folder / "dicom" / f"{case.name}-key.dcm")
 
 
 class JudgeStudy(Operator):
@@ -52,33 +63,32 @@ class JudgeStudy(Operator):
         studies, description = find_studies(self._dicom_entries(), self.study), self.predictor.description
         with run.claim(self.output, (run.PREDICTIONS, run.SCANS)):
             parts, others = [], []
-            for answer in answer_all(studies, self.predictor):
-                parts.append(write_answer(answer, description, self.output))
+            for answer in judge_studies(studies, self.predictor):
+                parts.append(write_findings(answer, description, self.output))
                 others.append(self._other_series(answer))
                 for case in answer.cases if not answer.study.is_slice else ():
                     write_key_image(case, self.output)
-            rows = Rows.join(parts)
-            log_unreadable(rows.unreadable)
-            table = Rows.join([rows, *others]).slices_table(description.classes)
+            rows = Results.join(parts)
+            log_unreadable(rows.problems)
+            table = predictions_table(Results.join([rows, *others]), description.classes)
             headers = {path: dicom_headers.read_source(Path(path)) for path in set(table.get("path", []))}
             modalities = {path: str(header.get("Modality")) for path, header in headers.items()}
             if "MR" not in modalities.values():
                 held = ", ".join(sorted(set(modalities.values()))) or "nothing that can be judged"
                 raise CalfuseError(f"The input has no MR series. It holds: {held}.")
-            write_table(rows.slices_table(description.classes), self.output / run.PREDICTIONS)
+            write_table(predictions_table(rows, description.classes), self.output / run.PREDICTIONS)
             write_tables(rows, description.classes, self.output)
-            unreadable = {row["path"]: row["problem"] for row in rows.unreadable}
             of_mr = table[table["path"].map(modalities) == "MR"]
             for uid, own in of_mr.groupby(of_mr["path"].map(lambda path: headers[path].SeriesInstanceUID)):
-                self._write_slices(str(uid), own, headers, unreadable)
+                self._write_slices(str(uid), own, headers, rows.problems)
         print(printable("\n".join(closing_lines(rows, description))))
 
-    def _other_series(self, answer: Answer) -> Rows:
+    def _other_series(self, answer: JudgedStudy) -> Results:
         """The rows of the series that did not give the study its verdict."""
         judged = [case.acquisition for case in answer.outranked]
         rest = [one for one in answer.passed_over if one not in judged and one.series]
-        others = answer_all([replace(answer.study, acquisitions=rest)] if rest else [], self.predictor, "all")
-        return Rows.join(map(Rows.of, [Answer(answer.study, answer.outranked), *others]))
+        others = judge_studies([replace(answer.study, acquisitions=rest)] if rest else [], self.predictor, "all")
+        return Results.join(map(Results.of, [JudgedStudy(answer.study, answer.outranked), *others]))
 
     def _dicom_entries(self) -> list[Entry]:
         entries = find_unlabelled(self.study)
@@ -115,7 +125,7 @@ class CalfuseApp(Application):
         path = Path(given.model or usual.model)
         packaged = path / "model" / "model.pt"  # Where `monai-deploy package` puts it.
         trusted = os.environ.get("CALFUSE_TRUST_CODE") == "1"
-        network = Running(packaged if packaged.is_file() else path, trust_code=trusted).network()
+        network = open_network(packaged if packaged.is_file() else path, trust_code=trusted)
         study, output = Path(given.input or usual.input), Path(given.output or usual.output)
         self.add_operator(JudgeStudy(self, network, study, output, self.mistakes))
 

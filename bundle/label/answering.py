@@ -13,16 +13,17 @@ from fastapi import HTTPException
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 
 from calfuse import CalfuseError
-from calfuse.catalog.sources import find_unlabelled
-from calfuse.catalog.studies import find_studies
-from calfuse.export.masks import nifti_mask
 from calfuse.inference.finding import Finding
 from calfuse.inference.judge import judge
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import Answer, answer_all
-from calfuse.reading.reader import read_scan
-from calfuse.results.rows import Rows, records
-from calfuse.runtime.choosing import Running
+from calfuse.inference.studies import JudgedStudy, judge_studies
+from calfuse.results.records import Results, records
+from calfuse.results.tables import scans_table
+from calfuse.results.writing import nifti_mask
+from calfuse.runs.runtime import open_network
+from calfuse.scans.catalog.sources import find_unlabelled
+from calfuse.scans.catalog.studies import find_studies
+from calfuse.scans.formats.reader import read_scan
 
 # Neither plug-in shows an answer's flags, so the label's own name must.
 DOUBTFUL = "doubtful_"
@@ -38,7 +39,7 @@ class Served:
     @property
     def predictor(self) -> Predictor:
         if self.version != (version := self.path.stat().st_mtime_ns):
-            network = Running(self.path, "auto", trust_code=self.trust_code).network()
+            network = open_network(self.path, "auto", trust_code=self.trust_code)
             self._predictor, self.version = Predictor(network), version
         return self._predictor
 
@@ -48,12 +49,12 @@ class Served:
         types = self.predictor.description.types
         return {name: value for value, name in enumerate([*types, *(DOUBTFUL + name for name in types)], 1)}
 
-    def answer(self, image: str) -> Answer:
+    def answer(self, image: str) -> JudgedStudy:
         """For a volume file, or the folder of a DICOM series."""
         studies = [study for study in find_studies(find_unlabelled(Path(image))) if not study.is_slice]
         if not studies:
             raise CalfuseError("The image gets no outline: it is a single slice.")
-        (answer,) = answer_all(studies[:1], self.predictor)
+        (answer,) = judge_studies(studies[:1], self.predictor)
         if not answer.cases:
             reasons = [*(f"it {problem}" for problem in answer.failed.values()), *answer.passed_over.values()]
             raise CalfuseError(f"The image gets no outline: {reasons[0]}.")
@@ -106,7 +107,7 @@ class OutlineTumor(InferTask):
             answer = self.served.answer(request["image"])
         except CalfuseError as error:
             raise HTTPException(400, str(error)) from error
-        case, table = answer.cases[0], Rows.of(answer).scans_table(self.served.predictor.description.classes)
+        case, table = answer.cases[0], scans_table(Results.of(answer).scans, self.served.predictor.description.classes)
         mask = nifti_mask(self._by_label(case.finding).astype(request.get("result_dtype") or "uint8"), case.scan)
         verdict = json.loads(table.drop(columns=["path", "mask"]).iloc[0].to_json(double_precision=15))
         return _saved(mask, request), verdict | {"label_names": self.served.labels}

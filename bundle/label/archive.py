@@ -7,7 +7,7 @@ from typing import Any
 from monailabel.datastore import dicom
 from monailabel.interfaces.datastore import Datastore, DefaultLabelTag
 
-from calfuse.reading.segments import read_segments
+from calfuse.scans.masks.segments import read_segments
 
 
 def segment_names(info: Mapping[str, Any], ours: Mapping[str, int]) -> dict[int, str]:

@@ -15,10 +15,10 @@ from monailabel.interfaces.tasks.strategy import Strategy
 from monailabel.interfaces.tasks.train import TrainTask
 
 from calfuse import CalfuseError
-from calfuse.files import atomic_file
-from calfuse.reading.segments import read_segments
 from calfuse.runs.checkpoint import read_description
-from calfuse.tables import read_table, write_table
+from calfuse.scans.files import atomic_file
+from calfuse.scans.masks.segments import read_segments
+from calfuse.scans.tables import read_table, write_table
 
 
 class MostUncertain(Strategy):
@@ -79,8 +79,9 @@ class FineTune(TrainTask):
         settings |= {"dataset_dir": folder / "labels.csv", "output_dir": folder}
         flags = [f"--{name}={value}" for name, value in settings.items()]
         subprocess.run([sys.executable, "-m", "calfuse", "train", *flags], check=True)
-        with atomic_file(self.served.path) as file:
-            file.write((folder / "model.pt").read_bytes())
+        for made in sorted(folder.glob("model.*")):  # The graph comes first, as the server watches model.pt.
+            with atomic_file(self.served.path.with_name(made.name)) as file:
+                file.write(made.read_bytes())
         split = read_table(folder / "split.csv", ["patient", "split"])
         held_out = sorted(set(split["patient"][split["split"] != "train"]))
         return {"run": str(folder), "held_out": held_out, **read_description(folder / "model.pt").validation}

@@ -10,7 +10,7 @@ from learning import FineTune, MostUncertain
 from monailabel.interfaces.app import MONAILabelApp
 from monailabel.tasks.activelearning.random import Random
 
-from calfuse.export.bundle import BUNDLE_NAME
+from calfuse.runs.bundle import BUNDLE_NAME
 
 SEGMENTATION = "calfuse_segmentation"
 

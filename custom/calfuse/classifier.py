@@ -7,26 +7,26 @@ from typing import Any
 
 import pandas as pd
 
-from calfuse.catalog.choosing import check_wanted, choose
-from calfuse.catalog.sources import find_unlabelled
-from calfuse.catalog.studies import Study, find_studies
-from calfuse.catalog.unreadable import check_some_read, log_unreadable
-from calfuse.checkpoints import Checkpoints
 from calfuse.errors import CalfuseError
+from calfuse.inference.external_mask import ExternalMask
 from calfuse.inference.finding import Finding
-from calfuse.inference.given import Given
 from calfuse.inference.judge import judge
 from calfuse.inference.network import Network
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import answer_all, read
-from calfuse.reading.images import scan_of
-from calfuse.reading.labels import as_labels, settled
-from calfuse.reading.masks import Mask
-from calfuse.reading.scan import Scan
-from calfuse.reading.segments import of_labels, read_segments
-from calfuse.results.rows import Rows
-from calfuse.runtime.choosing import Running
-from calfuse.settings.records import Predicting
+from calfuse.inference.studies import judge_studies, read_acquisition
+from calfuse.results.records import Results
+from calfuse.results.tables import predictions_table, scans_table
+from calfuse.runs.paths import Checkpoints
+from calfuse.runs.runtime import open_network
+from calfuse.scans.catalog.series_selection import check_series_setting, select_series
+from calfuse.scans.catalog.sources import check_some_read, find_unlabelled, log_unreadable
+from calfuse.scans.catalog.studies import Study, find_studies
+from calfuse.scans.formats.volumes import scan_of
+from calfuse.scans.masks.labels import as_labels, checked_labels
+from calfuse.scans.masks.mask import Mask
+from calfuse.scans.masks.segments import of_labels, read_segments
+from calfuse.scans.scan import Scan
+from calfuse.settings.records import PredictSettings
 
 Paths = str | Path | Iterable[str | Path]
 
@@ -44,7 +44,7 @@ class Classifier:
 
         A checkpoint whose network or transforms come from outside calfuse, MONAI and timm needs `trust_code`.
         """
-        return cls(Running(path, device, trust_code=trust_code).network())
+        return cls(open_network(path, device, trust_code=trust_code))
 
     def judge(self, image: Any, mask: Any = None, mask_labels: Sequence[int] | str | None = None) -> Finding:
         """One scan: a file, the folder of one study, a nibabel or SimpleITK image, or a `MetaTensor`.
@@ -58,47 +58,47 @@ class Classifier:
         studies = [study for study in studies if not study.is_slice and _has_scan(study)] or studies
         if len(studies) > 1:
             raise CalfuseError(f"{image} holds {len(studies)} studies or pictures. Name one, or use predict_scans.")
-        likeliest = choose(studies[0].acquisitions, known=self._predictor.description.kinds).judged[:1]
+        likeliest = select_series(studies[0].acquisitions, known=self._predictor.description.sequences).judged[:1]
         if mask is not None and likeliest:
-            scan = read(likeliest[0])
+            scan = read_acquisition(likeliest[0])
             return judge(scan, self._predictor, _given(mask, scan, mask_labels))
-        (answer,) = answer_all(studies, self._predictor)
-        if not answer.cases:
-            raise CalfuseError(f"{image} gets no verdict: {answer.why_none}.")
-        return answer.cases[0].finding
+        (judged,) = judge_studies(studies, self._predictor)
+        if not judged.cases:
+            raise CalfuseError(f"{image} gets no verdict: {judged.why_none}.")
+        return judged.cases[0].finding
 
     def predict(self, paths: Paths) -> pd.DataFrame:
         """A row for each slice of every series in the given files, folders and tables, as in `predictions.csv`.
 
         Unreadable files have no row. They are logged, and `attrs["unreadable"]` maps each to its cause.
         """
-        rows = self._rows(_studies(paths), "all")
-        if not rows.slices:
-            check_some_read(rows.unreadable)
-        table = rows.slices_table(self.classes)
-        table.attrs["unreadable"] = {row["path"]: row["problem"] for row in rows.unreadable}
+        results = self._results(_studies(paths), "all")
+        if not results.slices:
+            check_some_read(results.problems)
+        table = predictions_table(results, self.classes)
+        table.attrs["unreadable"] = results.problems
         return table
 
     def predict_scans(self, paths: Paths, series: str = "auto") -> pd.DataFrame:
         """A row for each study, as in `scans.csv`. `mask` is empty, since no file is written; `judge` gives one."""
         studies = _studies(paths)
-        check_wanted(studies, series)
-        return self._rows(studies, series).scans_table(self.classes)
+        check_series_setting(studies, series)
+        return scans_table(self._results(studies, series).scans, self.classes)
 
-    def _rows(self, studies: list[Study], series: str) -> Rows:
-        by_study = {answer.study: Rows.of(answer) for answer in answer_all(studies, self._predictor, series)}
-        rows = Rows.join(by_study[study] for study in studies)
-        log_unreadable(rows.unreadable)
-        return rows
+    def _results(self, studies: list[Study], series: str) -> Results:
+        by_study = {judged.study: Results.of(judged) for judged in judge_studies(studies, self._predictor, series)}
+        results = Results.join(by_study[study] for study in studies)
+        log_unreadable(results.problems)
+        return results
 
 
-def _given(mask: Any, scan: Scan, mask_labels: Sequence[int] | str | None) -> Given:
-    labels = as_labels(Predicting.declared()["mask_labels"].convert("mask_labels", mask_labels))
+def _given(mask: Any, scan: Scan, mask_labels: Sequence[int] | str | None) -> ExternalMask:
+    labels = as_labels(PredictSettings.declared()["mask_labels"].convert("mask_labels", mask_labels))
     image = None if isinstance(mask, str | os.PathLike) else scan_of(mask)
     try:
         segments = of_labels(image) if image else read_segments(Path(mask))
-        labels = settled(labels, [segments])
-        return Given.of(Mask.of(segments, labels, scan), scan, labels)
+        labels = checked_labels(labels, [segments])
+        return ExternalMask.of(Mask.of(segments, labels, scan), scan, labels)
     except CalfuseError as error:
         raise CalfuseError(f"The mask cannot be used: {error}") from error
 

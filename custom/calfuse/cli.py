@@ -1,4 +1,4 @@
-"""The `calfuse` command: a thin call of each config, from any folder, with help read from the config."""
+"""The `calfuse` command. `list` and `predict` run directly, and every other command runs its MONAI config."""
 
 import argparse
 import os
@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from calfuse import __version__
-from calfuse.errors import CalfuseError, printable, unknown, users_mistake
-from calfuse.settings.chosen import Setting, plain
-from calfuse.settings.commands import COMMANDS
+from calfuse.errors import CalfuseError, find_user_error, printable, unknown_name_error
+from calfuse.settings.base import Setting, plain_data
+from calfuse.settings.commands import COMMANDS, without_config
 from calfuse.settings.ranges import PATH
-from calfuse.settings.starting import without_config
 
 _SUMMARY = (
     "Find, outline and type brain tumors in MRI, and learn whether the confidence holds. For research, not diagnosis."
@@ -30,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("calfuse: Interrupted.", file=sys.stderr)
         return 130
     except Exception as error:
-        if not (mistake := users_mistake(error)):
+        if not (mistake := find_user_error(error)):
             raise
         print(printable(f"calfuse: {mistake}"), file=sys.stderr)
         return 2
@@ -59,7 +58,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
-        raise unknown("command", arguments[0], COMMANDS)
+        raise unknown_name_error("command", arguments[0], COMMANDS)
     parser = _Parser(prog="calfuse", description=_SUMMARY)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -73,7 +72,7 @@ def _parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     given = vars(known)
     name = given.pop("command")
     if rest and rest[0].startswith("-"):
-        raise unknown("setting", rest[0].lstrip("-").partition("=")[0], _flags(name))
+        raise unknown_name_error("setting", rest[0].lstrip("-").partition("=")[0], _flags(name))
     if rest:
         raise CalfuseError(f"Unexpected {rest[0]!r}. Give it as --setting VALUE, and quote a value that has spaces.")
     # A single value may still list several, with commas.
@@ -87,7 +86,7 @@ def _flags(command: str) -> dict[str, Setting]:
 
 
 def _add_flag(options: argparse.ArgumentParser, name: str, setting: Setting) -> None:
-    default = "" if setting.default in (None, "") else f" Default: {str(plain(setting.default)).lower()}."
+    default = "" if setting.default in (None, "") else f" Default: {str(plain_data(setting.default)).lower()}."
     how: dict[str, Any] = {"nargs": "+"} if setting.range.several else {}
     if setting.range.bare or setting.default is True:
         how = {"nargs": "?", "const": True}

@@ -3,20 +3,24 @@
 import difflib
 import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+TOO_LARGE = "needs more memory than calfuse can get"
+_FULL_INSTALL = ("torch", "monai", "ignite", "timm", "sklearn", "onnx")
 
 
 class CalfuseError(ValueError):
     """A mistake that the user can mend. The message names the file or setting, the cause and the remedy."""
 
 
-class Naming(str):
+class IdentifyingText(str):
     """A message that quotes a file's name or content. `anonymous` says the same without."""
 
     anonymous: str
 
     @classmethod
-    def of(cls, full: str, anonymous: str) -> "Naming":
+    def of(cls, full: str, anonymous: str) -> "IdentifyingText":
         text = cls(full)
         text.anonymous = anonymous
         return text
@@ -26,14 +30,19 @@ class Naming(str):
 
 
 def anonymous(text: str) -> str:
-    return text.anonymous if isinstance(text, Naming) else text
+    return text.anonymous if isinstance(text, IdentifyingText) else text
 
 
-def users_mistake(error: BaseException | None) -> CalfuseError | None:
-    """Find a `CalfuseError`, or a disk that refuses a library, under the layers that MONAI wraps around it."""
+def find_user_error(error: BaseException | None) -> CalfuseError | None:
+    """Find a `CalfuseError`, a full disk or a missing framework, under the layers that MONAI wraps around it."""
     while error is not None and not isinstance(error, CalfuseError):
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EROFS, errno.EACCES, errno.EFBIG):
             return CalfuseError(f"Cannot use {error.filename or 'the disk'}: {error.strerror}.")
+        if isinstance(error, ModuleNotFoundError) and error.name in _FULL_INSTALL:
+            return CalfuseError(
+                f"This needs {error.name}, which the install for prediction leaves out. "
+                "Run `pip install .` in calfuse's folder."
+            )
         error = error.__cause__
     return error
 
@@ -57,8 +66,23 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> CalfuseError:
+def unknown_name_error(kind: str, name: str, known: Iterable[str]) -> CalfuseError:
     usual = {"lr": "learning_rate", "max_epochs": "epochs", "model": "checkpoint"}.get(name, name.lower())
     close = difflib.get_close_matches(usual, list(known), 1, 0.5)
     advice = f"Did you mean {close[0]}?" if close else "See --help for the list."
     return CalfuseError(f"Unknown {kind} {name!r}. {advice}")
+
+
+@contextmanager
+def explain_read_errors() -> Iterator[None]:
+    """The error's message is the cause alone, worded to follow the file's name."""
+    try:
+        yield
+    except CalfuseError:
+        raise
+    except FileNotFoundError as error:
+        raise CalfuseError("does not exist") from error
+    except MemoryError as error:
+        raise CalfuseError(TOO_LARGE) from error
+    except Exception as error:  # Each decoder fails in its own way on a damaged file.
+        raise CalfuseError(IdentifyingText.of(f"cannot be read: {first_line(error)}", "cannot be read")) from error

@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from calfuse.calibration.deferral import fit_deferral
-from calfuse.calibration.ensemble import ensemble
 from calfuse.calibration.familiarity import FeatureDistance, fit_unfamiliar_threshold
-from calfuse.calibration.temperature import fit_temperature
+from calfuse.calibration.fitting import fit_deferral
+from calfuse.calibration.temperature import ensemble, fit_temperature
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1.0, 2.5])

@@ -7,8 +7,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 
 from calfuse import CalfuseError
 from calfuse.calibration.fitting import Sample, cross_fitted
-from calfuse.calibration.priors import fit_priors
 from calfuse.calibration.sets import fit_set_scores, prediction_sets
+from calfuse.calibration.temperature import fit_priors
 
 CLASSES = ["a", "b", "c"]
 

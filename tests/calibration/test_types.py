@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from calfuse.calibration.types import fit_type_deferral, fit_types, soften
+from calfuse.calibration.tumor_types import fit_type_deferral, fit_types, soften_types
 
 
 def test_lesions_with_no_name_lower_the_confidence_to_the_share_that_is_right():
     random = np.random.default_rng(0)
     shares = random.dirichlet([0.2] * 3, 2000)
     right = (random.random(2000) < shares.max(1)) & (random.random(2000) > 0.25)
-    trusted = soften(shares, *fit_types(shares, right))
+    trusted = soften_types(shares, *fit_types(shares, right))
     assert trusted.max(1).mean() == pytest.approx(right.mean(), abs=0.02) and trusted.max() < 0.85
     assert (trusted.argmax(1) == shares.argmax(1)).all() and np.allclose(trusted.sum(1), 1)
 

@@ -7,9 +7,9 @@ from nibabel.affines import from_matvec
 from PIL import Image
 
 from calfuse import CalfuseError
-from calfuse.catalog.sources import find_labelled, find_unlabelled
-from calfuse.datasets.loading import for_fitting, load_slices
-from scans import head, lesion_stack, write_nifti, write_series
+from calfuse.datasets.slices import for_fitting, load_slices
+from calfuse.scans.catalog.sources import find_labelled, find_unlabelled
+from generated import head, lesion_stack, write_nifti, write_series
 
 VALUES, MASK = head((24, 19))
 

@@ -7,12 +7,12 @@ import pytest
 from PIL import Image
 
 from calfuse import CalfuseError
-from calfuse.catalog.classes import absent_among, class_names
-from calfuse.catalog.sources import find_labelled, find_unlabelled
 from calfuse.datasets import decoding
-from calfuse.datasets.loading import load_slices
-from calfuse.reading.reader import resize
-from scans import asymmetric, dicom, save, write_nifti, write_series
+from calfuse.datasets.slices import load_slices
+from calfuse.scans.catalog.classes import absent_among, class_names
+from calfuse.scans.catalog.sources import find_labelled, find_unlabelled
+from calfuse.scans.formats.reader import resize
+from generated import asymmetric, dicom, save, write_nifti, write_series
 
 FOUR = ["glioma", "meningioma", "no_tumor", "pituitary"]
 STACK = [asymmetric(k) for k in range(3)]

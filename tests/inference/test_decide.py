@@ -8,23 +8,23 @@ import pytest
 from nibabel.affines import from_matvec
 from scipy.special import logit
 
-from calfuse.checkpoints import find_checkpoint
 from calfuse.inference.decide import decide
 from calfuse.inference.description import Description
-from calfuse.inference.given import Given, with_given
+from calfuse.inference.external_mask import ExternalMask, with_external_mask
 from calfuse.inference.infer import Inference
 from calfuse.inference.regions import Evidence, core_score
 from calfuse.inference.rule import Rule
-from calfuse.measuring.alignment import Alignment
-from calfuse.reading.grid import FROM_LPS, Grid
-from calfuse.reading.masks import Mask
-from calfuse.reading.scan import Metadata, Scan
+from calfuse.measuring.registration import Alignment
 from calfuse.runs.checkpoint import read_description
+from calfuse.runs.paths import find_checkpoint
+from calfuse.scans.grid import FROM_LPS, Grid
+from calfuse.scans.masks.mask import Mask
+from calfuse.scans.scan import Metadata, Scan
 
 DESCRIPTION = Description("any", ["glioma", "meningioma", "no_tumor"], 24)
 SHIPPED = read_description(find_checkpoint(None)).rule
-FORMAT_3 = Rule(span=0, core_ml=0.5, even_at=2.2, level=0.5)
-BY_PEAK = Rule(by_peak=True, span=0, even_at=2, level=0.5)
+FORMAT_3 = Rule.of(span=0, core_ml=0.5, threshold=2.2, level=0.5)
+BY_PEAK = Rule.of(by_peak=True, span=0, threshold=2, level=0.5)
 THREE = replace(DESCRIPTION, classes=["glioma", "meningioma", "no_tumor", "pituitary"])
 AT_SELLA, ELSEWHERE = (Alignment(to_mni=from_matvec(np.eye(3), [78, 80, up])) for up in (-47, 20))
 GLIOMA, MENINGIOMA = (0.99, 0.01), (0.01, 0.99)
@@ -68,7 +68,9 @@ def test_two_tumors_are_two_lesions_each_with_its_type_even_on_the_same_slices(r
 
 @pytest.mark.parametrize("rule", [Rule(), FORMAT_3, BY_PEAK])
 def test_presence_is_decided_before_the_type(rule):
-    found = finding(rule, (range(4, 11), LARGE, rule.even_at + rule.spread * logit(0.64), (0.55, 0.45)))
+    found = finding(
+        rule, (range(4, 11), LARGE, rule.detection.threshold + rule.detection.spread * logit(0.64), (0.55, 0.45))
+    )
     assert found.probabilities == pytest.approx({"glioma": 0.352, "meningioma": 0.288, "no_tumor": 0.36}, abs=2e-3)
     assert found.prediction == "glioma" and found.mask.any()
 
@@ -108,7 +110,7 @@ def test_a_weak_region_defers_the_scan_and_says_where_it_is():
 
 
 def test_thick_slices_have_their_own_odds():
-    rule, spot = replace(BY_PEAK, thick_even_at=5), (range(4, 11), LARGE, 4, GLIOMA)
+    rule, spot = BY_PEAK.updated(thick_threshold=5), (range(4, 11), LARGE, 4, GLIOMA)
     assert [finding(rule, spot, thickness=one).presence for one in (1, 5)] == ["tumor", "possible"]
 
 
@@ -156,7 +158,7 @@ def test_on_thick_slices_what_may_be_the_normal_gland_is_never_a_confident_answe
 
 
 def test_a_doubted_type_defers_by_its_own_threshold():
-    rule = replace(BY_PEAK, type_doubt=0.4, type_defer_below=0.75, defer_below=0.9)
+    rule = BY_PEAK.updated(type_doubt=0.4, type_defer_below=0.75, defer_below=0.9)
     sure, unsure = (finding(rule, (range(4, 11), LARGE, 9, shares)) for shares in (GLIOMA, (0.85, 0.15)))
     assert (sure.defer, sure.type_confidence) == (False, pytest.approx(0.794, abs=1e-3))
     assert unsure.defer and unsure.reasons == ("its type is uncertain",)
@@ -168,7 +170,7 @@ def test_the_core_is_what_so_many_cells_reach():
 
 def test_the_rules_own_threshold_defers():
     spot = (range(4, 11), LARGE, 9, (0.85, 0.15))
-    assert [finding(replace(Rule(), defer_below=least), spot).defer for least in (0.8, 0.9)] == [False, True]
+    assert [finding(Rule().updated(defer_below=least), spot).defer for least in (0.8, 0.9)] == [False, True]
 
 
 def test_a_likely_place_outside_a_given_mask_defers_the_scan_and_one_inside_does_not():
@@ -176,7 +178,8 @@ def test_a_likely_place_outside_a_given_mask_defers_the_scan_and_one_inside_does
     scan, both = Scan.of_volume(np.empty(own.grid.shape), own.grid, Metadata()), own.mask > 0
     both[own.candidates[0].voxel] = True
     lacking, holding = (
-        with_given(own, Given.of(Mask(mask, mask), scan), scan, DESCRIPTION, BY_PEAK) for mask in (own.mask > 0, both)
+        with_external_mask(own, ExternalMask.of(Mask(mask, mask), scan), scan, DESCRIPTION, BY_PEAK)
+        for mask in (own.mask > 0, both)
     )
     assert lacking.defer and "another tumor" in lacking.reasons[0] and not lacking.opinion.disputed
     assert not holding.defer and not holding.candidates

@@ -12,7 +12,7 @@ import pytest
 
 from calfuse import Classifier
 from commands import ROOT, calfuse, flags, python
-from scans import asymmetric, dicom, enhanced, lesion_stack, save, write_series, write_studies
+from generated import asymmetric, dicom, enhanced, lesion_stack, save, write_series, write_studies
 
 pytestmark = pytest.mark.integration
 

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from calfuse.cli import main
-from calfuse.phantoms import write_phantoms
+from calfuse.scans.phantoms import write_phantoms
 from commands import COMMAND, ROOT, TINY, flags, python
-from scans import lesion_stack, write_heads, write_nifti, write_studies
+from generated import lesion_stack, write_heads, write_nifti, write_studies
 
 pytestmark = pytest.mark.integration
 

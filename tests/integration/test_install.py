@@ -1,5 +1,6 @@
 import os
 import shlex
+import subprocess
 import sysconfig
 import venv
 
@@ -7,7 +8,7 @@ import pandas as pd
 import pytest
 
 from commands import COMMAND, ROOT, TINY, flags, python
-from scans import write_studies
+from generated import write_studies
 
 pytestmark = pytest.mark.integration
 
@@ -24,7 +25,9 @@ def test_an_installed_copy_trains_evaluates_and_predicts_elsewhere(tmp_path, pha
     python("-m", "pip", "install", "--no-deps", requirement, **inside)
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    where = python("-c", "from calfuse.catalog import public; print(public.BUNDLE, len(public._patients()))", **inside)
+    where = python(
+        "-c", "from calfuse.scans.catalog import public; print(public.BUNDLE, len(public._patients()))", **inside
+    )
     assert where.stdout.split() == [str(packages / "calfuse" / "shipped" / "bundle"), "4715"]
 
     command = tmp_path / "env" / "bin" / "calfuse"
@@ -42,6 +45,26 @@ def test_an_installed_copy_trains_evaluates_and_predicts_elsewhere(tmp_path, pha
         python("-m", "calfuse.example", **offline)
         drawn = pd.read_csv(*tmp_path.glob("runs/example-*/results/scans.csv"))
         assert drawn["lesions"].tolist() == [1, 1, 1, 0] and drawn["region"][0] == "frontal"
+
+
+def test_the_light_install_predicts_with_no_pytorch_and_no_home_folder(tmp_path):
+    venv.create(tmp_path / "env", with_pip=True)
+    inside = {"executable": tmp_path / "env" / "bin" / "python", "cwd": tmp_path}
+    python("-m", "pip", "install", "-r", ROOT / "requirements-predict.txt", **inside)
+    python("-m", "pip", "install", "--no-deps", ROOT, **inside)
+    assert sum(file.lstat().st_size for file in (tmp_path / "env").rglob("*")) < 1.2e9
+    assert not list((tmp_path / "env").glob("lib/*/site-packages/torch"))
+
+    inside["env"] = {"HOME": os.devnull, "PATH": os.defpath}  # Not even root can make a folder in it.
+    source = write_studies(tmp_path / "in")
+    python("-m", "calfuse", "list", "--dataset_dir", source, **inside)
+    python("-m", "calfuse", "predict", "--dataset_dir", source, "--output_dir", "out", **inside)
+    assert pd.read_csv(tmp_path / "out" / "scans.csv")["prediction"].count() == 2
+    code = "import calfuse; print(len(calfuse.Classifier.load().predict_scans('in')))"
+    assert python("-c", code, **inside).stdout.split()[-1] == "2"
+    command = [inside.pop("executable"), "-m", "calfuse", "train", "--dataset_dir", source]
+    refused = subprocess.run(command, capture_output=True, text=True, **inside)
+    assert refused.returncode and "pip install ." in refused.stderr and "Traceback" not in refused.stderr
 
 
 CURVES = """

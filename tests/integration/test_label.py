@@ -21,7 +21,7 @@ from scipy.ndimage import rotate
 from calfuse import Classifier
 from calfuse.runs.checkpoint import read_description
 from commands import ROOT, TINY, calfuse, flags, python
-from scans import asymmetric, dicom, enhanced, lesion_stack, save, write_heads, write_nifti, write_series
+from generated import asymmetric, dicom, enhanced, lesion_stack, save, write_heads, write_nifti, write_series
 
 pytestmark = pytest.mark.integration
 

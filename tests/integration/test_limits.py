@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from commands import flags, python
-from scans import lesion_stack, write_nifti
+from generated import lesion_stack, write_nifti
 
 pytestmark = [pytest.mark.integration, pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")]
 

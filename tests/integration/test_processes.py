@@ -10,7 +10,7 @@ import torch
 
 from calfuse.runs.checkpoint import read_description
 from commands import TINY, bundle_run, calfuse, python
-from scans import write_studies
+from generated import write_studies
 
 pytestmark = pytest.mark.integration
 

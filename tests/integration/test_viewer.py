@@ -19,7 +19,7 @@ from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
 from commands import calfuse
-from scans import head, lesion_stack, write_nifti, write_series, write_studies, write_visits
+from generated import head, lesion_stack, write_nifti, write_series, write_studies, write_visits
 
 pytestmark = [
     pytest.mark.integration,

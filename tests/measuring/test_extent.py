@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from calfuse import Classifier
-from calfuse.measuring.extent import measure_extent
+from calfuse.measuring.coverage import measure_extent
+from generated import lesion_stack
 from heads import as_scan, whole_head
-from scans import lesion_stack
 
 BRAIN = whole_head(scalp=False)[0].get_fdata() > 30
 

@@ -9,14 +9,14 @@ from nibabel.affines import apply_affine
 from scipy import ndimage
 
 from calfuse import CalfuseError
-from calfuse.inference.finding import Finding, Lesion
+from calfuse.inference.finding import Finding
 from calfuse.inference.localize import localize
-from calfuse.measuring.alignment import align
 from calfuse.measuring.atlas import Atlas
-from calfuse.measuring.change import Seen, direction, new_lesions
-from calfuse.measuring.coarse import STEP_MM, Coarse
-from calfuse.measuring.registration import to_other_visit
-from calfuse.measuring.sizes import diameters
+from calfuse.measuring.coarse_head import STEP_MM, CoarseHead
+from calfuse.measuring.follow_up import direction
+from calfuse.measuring.lesions import Lesion, diameters
+from calfuse.measuring.registration import align, to_other_visit
+from calfuse.measuring.visits import VisitImage
 from heads import LEFT_FRONTAL, RIGHT_PARIETAL, as_scan, whole_head
 
 LOBES = Atlas()
@@ -27,7 +27,7 @@ def place(image, numbers, atlas=LOBES):
     scan = as_scan(image.get_fdata(), image.affine)
     lesions = [Lesion(number, "glioma", 1, 1, 0) for number in range(1, numbers.max() + 1)]
     inference = SimpleNamespace(alignment=align(scan.voxels, scan.grid))
-    known = {"lesions": lesions, "candidates": [], "reasons": (), "mask": numbers, "grid": scan.grid}
+    known = {"lesions": lesions, "candidates": [], "doubts": (), "notes": (), "mask": numbers, "grid": scan.grid}
     return localize(Finding(**dict.fromkeys(Finding.__annotations__) | known | {"inference": inference}), atlas)
 
 
@@ -70,7 +70,7 @@ def test_the_small_copy_shows_a_ball_where_the_scan_does(spacing):
     places = apply_affine(affine, np.moveaxis(np.indices(shape), 0, -1))
     centre = np.sign(spacing) * [40, 50, 45]
     scan = as_scan((np.linalg.norm(places - centre, axis=-1) < 25).astype(np.float32), affine)
-    small = Coarse.of(scan.voxels, scan.grid)
+    small = CoarseHead.of(scan.voxels, scan.grid)
     found = small.origin + STEP_MM * np.array(ndimage.center_of_mass(np.nan_to_num(small.values)))
     np.testing.assert_allclose(found, centre, atol=0.2)
 
@@ -110,11 +110,14 @@ def test_a_users_atlas_needs_its_table_and_then_gives_its_names(tmp_path):
 def test_two_visits_are_aligned_and_only_the_new_lesion_is_new():
     visits = whole_head(LESIONS[:1]), whole_head(LESIONS[:2], turn=(10, 4, -8), shift=(25, -10, 12))
     scans = [as_scan(image.get_fdata(), image.affine) for image, _ in visits]
-    motion = to_other_visit(*(Coarse.of(scan.voxels, scan.grid) for scan in scans))
+    motion = to_other_visit(*(CoarseHead.of(scan.voxels, scan.grid) for scan in scans))
     true_motion = visits[1][0].affine @ np.linalg.inv(visits[0][0].affine)
     np.testing.assert_allclose(apply_affine(motion, LEFT_FRONTAL), apply_affine(true_motion, LEFT_FRONTAL), atol=2)
-    seen = [Seen.of(scan.voxels, scan.grid, numbers, numbers) for scan, (_, numbers) in zip(scans, visits, strict=True)]
-    assert new_lesions(*seen, motion) == [2]
+    seen = [
+        VisitImage.of(scan.voxels, scan.grid, numbers, numbers)
+        for scan, (_, numbers) in zip(scans, visits, strict=True)
+    ]
+    assert seen[1].new_lesions(seen[0], motion) == [2]
 
 
 @pytest.mark.parametrize(
@@ -128,4 +131,4 @@ def test_two_visits_are_aligned_and_only_the_new_lesion_is_new():
     ],
 )
 def test_a_change_counts_only_beyond_the_margin(earlier, later, expected):
-    assert direction(earlier, later, 0.2) == expected
+    assert direction(earlier, later, margin=0.2, noise_ml=0.5) == expected

@@ -12,7 +12,7 @@ from torch import nn
 
 from calfuse import CalfuseError
 from calfuse.networks import backbones
-from calfuse.networks.linear import use_pointwise_linear
+from calfuse.networks.backbones import use_pointwise_linear
 
 
 def store(folder, model, weights):

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from calfuse import CalfuseError
+from calfuse.inference.torch_network import grad_cam
 from calfuse.networks import FusionNet, build_locator, build_network
 from calfuse.networks.architectures import ARCHITECTURES
 from calfuse.networks.folding import for_prediction
 from calfuse.networks.fusion import FusionBlock
-from calfuse.networks.gradcam import grad_cam
 
 
 def equations(block, cnn, swin):

@@ -5,12 +5,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from calfuse import Classifier
 from calfuse.networks import Outliner, OutliningLoss
-from calfuse.networks.context import FrozenContext
+from calfuse.networks.context import FrozenContext, cache_tokens
 from calfuse.networks.folding import for_prediction
-from calfuse.networks.tokens import cache_tokens
 from calfuse.runs import load_model
 from commands import TINY, calfuse
-from scans import write_heads
+from generated import write_heads
 
 SMALL = "test_resnet+test_vit"
 
@@ -59,18 +58,30 @@ def test_the_whole_lesion_holds_its_core_and_two_maps_script():
     torch.testing.assert_close(torch.jit.script(network)(images), outputs["logits"])
 
 
-def test_a_mask_of_one_value_does_not_teach_that_a_core_has_no_edema():
-    def pull(mask):
+def test_a_mask_of_one_value_leaves_open_only_whether_dark_tissue_beside_the_core_is_edema():
+    def pull(mask, intensity=0.8, no_edema=None):
         maps = {name: torch.zeros(1, 1, 16, 16, requires_grad=True) for name in ("map", "core")}
-        targets = {"label": torch.tensor([0]), "mask": mask}
+        targets = {"label": torch.tensor([0]), "mask": mask, "intensity": torch.full_like(mask, intensity)}
         maps["map"].data[..., 6:10, 6:10] = 1
-        OutliningLoss(absent=1)(maps | {"types": torch.zeros(1, 1, 16, 16)}, targets).backward()
+        loss = OutliningLoss(absent=1, no_edema=no_edema)
+        loss(maps | {"types": torch.zeros(1, 1, 16, 16)}, targets).backward()
         return [maps[name].grad[0, 0, 8, 11].sign() for name in ("map", "core")]
 
     plain, graded = torch.zeros(2, 1, 1, 64, 64)
     graded[..., 12:52, 12:52] = 0.5
     plain[..., 24:40, 24:40] = graded[..., 24:40, 24:40] = 1
     assert (pull(plain), pull(graded)) == ([0, 1], [-1, 1])
+    assert pull(plain, intensity=1) == pull(plain, no_edema=0) == [1, 1]
+
+
+def test_the_full_size_path_doubles_the_maps_and_changes_nothing_until_it_is_trained():
+    coarse = Outliner(SMALL, 4, False, 64, absent=2, two_maps=True).eval()
+    fine = Outliner(SMALL, 4, False, 64, absent=2, two_maps=True, full_size=True).eval()
+    assert not fine.load_state_dict(coarse.state_dict(), strict=False).unexpected_keys
+    images = torch.randn(2, 3, 64, 64)
+    enlarged = torch.nn.functional.interpolate(coarse.outputs(images)["core"], 32, mode="bilinear")
+    torch.testing.assert_close(fine.outputs(images)["core"], enlarged)
+    torch.testing.assert_close(torch.jit.script(fine)(images), fine.outputs(images)["logits"])
 
 
 @pytest.mark.figures
@@ -83,7 +94,7 @@ def test_the_recipe_trains_and_fine_tunes_all_but_the_context(tmp_path):
     before, after = (load_model(folder).network.state_dict() for folder in (first, tuned))
     changed = pd.Series({name: not before[name].equal(after[name]) for name in before})
     assert changed["map.weight"] and changed.filter(like="context").value_counts().index.tolist() == [False]
-    assert load_model(tuned).describe().rule.step == 4 and not (first / "tokens").exists()
+    assert load_model(tuned).describe().rule.sampling.step == 4 and not (first / "tokens").exists()
     assert EventAccumulator(str(first)).Reload().Images("val_outlines") and "probe.linear.weight" in after
     assert load_model(tuned).describe().absent == "negative"
     assert len(Classifier.load(tuned).predict(data / "images")) == 16

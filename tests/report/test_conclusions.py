@@ -13,18 +13,19 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from calfuse.catalog.sources import find_labelled
-from calfuse.catalog.studies import find_studies
-from calfuse.checkpoints import find_checkpoint
-from calfuse.phantoms import phantom
-from calfuse.report.conclusions import best_and_worst, better_tool
-from calfuse.report.latex import as_latex
+from calfuse.evaluation.tools import lead
 from calfuse.report.methods import methods
-from calfuse.report.patient_sections import _froc
+from calfuse.report.page import as_latex
 from calfuse.report.pictures import Gallery
+from calfuse.report.scan_conclusions import best_and_worst, better_tool
+from calfuse.report.scans import _froc
 from calfuse.runs.checkpoint import load_model, read_description, save_model
+from calfuse.runs.paths import find_checkpoint
+from calfuse.scans.catalog.sources import find_labelled
+from calfuse.scans.catalog.studies import find_studies
+from calfuse.scans.phantoms import phantom
 from commands import calfuse
-from scans import head, lesion_stack, write_nifti
+from generated import head, lesion_stack, write_nifti
 
 VALUES, MASK = lesion_stack()
 
@@ -43,7 +44,7 @@ def skipping(tmp_path_factory, locator):
     """A model that first reads every fourth slice, on two tumors. The second has one more lesion, which it misses."""
     folder, model = tmp_path_factory.mktemp("skipping"), load_model(locator)
     about = model.describe()
-    save_model(model.described_as(replace(about, rule=replace(about.rule, step=60))), folder / "model.pt")
+    save_model(model.described_as(replace(about, rule=about.rule.updated(step=60))), folder / "model.pt")
     for name, mask in (("a", MASK), ("b", MASK | lesion_stack([1], place=(44, 38))[1])):
         write_nifti(folder / f"{name}.nii", VALUES), write_nifti(folder / f"{name}_seg.nii", 4 * mask)
     (folder / "t.csv").write_text("path,label,patient,site\na.nii,glioma,P1,north\nb.nii,glioma,P1,south\n")
@@ -115,9 +116,9 @@ def test_a_gap_between_groups_counts_only_if_their_intervals_lie_apart(interval,
 
 def test_the_better_tool_is_named_with_its_count_of_cases():
     gaps = pd.Series([-0.2, -0.1, 0.05, 0.001, None])
-    said = better_tool("x", "y", gaps, {"value": -0.06, "interval": (-0.1, -0.01)})
+    said = better_tool(lead("x", "y", gaps, {"value": -0.06, "interval": (-0.1, -0.01)}))
     assert said.startswith("y outlines better than x. Of 4 cases with a tumor, y has the higher Dice in 2, and x in 1.")
-    assert better_tool("x", "y", gaps, {"value": -0.06, "interval": (-0.1, 0.01)}).startswith("Neither")
+    assert better_tool(lead("x", "y", gaps, {"value": -0.06, "interval": (-0.1, 0.01)})).startswith("Neither")
 
 
 def test_the_methods_name_the_data_its_distinct_slices_and_each_backbones_pretraining():

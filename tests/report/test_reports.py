@@ -8,8 +8,8 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss, roc_auc_score
 
 from calfuse.cli import main
+from calfuse.evaluation.predictions import Predictions
 from calfuse.metrics import negative_log_likelihood
-from calfuse.results.predictions import Predictions
 from commands import calfuse, flags, refusal
 
 

@@ -43,7 +43,7 @@ def test_damaged_and_foreign_checkpoints_get_one_line(tmp_path, network):
     (tmp_path / "truncated.pt").write_bytes((tmp_path / "whole.pt").read_bytes()[:100_000])
     torch.save(network.state_dict(), tmp_path / "foreign.pt")
     torch.save(dict(list(weights.items())[:-1]), tmp_path / "partial.pt")
-    torch.save(Model(network, dataclasses.replace(DESCRIPTION, format_version=5)).state_dict(), tmp_path / "newer.pt")
+    torch.save(Model(network, dataclasses.replace(DESCRIPTION, format_version=6)).state_dict(), tmp_path / "newer.pt")
     causes = {
         "missing": "does not exist",
         "truncated": "truncated",

@@ -14,7 +14,6 @@ def test_the_results_page_holds_the_tables_that_the_stored_predictions_give(tmp_
     page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8").split("\n\n")
 
     assert tables
-    # The table of activations needs images, and comes from activations.py.
-    shown = [block for block in page if block.startswith("|") and not block.startswith("| Weights |")]
+    shown = [block for block in page if block.startswith("|")]
     assert sorted(shown) == sorted(tables)
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in (ROOT / "docs" / "figures").iterdir()}

@@ -8,8 +8,8 @@ from PIL import Image
 from scipy import ndimage
 
 from calfuse import Classifier
-from calfuse.catalog.public import public_patient
 from calfuse.runs.checkpoint import read_description
+from calfuse.scans.catalog.public import public_patient
 from commands import ROOT, calfuse
 
 MODELS = ROOT / "bundle" / "models"

@@ -6,7 +6,7 @@ import yaml
 from monai.bundle import ConfigWorkflow
 
 from calfuse.cli import main
-from calfuse.errors import users_mistake
+from calfuse.errors import find_user_error
 from calfuse.settings.commands import COMMANDS
 from commands import ROOT, TINY, bundle_run, python, refusal
 
@@ -29,7 +29,7 @@ def test_a_copy_of_an_earlier_releases_config_is_told_how_to_upgrade(tmp_path):
     (tmp_path / "old.yaml").write_text(yaml.safe_dump({key: config[key] for key in config if key != "cache_dir"}))
     with pytest.raises(RuntimeError) as raised:
         ConfigWorkflow(str(tmp_path / "old.yaml"), workflow_type=None).initialize()
-    assert re.search("lacks cache_dir.*--overlay", str(users_mistake(raised.value)))
+    assert re.search("lacks cache_dir.*--overlay", str(find_user_error(raised.value)))
 
 
 def test_help_imports_nothing_heavy():

@@ -4,14 +4,26 @@ import pytest
 import torch
 from PIL import Image
 
-from calfuse.catalog.sources import find_unlabelled
 from calfuse.datasets.batches import PrepareSlices, SliceDataset, collate
-from calfuse.datasets.loading import load_slices
+from calfuse.datasets.slices import load_slices
+from calfuse.scans.catalog.sources import find_unlabelled
 from calfuse.transforms import LoadSliced
-from calfuse.transforms.augment import Affine, BiasField, Blur, Gamma, Jitter, Mirror, RicianNoise
+from calfuse.transforms.augment import (
+    Affine,
+    AxisBlur,
+    Batch,
+    BiasField,
+    Blur,
+    Gamma,
+    Jitter,
+    Mirror,
+    Motion,
+    RicianNoise,
+)
+from calfuse.transforms.lesions import PasteSmallTumor
 from calfuse.transforms.shifts import simulated_changes
 from calfuse.transforms.steps import normalise
-from scans import asymmetric
+from generated import asymmetric
 
 GREY = torch.from_numpy(asymmetric()[16:112])[None] / 255
 
@@ -101,3 +113,39 @@ def test_a_spawned_worker_gets_the_same_slices_from_shared_memory(tmp_path):
     expected = dataset[0]["image"]
     assert torch.equal(pickle.loads(pickle.dumps(dataset))[0]["image"], expected)
     assert dataset.arrays["image"].is_shared()
+
+
+def test_axis_blur_spreads_a_dot_along_one_axis_only():
+    torch.manual_seed(0)
+    dots = torch.zeros(40, 1, 65, 65)
+    dots[..., 32, 32] = 1
+    spread = AxisBlur(1, 0.05)(dots)[:, 0] > 1e-3
+    rows, columns = spread.any(2).sum(1), spread.any(1).sum(1)
+    assert ((rows == 1) ^ (columns == 1)).all() and 10 < (rows == 1).sum() < 30
+
+
+def test_motion_adds_ghosts_and_leaves_the_head_in_place():
+    torch.manual_seed(0)
+    square = torch.zeros(20, 1, 64, 64)
+    square[..., 16:48, 20:44] = 0.8
+    moved = Motion(1, 0.8, 4)(square)
+    assert (moved - square).abs().amax() > 0.1
+    assert ((moved > 0.4) != (square > 0.4)).float().mean() < 0.02
+
+
+def test_a_pasted_small_tumor_is_bright_and_has_its_mask_and_label():
+    class Donors(list):
+        def outlined(self, label):
+            return [0]
+
+    torch.manual_seed(0)
+    brain, core = torch.zeros(2, 1, 128, 128)
+    brain[:, 14:114, 14:114], core[:, 44:84, 44:84] = 0.4, 1
+    donors = Donors([{"image": brain + 0.5 * core, "mask": core}])
+    grey, labels = brain.expand(16, -1, -1, -1), torch.tensor([2] * 12 + [1] * 4)
+    paste = PasteSmallTumor(1, absent=2, label=0, donors=donors, donor_labels=[0], diameters=(0.06, 0.1))
+    pasted = paste.on_batch(Batch(grey, torch.zeros_like(grey), labels))
+    assert pasted.label.tolist() == [0] * 12 + [1] * 4 and torch.equal(pasted.grey[12:], grey[12:])
+    diameters = 2 * (pasted.mask[:12].mean((1, 2, 3)) / torch.pi).sqrt()
+    assert 0.05 < diameters.min() < diameters.max() < 0.11
+    assert pasted.grey[pasted.mask > 0].mean() > 0.6

@@ -8,13 +8,13 @@ from scipy.ndimage import binary_fill_holes, center_of_mass
 
 from calfuse import CalfuseError
 from calfuse.datasets.batches import PrepareSlices
-from calfuse.preprocessing.head import Survey
-from calfuse.preprocessing.pipeline import onto_slice, onto_square
+from calfuse.scans.preprocessing.head import Survey
+from calfuse.scans.preprocessing.pipeline import onto_slice, onto_square
 from calfuse.transforms import CropToHeadd, LoadSliced, ScaleToUnitd, Stretchd, Windowd
 from calfuse.transforms.augment import Affine, Batch, Mirror
 from calfuse.transforms.lesions import DarkLesion, FadeEnhancement, HealthyHalf, Highlights
 from calfuse.transforms.pipeline import pipeline_from
-from scans import head
+from generated import head
 
 VALUES, MASK = head((40, 36), shape=(128, 112))
 FITTED = [Windowd(), CropToHeadd(), Stretchd(64)]

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from calfuse import Classifier
 from calfuse.runs.checkpoint import read_description
 from commands import TINY, calfuse, refusal
-from scans import AFFINE, lesion_stack, write_nifti
+from generated import AFFINE, lesion_stack, write_nifti
 
 VALUES, MASKS = lesion_stack()
 
@@ -129,7 +129,9 @@ def test_calibrate_fits_the_rule_for_scans_and_its_margin(tmp_path, locator, tab
     before, after = (read_description(at / "model.pt") for at in (locator, tmp_path / "scans"))
     assert "fitted on 11 volumes" in printed and after.temperature == before.temperature
     assert (
-        after.rule.even_at != before.rule.even_at and after.rule.defer_below >= 0.8 and 0 < after.rule.change_margin < 1
+        after.rule.detection.threshold != before.rule.detection.threshold
+        and after.rule.flagging.defer_below >= 0.8
+        and 0 < after.rule.change_margin < 1
     )
     ours, theirs = (
         pd.read_csv(tmp_path / "scans" / "scans.csv").query("stage == 'before'"),
@@ -258,4 +260,4 @@ def test_the_types_are_calibrated_with_unnamed_lesions_as_wrong(tmp_path, traine
     assert not lesions.query("label == 'other'")["right"].any() and lesions["after"].mean() < lesions["before"].mean()
     before, after = (Classifier.load(at).predict(lesions["path"]) for at in (trained, tmp_path / "out"))
     pd.testing.assert_frame_equal(before.filter(regex="^p_"), after.filter(regex="^p_"))
-    assert after["defer"].mean() > 0.8 and read_description(tmp_path / "out" / "model.pt").rule.type_doubt > 0
+    assert after["defer"].mean() > 0.8 and read_description(tmp_path / "out" / "model.pt").rule.typing.type_doubt > 0

@@ -9,13 +9,13 @@ from PIL import Image, ImageOps
 from sklearn import metrics as reference
 
 from calfuse import Classifier
-from calfuse.phantoms import CLASSES, phantom
-from calfuse.report.wording import overlap
+from calfuse.report.slice_conclusions import overlap
 from calfuse.results.folder import lock
 from calfuse.runs import load_model
+from calfuse.scans.phantoms import CLASSES, phantom
 from calfuse.transforms import LoadSliced
 from commands import calfuse, refusal
-from scans import asymmetric, write_nifti
+from generated import asymmetric, write_nifti
 
 COLUMNS = [f"p_{name}" for name in CLASSES]
 

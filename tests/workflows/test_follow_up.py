@@ -8,14 +8,14 @@ from scipy import ndimage
 
 from calfuse.runs.checkpoint import load_model, save_model
 from commands import calfuse
+from generated import lesion_stack, write_series, write_visits
 from heads import whole_head
-from scans import lesion_stack, write_series, write_visits
 
 
 def with_margin(locator, path, margin):
     model = load_model(locator)
     about = model.describe()
-    save_model(model.described_as(replace(about, rule=replace(about.rule, change_margin=margin))), path)
+    save_model(model.described_as(replace(about, rule=about.rule.updated(change_margin=margin))), path)
     return path
 
 

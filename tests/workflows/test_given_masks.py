@@ -10,7 +10,7 @@ import pytest
 
 from calfuse import Classifier
 from commands import calfuse, refusal
-from scans import VOXEL_ML, lesion_stack, write_nifti, write_series
+from generated import VOXEL_ML, lesion_stack, write_nifti, write_series
 
 VALUES, MASK = lesion_stack()
 ELSEWHERE = lesion_stack(place=(44, 38))[1]

@@ -5,9 +5,10 @@ import shutil
 import pandas as pd
 import pytest
 
-from calfuse.reading import stacking, volumes
+from calfuse.scans.formats import dicom_series as stacking
+from calfuse.scans.formats import volumes
 from commands import calfuse, refusal
-from scans import lesion_stack, write_nifti, write_studies
+from generated import lesion_stack, write_nifti, write_studies
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,10 @@ from PIL import Image
 
 from calfuse import Classifier
 from calfuse.cli import main
-from calfuse.phantoms import write_phantoms
 from calfuse.runs import load_model
+from calfuse.scans.phantoms import write_phantoms
 from commands import ROOT, TINY, calfuse, refusal
-from scans import write_heads
+from generated import write_heads
 
 
 @pytest.fixture(scope="module")

@@ -144,3 +144,27 @@ def test_an_unknown_part_is_named(tmp_path, own, monkeypatch):
     monkeypatch.delattr("own_parts.Small")
     with pytest.raises(CalfuseError, match="own_parts.Small cannot be imported"):
         load_model(own, trust_code=True)
+
+
+@pytest.mark.parametrize(
+    "text, power, flipped",
+    [
+        ("+preprocessing#transforms: [{_target_: Flipd, keys: image, spatial_axis: 0}]", 1, True),
+        (
+            'postprocessing#transforms#0: {_target_: Lambdad, keys: pred, func: "$lambda x: (2 * x).softmax(0)"}',
+            2,
+            False,
+        ),
+        ('inferer: "$lambda image, network: 3 * network(image)"', 3, False),
+    ],
+)
+def test_evaluate_runs_the_parts_that_its_config_shows(tmp_path, trained, other_phantoms, text, power, flipped):
+    settings = {"checkpoint": trained, "dataset_dir": other_phantoms, "overlay": overlay(tmp_path, text)}
+    calfuse("evaluate", **settings, output_dir=tmp_path / "out", show_images=False)
+    found = pd.read_csv(tmp_path / "out" / "predictions.csv")
+    picture = Image.open(found["path"][0])
+    (picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if flipped else picture).save(tmp_path / "a.png")
+    expected = Classifier.load(trained).predict(tmp_path / "a.png").filter(regex="^p_").to_numpy()[0] ** power
+    np.testing.assert_allclose(found.filter(regex="^p_").iloc[0], expected / expected.sum(), atol=1e-4)
+    if power != 2:
+        assert "config's own" in refusal("evaluate", **settings, output_dir=tmp_path / "onnx", runtime="onnx")

@@ -11,23 +11,23 @@ from PIL import Image
 
 from calfuse import CalfuseError
 from calfuse.runs.checkpoint import load_model, save_model
-from calfuse.workflows import loop
+from calfuse.workflows import studies as loop
 from commands import calfuse, flags, python, refusal
-from scans import lesion_stack, write_nifti, write_series
+from generated import lesion_stack, write_nifti, write_series
 
 TABLES = ("scans.csv", "lesions.csv", "predictions.csv")
 KILLED = """
 import os, signal, sys
 from calfuse.cli import main
-from calfuse.workflows import loop
-write, count = loop.write_pictures, []
+from calfuse.workflows import studies
+write, count = studies.write_pictures, []
 def die(*arguments):
     names = write(*arguments)
     count.append(1)
     if len(count) == 3:
         os.kill(os.getpid(), signal.SIGKILL)
     return names
-loop.write_pictures = die
+studies.write_pictures = die
 main(sys.argv[1:])
 """
 
@@ -49,7 +49,7 @@ def assert_same_results(one, other):
 
 
 def test_after_a_full_disk_it_skips_what_is_done_and_takes_up_what_is_new(tmp_path, locator, studies, monkeypatch):
-    settings, write, written = {"checkpoint": locator, "dataset_dir": studies}, loop.write_answer, []
+    settings, write, written = {"checkpoint": locator, "dataset_dir": studies}, loop.write_findings, []
 
     def fill_the_disk(answer, *rest):
         written.append(answer.study.acquisitions[0].entry.path.name)
@@ -57,7 +57,8 @@ def test_after_a_full_disk_it_skips_what_is_done_and_takes_up_what_is_new(tmp_pa
             raise CalfuseError("No space left on device.")
         return write(answer, *rest)
 
-    monkeypatch.setattr(loop, "write_answer", fill_the_disk)
+    monkeypatch.setattr(loop, "write_findings", fill_the_disk)
+    monkeypatch.setattr("calfuse.inference.prefetch.cores", lambda: 1)  # Two threads would write in either order.
     assert "No space" in refusal("predict", **settings, output_dir=tmp_path / "out")
     assert "--resume" in refusal("predict", **settings, output_dir=tmp_path / "out")
     assert "series was auto" in refusal("predict", **settings, output_dir=tmp_path / "out", resume=True, series="all")

@@ -21,12 +21,12 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from calfuse import CalfuseError, Classifier
-from calfuse.inference.in_torch import TorchNetwork
 from calfuse.inference.predictor import Predictor
-from calfuse.reading import volumes
+from calfuse.inference.torch_network import TorchNetwork
 from calfuse.runs.checkpoint import load_model, save_model
+from calfuse.scans.formats import volumes
 from commands import calfuse, refusal
-from scans import AFFINE, VOXEL_ML, enhanced, lesion_stack, save, write_nifti, write_series, write_studies
+from generated import AFFINE, VOXEL_ML, enhanced, lesion_stack, save, write_nifti, write_series, write_studies
 
 VALUES, MASKS = lesion_stack()
 RAS = VALUES[:, ::-1, ::-1].T
@@ -271,7 +271,7 @@ def test_names_reach_no_file_name_and_no_page_without_images(tmp_path, locator, 
 
 def test_a_possible_tumor_is_listed_with_where_to_look(tmp_path, locator):
     model = load_model(locator)
-    strict = replace(model.describe(), rule=replace(model.describe().rule, even_at=30, spread=30))
+    strict = replace(model.describe(), rule=model.describe().rule.updated(threshold=30, spread=30))
     save_model(model.described_as(strict), tmp_path / "model.pt")
     scan, out = write_nifti(tmp_path / "a.nii", lesion_stack()[0]), tmp_path / "out"
     assert "possible tumor" in calfuse("predict", checkpoint=tmp_path / "model.pt", dataset_dir=scan, output_dir=out)

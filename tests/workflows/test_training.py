@@ -15,10 +15,10 @@ from sklearn.metrics import log_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from calfuse import Classifier
-from calfuse.export.bundle import write_bundle
-from calfuse.phantoms import phantom, write_phantoms
 from calfuse.results import folder as run
+from calfuse.runs.bundle import write_bundle
 from calfuse.runs.checkpoint import read_description
+from calfuse.scans.phantoms import phantom, write_phantoms
 from commands import TINY, bundle_run, calfuse, refusal
 
 

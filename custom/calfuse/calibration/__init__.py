@@ -1,1 +1,1 @@
-"""Temperature, deferral, unfamiliar inputs and ensembles. All are fitted on validation data alone."""
+"""Pure functions that fit temperatures and thresholds on validation data."""

@@ -1,5 +1,8 @@
-"""How far an image's features lie from those of ordinary slices."""
+"""Whether an image is like the training data: the distance of its features, and the sequence that they suggest."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -57,3 +60,19 @@ def fit_unfamiliar_threshold(features: Tensor, groups: Tensor) -> float | None:
         return None
     held_out = [FeatureDistance.fit(features[fold != k])(features[fold == k]) for k in fold.unique()]
     return float(torch.cat(held_out).quantile(ORDINARY_SHARE, interpolation="higher"))
+
+
+def fit_recogniser(features: Tensor, sequences: Sequence[str], others: Sequence[str]) -> nn.Linear:
+    """Logistic regression. Output 0 is the model's own sequence, and the rest are `others`."""
+    from sklearn.linear_model import LogisticRegression  # It takes half a second.
+
+    mean, deviation = features.mean(0), features.std(0) + 1e-6
+    labels = [others.index(sequence) + 1 if sequence in others else 0 for sequence in sequences]
+    fitted = LogisticRegression(C=0.01, class_weight="balanced", max_iter=1000).fit(
+        (features - mean) / deviation, labels
+    )
+    rows = torch.tensor(np.column_stack([fitted.coef_, fitted.intercept_]), dtype=torch.float32)
+    rows = rows if len(others) > 1 else torch.cat([0 * rows, rows])
+    layer, weight = nn.Linear(features.shape[1], len(rows)), rows[:, :-1] / deviation
+    layer.load_state_dict({"weight": weight, "bias": rows[:, -1] - weight @ mean})
+    return layer.requires_grad_(False)

@@ -7,20 +7,20 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from calfuse.calibration.deferral import fit_deferral
 from calfuse.calibration.familiarity import FeatureDistance, fit_unfamiliar_threshold
-from calfuse.calibration.priors import Priors, fit_priors
+from calfuse.calibration.scans import DEFER_ALL
 from calfuse.calibration.sets import fit_set_scores
-from calfuse.calibration.temperature import fit_temperature
+from calfuse.calibration.temperature import Priors, fit_priors, fit_temperature
+from calfuse.metrics.curves import risk_coverage
 from calfuse.metrics.scores import tally
 from calfuse.metrics.tally import HEADLINE
 
-_MOST_FOLDS = 10
+_MAX_FOLDS = 10
 
 
 @dataclass(frozen=True)
 class Sample:
-    """`logits` are at a temperature of 1. `groups` number the patients. Only `own_kind` slices become familiar.
+    """`logits` are at a temperature of 1. `groups` number the patients. Only `own_sequence` slices become familiar.
 
     `start` is the temperature and the shifts that the model has so far.
     """
@@ -30,7 +30,7 @@ class Sample:
     labels: Tensor
     groups: Tensor
     classes: Sequence[str]
-    own_kind: Tensor | None = None
+    own_sequence: Tensor | None = None
     start: Priors = (1.0, ())
 
     def where(self, mask: Tensor) -> "Sample":
@@ -38,7 +38,7 @@ class Sample:
 
     def folds(self) -> list[Tensor]:
         """Masks of whole patients, each of whom is in one."""
-        fold = self.groups.unique(return_inverse=True)[1] % _MOST_FOLDS
+        fold = self.groups.unique(return_inverse=True)[1] % _MAX_FOLDS
         return [fold == number for number in fold.unique()]
 
 
@@ -68,7 +68,7 @@ def fit_calibration(
         fitted, shifts = fit_temperature(sample.logits.double(), labels), []
         temperature = fitted if scaling == "temperature" else 1.0
         probabilities = (sample.logits.double() / temperature).softmax(1)
-    ordinary = sample if sample.own_kind is None else sample.where(sample.own_kind)
+    ordinary = sample if sample.own_sequence is None else sample.where(sample.own_sequence)
     total = tally(probabilities, labels)
     return Calibration(
         temperature=temperature,
@@ -90,3 +90,10 @@ def cross_fitted(sample: Sample) -> Tensor:
         temperature, shifts = fit_priors(rest.logits, rest.labels, len(rest.groups.unique()), sample.start)
         probabilities[held] = (sample.logits[held].double() / temperature + torch.tensor(shifts)).softmax(1)
     return probabilities
+
+
+def fit_deferral(probabilities: Tensor, labels: Tensor, target_error: float) -> float:
+    """The lowest confidence at and above which the error rate meets the target. It is empirical, not a guarantee."""
+    confidence, _, risk = risk_coverage(probabilities, labels)
+    meeting = confidence[risk <= target_error]
+    return float(meeting.min()) if len(meeting) else DEFER_ALL

@@ -7,19 +7,21 @@ from scipy.optimize import minimize
 # A threshold that no confidence reaches.
 DEFER_ALL = 2.0
 # A few error-free volumes would otherwise set the threshold at their own lowest confidence, however low.
-LEAST_CONFIDENCE = 0.8
-# Against the sum of the volumes' NLL, what moving `even_at` by 1, or `spread` by a factor of e, costs.
+MIN_CONFIDENCE = 0.8
+# Against the sum of the volumes' NLL, what moving `threshold` by 1, or `spread` by a factor of e, costs.
 _STIFFNESS = (0.1, 1.0)
 _ORDINARY_SHARE, _ROOM = 0.95, 1.05
-_FEWEST_REPEATS, _FEWEST_FREE = 3, 20
+_MIN_REPEATS, _MIN_FREE = 3, 20
 # The bounds of `possible_above`.
 _POSSIBLE = (0.02, 0.2)
 
+TEMPERATURE_BOUNDS = (0.25, 10.0)
 
-def fit_presence(scores: np.ndarray, tumor: np.ndarray, even_at: float, spread: float) -> tuple[float, float]:
+
+def fit_presence(scores: np.ndarray, tumor: np.ndarray, threshold: float, spread: float) -> tuple[float, float]:
     """Platt's scaling, held near the given values. His softened labels keep an error-free sample from certainty."""
     targets = np.where(tumor, (tumor.sum() + 1) / (tumor.sum() + 2), 1 / ((~tumor).sum() + 2))
-    start = np.array([even_at, np.log(spread)])
+    start = np.array([threshold, np.log(spread)])
 
     def cost(values: np.ndarray) -> float:
         logits = (scores - values[0]) / np.exp(values[1])
@@ -32,7 +34,7 @@ def fit_presence(scores: np.ndarray, tumor: np.ndarray, even_at: float, spread: 
 
 def fit_possible(likeliest: np.ndarray, own: float) -> float:
     """What the likeliest region of 95% of tumor-free volumes stays under. A small sample cannot show that."""
-    if len(likeliest) < _FEWEST_FREE:
+    if len(likeliest) < _MIN_FREE:
         return own
     return round(float(np.clip(_ROOM * np.quantile(likeliest, _ORDINARY_SHARE), *_POSSIBLE)), 3)
 
@@ -40,7 +42,7 @@ def fit_possible(likeliest: np.ndarray, own: float) -> float:
 def fit_scan_deferral(confidence: np.ndarray, right: np.ndarray, target_error: float) -> float:
     """The lowest confidence at and above which the share of wrong verdicts meets the target."""
     meeting = [one for one in confidence if 1 - right[confidence >= one].mean() <= target_error]
-    return max(float(min(meeting)), LEAST_CONFIDENCE) if meeting else DEFER_ALL
+    return max(float(min(meeting)), MIN_CONFIDENCE) if meeting else DEFER_ALL
 
 
 def fit_scan_familiarity(distances: np.ndarray) -> float:
@@ -51,7 +53,7 @@ def fit_scan_familiarity(distances: np.ndarray) -> float:
 def fit_change_margin(first_ml: np.ndarray, second_ml: np.ndarray) -> float | None:
     """For 95% of the tumors found twice, the larger reading exceeds the smaller by at most this share."""
     both = (first_ml > 0) & (second_ml > 0)
-    if both.sum() < _FEWEST_REPEATS:
+    if both.sum() < _MIN_REPEATS:
         return None
     excess = np.maximum(first_ml, second_ml)[both] / np.minimum(first_ml, second_ml)[both] - 1
     return round(float(np.quantile(excess, 0.95, method="higher")), 3)

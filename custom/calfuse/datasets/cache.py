@@ -16,20 +16,22 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from calfuse import processes
-from calfuse.datasets.decoding import Decoded, Decoder, Request
+from calfuse.datasets.decoding import DecodedScan, Decoder, Request
 from calfuse.errors import CalfuseError
-from calfuse.files import atomic_file
-from calfuse.reading.reader import voxel_files
-from calfuse.reading.side_files import stem
+from calfuse.scans.files import atomic_file
+from calfuse.scans.formats.reader import voxel_files
+from calfuse.scans.formats.sidecars import stem
 
 logger = logging.getLogger(__name__)
 
 # Raise this when a change to the reader, a step or the thumbnails makes stored pixels stale.
-_VERSION = 6
+_VERSION = 7
 _SCANS_AT_ONCE = 32
 
 
-def decode(requests: Sequence[Request], decoder: Decoder, cache_dir: Path | None) -> tuple[list[Decoded], np.ndarray]:
+def decode(
+    requests: Sequence[Request], decoder: Decoder, cache_dir: Path | None
+) -> tuple[list[DecodedScan], np.ndarray]:
     """Each file's outcome, and the store, with one record for each slice."""
     try:
         if cache_dir is not None and decoder.pipeline.key is not None:
@@ -41,7 +43,7 @@ def decode(requests: Sequence[Request], decoder: Decoder, cache_dir: Path | None
         raise CalfuseError(f"Cannot keep the decoded slices in {place}: {error.strerror}.") from error
 
 
-def _kept(requests: Sequence[Request], decoder: Decoder, cache_dir: Path) -> tuple[list[Decoded], np.ndarray]:
+def _kept(requests: Sequence[Request], decoder: Decoder, cache_dir: Path) -> tuple[list[DecodedScan], np.ndarray]:
     stamps = [(one.entry.files, one.entry.frame, one.numbers, one.masks, one.tumor, *_stamps(one)) for one in requests]
     made_by = _VERSION, decoder.pipeline.key, decoder.record, decoder.two_maps
     name = hashlib.sha256(ascii((made_by, stamps)).encode()).hexdigest()[:24]
@@ -56,7 +58,7 @@ def _kept(requests: Sequence[Request], decoder: Decoder, cache_dir: Path) -> tup
             with atomic_file(index) as file:
                 file.write(_checksum(listing, pixels) + b"\n" + listing)
     with pixels.open("rb") as file:
-        return [Decoded(**fields) for fields in json.loads(listing)], _mapped(file, decoder.record)
+        return [DecodedScan(**fields) for fields in json.loads(listing)], _mapped(file, decoder.record)
 
 
 def _checksum(listing: bytes, pixels: Path) -> bytes:
@@ -82,7 +84,7 @@ def _mapped(store: IO[bytes], record: np.dtype) -> np.ndarray:
     return np.memmap(store, record, mode="r") if store.seek(0, os.SEEK_END) else np.empty(0, record)
 
 
-def _fill(store: IO[bytes], requests: Sequence[Request], decoder: Decoder) -> list[Decoded]:
+def _fill(store: IO[bytes], requests: Sequence[Request], decoder: Decoder) -> list[DecodedScan]:
     files = []
     quiet = None if processes.is_main() else True
     outcomes = _decode_all(requests, decoder)
@@ -92,7 +94,7 @@ def _fill(store: IO[bytes], requests: Sequence[Request], decoder: Decoder) -> li
     return files
 
 
-def _decode_all(requests: Sequence[Request], decoder: Decoder) -> Iterator[tuple[Decoded, bytes]]:
+def _decode_all(requests: Sequence[Request], decoder: Decoder) -> Iterator[tuple[DecodedScan, bytes]]:
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         for start in range(0, len(requests), _SCANS_AT_ONCE):
             yield from pool.map(decoder, requests[start : start + _SCANS_AT_ONCE])

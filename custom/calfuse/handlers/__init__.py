@@ -1,18 +1,11 @@
 """The Ignite metrics, inferers and handlers that the configs name."""
 
-from calfuse.handlers.best import StopEarly
-from calfuse.handlers.checkpointer import Checkpointer
-from calfuse.handlers.context import CacheContext
-from calfuse.handlers.guard import StopIfNotFinite
-from calfuse.handlers.inferers import AutocastInferer, FeatureInferer
+from calfuse.handlers.checkpointer import Checkpointer, StopEarly
 from calfuse.handlers.metrics import Accuracy, BrierScore, ExpectedCalibrationError, MacroF1, NegativeLogLikelihood
-from calfuse.handlers.passes import PassProgress
-from calfuse.handlers.progress import EpochLog, Progress
-from calfuse.handlers.recorder import Recorder
-from calfuse.handlers.schedule import warmup_cosine
-from calfuse.handlers.seeding import SeedEpochs
-from calfuse.handlers.statistics import NetworkStatistics
+from calfuse.handlers.outputs import AutocastInferer, FeatureInferer, Recorder
+from calfuse.handlers.progress import EpochLog, PassProgress, Progress
 from calfuse.handlers.tensorboard import TensorBoardFigures, TensorBoardSteps, summary_writer
+from calfuse.handlers.training import CacheContext, NetworkStatistics, SeedEpochs, StopIfNotFinite, warmup_cosine
 
 __all__ = [
     "Accuracy",

@@ -10,8 +10,7 @@ from ignite.metrics import Metric
 from torch import Tensor
 
 from calfuse import processes
-from calfuse.metrics.checks import count_faults, raise_faults
-from calfuse.metrics.tally import Tally
+from calfuse.metrics.tally import Tally, count_faults, raise_faults
 
 
 def probabilities_and_labels(output: Any) -> Any:

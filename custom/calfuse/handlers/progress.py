@@ -1,6 +1,7 @@
 """The training loss and the time left."""
 
 import logging
+import sys
 import time
 from typing import Any
 
@@ -9,9 +10,9 @@ from ignite.engine import Engine, Events
 from tqdm import tqdm
 
 from calfuse import processes
-from calfuse.handlers.best import was_validated
-from calfuse.handlers.guard import GPU_STEPS_UNREAD
-from calfuse.handlers.passes import progress_bar
+from calfuse.handlers.checkpointer import was_validated
+from calfuse.handlers.training import GPU_STEPS_UNREAD
+from calfuse.report.terminal import ProgressMeter
 
 logger = logging.getLogger(__name__)
 
@@ -81,3 +82,24 @@ class EpochLog:
         scores |= self.evaluator.state.metrics if was_validated(engine) else {}
         listed = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
         logger.info("Epoch %d: %s%s", state.epoch, listed, " (best)" * (getattr(state, "best_epoch", 0) == state.epoch))
+
+
+def progress_bar(title: str, steps: int) -> tqdm:
+    """In a log file it adds a line only every half minute."""
+    every = 0.5 if sys.stderr.isatty() else 30
+    return tqdm(None, title, steps, leave=False, disable=not processes.is_main(), mininterval=every, maxinterval=60)
+
+
+class PassProgress:
+    """The progress of an evaluator's one pass over its studies."""
+
+    def attach(self, engine: Any) -> None:
+        meters = []
+
+        def start() -> None:
+            loader = engine.state.dataloader
+            meters.append(ProgressMeter(sum(map(len, loader.batch_sampler))))
+
+        engine.add_event_handler(Events.STARTED, start)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: meters[-1].update(len(engine.state.batch)))
+        engine.add_event_handler(Events.COMPLETED, lambda: meters.pop().close())

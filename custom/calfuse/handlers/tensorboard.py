@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from calfuse import processes
-from calfuse.handlers.guard import GPU_STEPS_UNREAD
-from calfuse.handlers.recorder import Recorder
-from calfuse.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
+from calfuse.handlers.outputs import Recorder
+from calfuse.handlers.training import GPU_STEPS_UNREAD
 from calfuse.report import figures
 from calfuse.report.pictures import GREEN, outlined
+from calfuse.scans.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
 
-_MOST_INPUTS = 16
+_MAX_INPUTS = 16
 
 
 def summary_writer(folder: Path) -> SummaryWriter | None:
@@ -41,7 +41,7 @@ class TensorBoardSteps:
         if state.device.type == "cpu" or state.iteration % GPU_STEPS_UNREAD == 0:
             writer.add_scalar("train_step_loss", float(state.output["loss"].detach()), state.iteration)
         if (state.iteration - 1) % state.epoch_length == 0:
-            grey = state.output["image"][:_MOST_INPUTS, :1].detach().float() * IMAGENET_STD[0] + IMAGENET_MEAN[0]
+            grey = state.output["image"][:_MAX_INPUTS, :1].detach().float() * IMAGENET_STD[0] + IMAGENET_MEAN[0]
             writer.add_images("train_inputs", grey.clamp(0, 1), state.epoch)
 
 

@@ -1,1 +1,1 @@
-"""A checkpoint's model, and `judge`: a scan in, a finding out."""
+"""From a `Scan` to a `Finding`, and the network behind it."""

@@ -1,4 +1,4 @@
-"""The fourth step of `judge`: which regions are tumors, their outlines and sizes, and the flags."""
+"""Which regions are tumors, their outlines and sizes, and the flags."""
 
 from dataclasses import replace
 
@@ -6,74 +6,62 @@ import numpy as np
 import pandas as pd
 from nibabel.affines import apply_affine
 
-from calfuse.calibration.scans import LEAST_CONFIDENCE
+from calfuse.calibration.scans import MIN_CONFIDENCE
 from calfuse.inference.description import Description
-from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN, Candidate, Finding, Lesion
-from calfuse.inference.flags import doubts_of_others, doubts_of_scan, doubts_of_type, strangeness
+from calfuse.inference.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN, Candidate, Doubt, Finding
 from calfuse.inference.infer import Inference
-from calfuse.inference.outlines import Outlines, draw, with_sizes
+from calfuse.inference.localize import exclude_pituitary_outside_sella, may_be_normal_gland
+from calfuse.inference.outlines import Outlines, draw_outlines
 from calfuse.inference.regions import Region, find_regions, weak_regions
 from calfuse.inference.rule import Rule
-from calfuse.inference.sella import unvoted_at_sella, where_it_can_be
-from calfuse.reading.scan import Scan
-from calfuse.reading.stacking import GAP
+from calfuse.inference.verdict import (
+    RegionType,
+    doubts_of_candidates,
+    doubts_of_scan,
+    doubts_of_type,
+    unfamiliar_reason,
+)
+from calfuse.measuring.lesions import Lesion, with_sizes
+from calfuse.scans.scan import Scan
 
-_MOST_CANDIDATES = 5
+_MAX_CANDIDATES = 5
 
 
 def decide(scan: Scan, inference: Inference, description: Description, rule: Rule) -> Finding:
     """It needs no network and none of the scan's voxels."""
-    evidence, strange = inference.evidence, strangeness(inference.flags, rule)
-    regions, own = find_regions(evidence, rule), None
-    if scan.grid.depth == 1:
-        own = {name: float(inference.slices[f"p_{name}"].iloc[0]) for name in description.classes}
-        regions, tumors, weak = _of_one_slice(regions, own, description, rule)
-    elif description.absent in description.classes:
-        likely = [where_it_can_be(one, scan, inference, description) for one in regions if one.presence >= 0.5]
-        tumors, weak = _worth_outlining(likely, inference, description)
-        weak += weak_regions(regions, evidence, rule)
+    is_slice = scan.grid.depth == 1
+    regions = find_regions(inference.evidence, rule)
+    if is_slice:
+        slice_probabilities = {name: float(inference.slices[f"p_{name}"].iloc[0]) for name in description.classes}
+        regions, tumors, weak = _sort_slice_regions(regions, slice_probabilities, description, rule)
     else:
-        tumors, weak = [where_it_can_be(replace(regions[0], presence=1.0), scan, inference, description)], []
+        tumors, weak = _sort_scan_regions(regions, scan, inference, description, rule)
 
-    # What rests on a header that cannot be right is not given.
+    # No size is given that rests on an impossible header.
     grid = replace(scan.grid, sized=False) if inference.extent.impossible else scan.grid
     outlines, lesions = None, []
-    if evidence.map[0].size > 1:
-        outlines = draw(tumors, inference, description.image_size, rule)
-        tumors, sized = outlines.regions, replace(scan, grid=grid)
+    if inference.evidence.map[0].size > 1:
+        outlines = draw_outlines(tumors, inference, description.image_size, rule.outlining)
+        tumors = outlines.regions
+        sized = replace(scan, grid=grid)
         lesions = [_lesion(number, outlines, sized, description, rule) for number in range(1, len(tumors) + 1)]
     else:
         tumors.sort(key=lambda region: -region.strength.sum())
-    candidates = [
-        _candidate(n, one, scan, inference) for n, one in enumerate(weak[:_MOST_CANDIDATES], len(lesions) + 1)
-    ]
+    numbered = enumerate(weak[:_MAX_CANDIDATES], len(lesions) + 1)
+    candidates = [_candidate(number, region, scan, inference) for number, region in numbered]
 
-    # The largest of the sure ones leads, or else the likeliest.
-    place = int(np.argmax([min(one.presence, LEAST_CONFIDENCE) for one in tumors] or [0]))
+    # The largest of the confident lesions leads, or else the likeliest.
+    place = int(np.argmax([min(one.presence, MIN_CONFIDENCE) for one in tumors] or [0]))
     leading = tumors[place] if tumors else (weak or regions)[0]
-    trusted = rule.trusted(leading.types)
-    shares = dict(zip(description.types, (leading.presence * trusted).tolist(), strict=True))
-    probabilities = own or {name: shares.get(name, 1 - leading.presence) for name in description.classes}
-    prediction = description.types[leading.types.argmax()] if tumors else description.absent
-
-    doubts = doubts_of_scan(scan, inference)
-    if tumors:
-        doubts += doubts_of_type(prediction, leading, scan, inference, rule) + doubts_of_others(candidates)
-    elif candidates:
-        where = "it" if scan.grid.depth == 1 else f"slice {candidates[0].key_slice}"
-        doubts.append(f"{where} shows what may be a tumor, too faint or small to be sure of")
-    threshold = rule.defer_below if rule.defer_below is not None else description.defer_below or 0
-    sureness = leading.presence if tumors and not own and rule.type_defer_below else probabilities[prediction]
-    warning = "" if scan.metadata.warning.startswith(GAP) else scan.metadata.warning
-    return Finding(
-        presence=SEEN if tumors else POSSIBLE if candidates else NONE_SEEN,
+    typed = RegionType.of(leading, description, rule.typing)
+    unfamiliar = unfamiliar_reason(inference.flags, rule.flagging)
+    finding = Finding(
+        presence=TUMOR_SEEN if tumors else POSSIBLE if candidates else NONE_SEEN,
         tumor_probability=leading.presence,
-        prediction=prediction,
-        probabilities=probabilities,
-        type_confidence=float(trusted.max()) if tumors else None,
-        defer=sureness < threshold - 1e-6 or bool(doubts),
-        unfamiliar=bool(strange),
-        reasons=tuple(filter(None, [strange, *doubts, warning])),
+        prediction=typed.name if tumors else description.absent,
+        probabilities=slice_probabilities if is_slice else typed.probabilities,
+        type_confidence=typed.confidence if tumors else None,
+        unfamiliar_reason=unfamiliar,
         key_slice=lesions[place].key_slice if lesions else _candidate(0, leading, scan, inference).key_slice,
         lesions=lesions,
         leading=place,
@@ -81,12 +69,46 @@ def decide(scan: Scan, inference: Inference, description: Description, rule: Rul
         mask=outlines.mask if outlines else None,
         whole=outlines.whole if outlines else None,
         grid=grid,
-        slices=_numbered(inference.slices, scan, strange),
+        slices=_slice_table(inference.slices, scan, unfamiliar),
         inference=inference,
     )
+    doubts = doubts_of_scan(scan, inference) + _doubts_of_answer(finding, leading, scan, description, rule)
+    return finding.with_doubts(*doubts).with_note(scan.metadata.warning).with_volumes()
 
 
-def _of_one_slice(
+def _doubts_of_answer(
+    finding: Finding, leading: Region, scan: Scan, description: Description, rule: Rule
+) -> list[Doubt]:
+    doubts, confidence = [], finding.confidence
+    if finding.presence == POSSIBLE:
+        where = "it" if scan.grid.depth == 1 else f"slice {finding.candidates[0].key_slice}"
+        return [Doubt(f"{where} shows what may be a tumor, too faint or small to be sure of")]
+    if finding.presence == TUMOR_SEEN:
+        doubts += doubts_of_type(finding.prediction, leading, scan, finding.inference, rule.typing)
+        doubts += doubts_of_candidates(finding.candidates)
+        if scan.grid.depth > 1 and rule.typing.type_defer_below:  # The type has its own threshold.
+            confidence = finding.tumor_probability
+    threshold = rule.flagging.defer_below
+    if confidence < (description.defer_below or 0 if threshold is None else threshold) - 1e-6:
+        doubts.append(Doubt(""))
+    return doubts
+
+
+def _sort_scan_regions(
+    regions: list[Region], scan: Scan, inference: Inference, description: Description, rule: Rule
+) -> tuple[list[Region], list[Region]]:
+    """The regions to outline as lesions, and those that stay candidates."""
+
+    def placed(region: Region) -> Region:
+        return exclude_pituitary_outside_sella(region, scan, inference, description)
+
+    if description.absent not in description.classes:  # To this model, every scan has a tumor.
+        return [placed(replace(regions[0], presence=1.0))], []
+    tumors, unsure = _worth_outlining([placed(one) for one in regions if one.presence >= 0.5], inference, description)
+    return tumors, unsure + weak_regions(regions, inference.evidence, rule)
+
+
+def _sort_slice_regions(
     regions: list[Region], own: dict[str, float], description: Description, rule: Rule
 ) -> tuple[list[Region], list[Region], list[Region]]:
     """All regions, the tumors and the weak one, for a lone slice, whose verdict is the network's own answer."""
@@ -96,7 +118,7 @@ def _of_one_slice(
     if max(own, key=own.__getitem__) != description.absent:
         return regions, regions, []
     deferred = 1 - presence < (description.defer_below or 0) - 1e-6
-    return regions, [], regions[:1] if presence >= (rule.possible_above if deferred else 0.5) else []
+    return regions, [], regions[:1] if presence >= (rule.detection.possible_above if deferred else 0.5) else []
 
 
 def _worth_outlining(
@@ -108,19 +130,20 @@ def _worth_outlining(
     """
 
     def may_be_gland(region: Region) -> bool:
-        return unvoted_at_sella(description.types[region.types.argmax()], inference)
+        return may_be_normal_gland(description.types[region.types.argmax()], inference)
 
-    sure = [one for one in likely if one.presence >= LEAST_CONFIDENCE]
+    sure = [one for one in likely if one.presence >= MIN_CONFIDENCE]
     kept = [one for one in sure if not may_be_gland(one)] or sure or [one for one in likely if not may_be_gland(one)]
     return kept, [one for one in likely if not any(one is other for other in kept)]
 
 
 def _lesion(number: int, outlines: Outlines, scan: Scan, description: Description, rule: Rule) -> Lesion:
     region = outlines.regions[number - 1]
+    typed = RegionType.of(region, description, rule.typing)
     lesion = Lesion(
         number=number,
-        prediction=description.types[region.types.argmax()],
-        confidence=region.presence * float(rule.trusted(region.types).max()),
+        prediction=typed.name,
+        confidence=region.presence * typed.confidence,
         presence=region.presence,
         key_slice=0,
         measured="" if outlines.whole is None else "core" if region.has_core else "whole",
@@ -138,11 +161,11 @@ def _candidate(number: int, region: Region, scan: Scan, inference: Inference) ->
     return Candidate(number, region.presence, key, tuple(index.tolist()) if drawn else ())
 
 
-def _numbered(slices: pd.DataFrame, scan: Scan, strange: str) -> pd.DataFrame:
+def _slice_table(slices: pd.DataFrame, scan: Scan, unfamiliar: str) -> pd.DataFrame:
     """Without the gaps' rows. A slice that the network did not read is as familiar as its scan."""
     sources = [source for source in scan.sources if source]
     rows = slices[[source is not None for source in scan.sources]].reset_index(drop=True)
-    rows["reason"] = rows["reason"].where(~rows["estimated"], strange)
+    rows["reason"] = rows["reason"].where(~rows["estimated"], unfamiliar)
     if "unfamiliar" in rows:
         rows["unfamiliar"] = rows["reason"] != ""
     numbers = {"path": [str(source.path or "") for source in sources], "slice": [source.number for source in sources]}

@@ -6,13 +6,14 @@ import json
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-from calfuse.catalog.classes import absent_among
 from calfuse.errors import CalfuseError
 from calfuse.inference.rule import ONE_SLICE, Rule
-from calfuse.preprocessing.pipeline import papers_steps
-from calfuse.reading.kinds import NOT_SCANS, family
+from calfuse.scans.catalog.classes import absent_among
+from calfuse.scans.preprocessing.pipeline import papers_steps
+from calfuse.scans.sequences import NOT_SCANS, base_sequence
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
+_STORED_AS = {"sequences": "kinds", "other_sequences": "other_kinds"}
 PREPROCESSING = "8-bit grey, bilinear resize to a square, 0..1, three channels, ImageNet mean and deviation"
 
 
@@ -50,10 +51,10 @@ class Description:
     transforms: list[dict[str, Any]] = field(default_factory=list)
     # Added to the logits after the temperature, where a site's classes are more or less common than in training.
     class_shifts: list[float] = field(default_factory=list)
-    # The kinds of image in which training showed it tumors. Any other known kind is unfamiliar. None: not recorded.
-    kinds: list[str] | None = None
-    # The kinds that its recogniser tells from those by their features.
-    other_kinds: list[str] = field(default_factory=list)
+    # The sequences in which training showed it tumors. Any other known sequence is unfamiliar. None: not recorded.
+    sequences: list[str] | None = None
+    # The sequences that its recogniser tells from those by their features.
+    other_sequences: list[str] = field(default_factory=list)
     # For prediction sets: one score for each calibration patient, under "" and by class.
     set_scores: dict[str, list[float]] = field(default_factory=dict)
     # For each earlier model that this one was fine-tuned or calibrated from, its own `unfamiliar_above`.
@@ -84,28 +85,30 @@ class Description:
     def with_own_rule(self) -> "Description":
         """With a rule that no later calibration of slices moves."""
         rule = self.rule
-        if rule.temperature is None:
-            rule = replace(rule, temperature=self.temperature, class_shifts=tuple(self.class_shifts))
-        return replace(self, rule=replace(rule, defer_below=rule.defer_below or self.defer_below))
+        if rule.sampling.temperature is None:
+            rule = rule.updated(temperature=self.temperature, class_shifts=tuple(self.class_shifts))
+        return replace(self, rule=rule.updated(defer_below=rule.flagging.defer_below or self.defer_below))
 
-    def foreign_kind(self, kind: str) -> bool:
-        if self.kinds is None or not kind or family(kind) in self.kinds:
+    def is_foreign_sequence(self, sequence: str) -> bool:
+        if self.sequences is None or not sequence or base_sequence(sequence) in self.sequences:
             return False
-        return bool(self.kinds) or kind in NOT_SCANS
+        return bool(self.sequences) or sequence in NOT_SCANS
 
     def identity(self) -> str:
         """Ties a `metrics.json` to the checkpoint that it measured."""
         return hashlib.sha256(repr((self.split_digest, self.epoch, self.validation)).encode()).hexdigest()[:16]
 
     def to_json(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
+        stored = asdict(self) | {"rule": self.rule.as_stored(), "slice_rule": self.slice_rule.as_stored()}
+        return json.dumps({_STORED_AS.get(name, name): value for name, value in stored.items()}).encode()
 
     @classmethod
     @functools.lru_cache(8)  # A model asks for its own with every slice.
     def from_json(cls, data: bytes) -> "Description":
         stored = json.loads(data)
         check_format(stored["format_version"])
-        stored |= {name: Rule(**stored[name]) for name in stored.keys() & {"rule", "slice_rule"}}
+        stored |= {name: Rule.of(**stored[name]) for name in stored.keys() & {"rule", "slice_rule"}}
+        stored |= {name: stored[key] for name, key in _STORED_AS.items() if key in stored}
         stored["format_version"] = FORMAT_VERSION
         return cls(**{part.name: stored[part.name] for part in fields(cls) if part.name in stored})
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from calfuse.errors import CalfuseError
 from calfuse.inference.model import Model
+from calfuse.inference.network import MAPS
 from calfuse.inference.rule import ONE_SLICE
-from calfuse.maps import MAPS
 
 
 class _Members(nn.Module):
@@ -51,9 +51,9 @@ class Ensemble(Model):
             defer_below=mean(min(1, one) for one in thresholds) if thresholds else None,
             unfamiliar_above=1.0 if all(one.unfamiliar_above for one in each) else None,
             set_scores={},
-            other_kinds=[],
+            other_sequences=[],
             earlier_limits=[],
-            rule=replace(each[0].rule.for_new_weights(), defer_below=None, unfamiliar_above=None),
+            rule=each[0].rule.for_new_weights().updated(defer_below=None, unfamiliar_above=None),
             slice_rule=ONE_SLICE,
             split_digest=" ".join(one.identity() for one in each),
         )
@@ -65,14 +65,14 @@ class Ensemble(Model):
     def locates(self) -> bool:
         return all(member.locates() for member in self.members())
 
-    def recognised_kinds(self) -> list[str]:
-        return self.members()[0].recognised_kinds()
+    def recognised_sequences(self) -> list[str]:
+        return self.members()[0].recognised_sequences()
 
     def recognise(self, features: Tensor) -> Tensor:
         first = self.members()[0]
         return first.recognise(features[:, : first.num_features])
 
-    def strangeness(self, features: Tensor) -> Tensor:
+    def feature_distance(self, features: Tensor) -> Tensor:
         parts = zip(self.members(), features.split([member.num_features for member in self.members()], 1), strict=True)
-        scaled = [one.strangeness(own) / (one.describe().unfamiliar_above or 1) for one, own in parts]
+        scaled = [one.feature_distance(own) / (one.describe().unfamiliar_above or 1) for one, own in parts]
         return torch.stack(scaled).mean(0)

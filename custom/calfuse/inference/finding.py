@@ -1,46 +1,20 @@
 """What `judge` says of a scan."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from calfuse.inference.infer import Inference
-from calfuse.measuring.extent import Extent
-from calfuse.reading.grid import Grid
-from calfuse.reading.masks import Part
+from calfuse.measuring.coverage import Extent
+from calfuse.measuring.lesions import Lesion
+from calfuse.scans.grid import Grid
+from calfuse.scans.masks.mask import MaskLabel
 
 # The values of `presence`. Only the last clears a scan.
-SEEN, POSSIBLE, NONE_SEEN = "tumor", "possible", "none_seen"
-
-
-@dataclass(frozen=True)
-class Lesion:
-    """`number` is its value in the mask. `presence` is the probability that it is a tumor of any type.
-
-    `confidence` is that of its `prediction`. `mni` is its centre in the template's millimetres. A lone picture's lesion
-    has no size or place, nor has that of a scan which states no spacing.
-
-    From a model with two maps, `measured` says whether the mask holds its `core` or, as it has none, the `whole` of it.
-    """
-
-    number: int
-    prediction: str
-    confidence: float
-    presence: float
-    key_slice: int
-    volume_ml: float | None = None
-    longest_diameter_mm: float | None = None
-    perpendicular_diameter_mm: float | None = None
-    side: str = ""
-    region: str = ""
-    mni: tuple[float, ...] = ()
-    whole_ml: float | None = None
-    measured: str = ""
-
-    @property
-    def type_confidence(self) -> float:
-        return self.confidence / self.presence
+TUMOR_SEEN, POSSIBLE, NONE_SEEN = "tumor", "possible", "none_seen"
+_SMALL = dict(enumerate(["two", "three", "four", "five", "six"], 2))
 
 
 @dataclass(frozen=True)
@@ -61,24 +35,29 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class SecondOpinion:
-    """On a mask that was given. `agreement` is its Dice with the model's outline, which is `own`."""
+    """The model's view of an external mask. `agreement` is its Dice with the model's outline, which is `own`."""
 
     outlined_by: str
     agreement: float
     disputed: bool
-    parts: list[Part]
-    own: np.ndarray | None = field(repr=False)
+    parts: list[MaskLabel]
+    own: np.ndarray | None = field(default=None, repr=False)
 
 
-@dataclass(frozen=True, eq=False)
-class Finding:
-    """`presence` is tumor, possible or none_seen, and `tumor_probability` the probability of a tumor of any type.
+@dataclass(frozen=True)
+class Doubt:
+    """A reason to review a scan. One that `affects_size` also makes a change in volume uncertain."""
 
-    `lesions` are largest first. The one at `leading` gives the scan its type and its confidence. `candidates` are
-    likeliest first. `reasons` explain the flags. `whole` is the mask of the whole lesions, from a model with two maps.
+    text: str
+    affects_size: bool = True
 
-    `mask` holds each lesion's number, on `grid`, which is the scan's. A model that draws no map has no mask and no
-    lesions. `slices` has the answer for each slice, as in predictions.csv, and `inference` what the network saw.
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Verdict:
+    """What calfuse says of a scan, without its arrays.
+
+    `presence` is tumor, possible or none_seen, and `tumor_probability` is that of a tumor of any type. `lesions` are
+    largest first, and the one at `leading` gives the scan its type. `candidates` are likeliest first.
     """
 
     presence: str
@@ -87,29 +66,35 @@ class Finding:
     probabilities: dict[str, float]
     # The probability that the type is right, if there is a tumor.
     type_confidence: float | None
-    defer: bool
-    unfamiliar: bool
-    reasons: tuple[str, ...]
     key_slice: int
     lesions: list[Lesion]
     leading: int
     candidates: list[Candidate]
-    mask: np.ndarray | None = field(repr=False)
-    whole: np.ndarray | None = field(repr=False)
-    grid: Grid = field(repr=False)
-    slices: pd.DataFrame = field(repr=False)
-    inference: Inference = field(repr=False)
-    # Where the outline is another tool's.
+    # The two flags follow from these. `notes` raise no flag.
+    doubts: tuple[Doubt, ...] = ()
+    unfamiliar_reason: str = ""
+    notes: tuple[str, ...] = ()
+    # False for a model that draws no map.
+    outlined: bool = False
+    volume_ml: float | None = None
+    whole_ml: float | None = None
+    # The share of the brain that the scan shows.
+    coverage: float | None = None
+    # Set if the outline is an external mask.
     opinion: SecondOpinion | None = None
 
     @property
-    def extent(self) -> Extent:
-        return self.inference.extent
+    def defer(self) -> bool:
+        return bool(self.doubts)
 
     @property
-    def coverage(self) -> float | None:
-        """The share of the brain that the scan shows."""
-        return self.extent.coverage
+    def unfamiliar(self) -> bool:
+        return bool(self.unfamiliar_reason)
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        texts = [self.unfamiliar_reason, *(doubt.text for doubt in self.doubts), *self.notes]
+        return tuple(dict.fromkeys(filter(None, texts)))
 
     @property
     def confidence(self) -> float:
@@ -121,14 +106,47 @@ class Finding:
         each = {lesion.measured for lesion in self.lesions}
         return "mixed" if len(each) > 1 else "".join(each)
 
-    @property
-    def whole_ml(self) -> float | None:
-        if self.whole is None or self.volume_ml is None:
-            return None
-        return np.count_nonzero(self.whole) * self.grid.voxel_ml
+    def with_doubts(self, *doubts: Doubt) -> Self:
+        return replace(self, doubts=(*self.doubts, *doubts))
+
+    def with_note(self, note: str) -> Self:
+        return replace(self, notes=(*self.notes, note)) if note else self
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Finding(Verdict):
+    """A verdict with its masks, which lie on the scan's `grid`.
+
+    `mask` holds each lesion's number. `whole` is the same with the edema, from a model with two maps. `slices` has
+    the answer for each slice, as in predictions.csv, and `inference` has the network's maps.
+    """
+
+    mask: np.ndarray | None = field(repr=False)
+    whole: np.ndarray | None = field(repr=False)
+    grid: Grid = field(repr=False)
+    slices: pd.DataFrame = field(repr=False)
+    inference: Inference = field(repr=False)
 
     @property
-    def volume_ml(self) -> float | None:
+    def extent(self) -> Extent:
+        return self.inference.extent
+
+    def with_volumes(self) -> Self:
+        """With the totals that follow from its masks."""
+        finding = replace(self, outlined=self.mask is not None, coverage=self.extent.coverage)
         if self.mask is None or self.grid.depth == 1 or not self.grid.sized:
-            return None
-        return sum(lesion.volume_ml or 0 for lesion in self.lesions)
+            return replace(finding, volume_ml=None, whole_ml=None)
+        whole_ml = None if self.whole is None else float(np.count_nonzero(self.whole) * self.grid.voxel_ml)
+        return replace(finding, volume_ml=sum(lesion.volume_ml or 0 for lesion in self.lesions), whole_ml=whole_ml)
+
+    def without_arrays(self) -> Verdict:
+        verdict = Verdict(**{part.name: getattr(self, part.name) for part in fields(Verdict)})
+        return replace(verdict, opinion=self.opinion and replace(self.opinion, own=None))
+
+
+def describe_type(name: str, types: int, confidence: float | None = None) -> str:
+    """A lesion may be of a type that the model has no name for, so it can only say which of its own comes nearest."""
+    if types == 1:
+        return f"most like {name}, the only type that it knows"
+    share = "" if confidence is None else f" ({confidence:.0%})"
+    return f"most like {name}{share}, of the {_SMALL.get(types, types)} types that it knows"

@@ -8,15 +8,14 @@ import pandas as pd
 from scipy import ndimage, special
 
 from calfuse.inference.network import peaks
-from calfuse.inference.planes import CORE, MAP, TUMOR, TYPES, Plane, read_slices
+from calfuse.inference.planes import CORE, MAP, TUMOR, TYPES, Plane, PreparedScan, is_thin, read_slices
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.preprocess import Prepared, is_thin
 from calfuse.inference.regions import Evidence
 from calfuse.inference.rule import Rule
-from calfuse.measuring.alignment import Alignment
-from calfuse.measuring.extent import Extent
-from calfuse.reading.grid import Grid
-from calfuse.reading.kinds import kind_from_pixels
+from calfuse.measuring.coverage import Extent
+from calfuse.measuring.registration import Alignment
+from calfuse.scans.grid import Grid
+from calfuse.scans.sequences import sequence_from_pixels
 
 # A slice gets a closer look from the first logit, and a region the other planes from the second.
 _SUSPECT, _LIKELY = special.logit(0.1), 0.0
@@ -44,12 +43,12 @@ class Inference:
     alignment: Alignment | None = None
 
 
-def infer(scans: Sequence[Prepared], predictor: Predictor) -> list[Inference]:
+def infer(scans: Sequence[PreparedScan], predictor: Predictor) -> list[Inference]:
     read_slices([(one.main, 0) for one in scans if one.main.grid.depth == 1], predictor)
     return [_infer(one, predictor) for one in scans]
 
 
-def _infer(prepared: Prepared, predictor: Predictor) -> Inference:
+def _infer(prepared: PreparedScan, predictor: Predictor) -> Inference:
     scan, own, main, view = prepared.scan, prepared.own, prepared.main, prepared.main.grid
     rule = predictor.rule_for(scan.grid)
     _read(main, rule)
@@ -62,12 +61,12 @@ def _infer(prepared: Prepared, predictor: Predictor) -> Inference:
         return Evidence(logits[:, MAP], logits[:, TUMOR], logits[:, TYPES:], view.thickness, cell_ml, core, voted)
 
     evidence, unvoted = evidence_of(logits, False), None
-    if rule.other_planes and is_thin(scan.grid) and predictor.locates:
+    if rule.sampling.other_planes and is_thin(scan.grid) and predictor.locates:
         others = [Plane(prepared.voxels, view.cut(plane), predictor) for plane in ("coronal", "sagittal")]
         evidence, unvoted = evidence_of(_with_other_planes(logits, from_cells, others, rule), True), evidence
 
-    kind, features = scan.metadata.kind or kind_from_pixels(own.survey.sample), main.outputs["features"]
-    flags = predictor.familiarity(main.outputs, [kind] * len(features)).set_axis(main.positions)
+    sequence, features = scan.metadata.sequence or sequence_from_pixels(own.survey.sample), main.outputs["features"]
+    flags = predictor.familiarity(main.outputs, [sequence] * len(features)).set_axis(main.positions)
     slices = _slice_answers(own, evidence, from_cells, predictor).join(flags if main is own else flags.iloc[:0])
     nearest = main.positions[np.abs(main.positions - np.arange(view.depth)[:, None]).argmin(1)]
     affines, shown = np.stack([main.affines[position] for position in nearest]), main.head[main.positions]
@@ -78,7 +77,7 @@ def _infer(prepared: Prepared, predictor: Predictor) -> Inference:
 
 def _read(plane: Plane, rule: Rule) -> None:
     """A slice every `step` millimetres, and then between those wherever one of them shows something."""
-    every, shown = plane.every(rule.step), np.flatnonzero(plane.head & plane.present)
+    every, shown = plane.every(rule.sampling.step), np.flatnonzero(plane.head & plane.present)
     if every == 1:
         plane.read(range(plane.grid.depth))
         return
@@ -88,7 +87,7 @@ def _read(plane: Plane, rule: Rule) -> None:
 
 
 def _judged_by(rule: Rule) -> int:
-    return MAP if rule.by_peak else TUMOR
+    return MAP if rule.scoring.by_peak else TUMOR
 
 
 def _with_other_planes(logits: np.ndarray, from_cells: np.ndarray, others: list[Plane], rule: Rule) -> np.ndarray:
@@ -102,7 +101,9 @@ def _with_other_planes(logits: np.ndarray, from_cells: np.ndarray, others: list[
         wanted = np.zeros(plane.grid.depth, bool)
         wanted[np.rint(likely @ to_stack[0, :3] + to_stack[0, 3]).astype(int).clip(0, len(wanted) - 1)] = True
         wanted = ndimage.binary_dilation(wanted, iterations=plane.every(_MARGIN_MM))
-        plane.read(position for position in np.flatnonzero(wanted).tolist() if position % plane.every(rule.step) == 0)
+        plane.read(
+            position for position in np.flatnonzero(wanted).tolist() if position % plane.every(rule.sampling.step) == 0
+        )
         if not plane.affines:
             continue
         theirs = plane.logits()

@@ -4,28 +4,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from calfuse.inference.decide import decide
+from calfuse.inference.external_mask import ExternalMask, with_external_mask
 from calfuse.inference.finding import Finding
-from calfuse.inference.given import Given, with_given
 from calfuse.inference.infer import Inference, infer
 from calfuse.inference.localize import localize
+from calfuse.inference.planes import PreparedScan, preprocess
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.preprocess import Prepared, preprocess
 from calfuse.inference.regions import find_regions, weak_regions
-from calfuse.measuring.alignment import align
-from calfuse.reading.scan import Scan
+from calfuse.measuring.registration import align
+from calfuse.scans.scan import Scan
 
 
-def judge(scan: Scan, predictor: Predictor, mask: Given | None = None) -> Finding:
+def judge(scan: Scan, predictor: Predictor, mask: ExternalMask | None = None) -> Finding:
     return judge_together([scan], predictor, [mask])[0]
 
 
-def judge_together(scans: Sequence[Scan], predictor: Predictor, masks: Sequence[Given | None]) -> list[Finding]:
+def judge_together(scans: Sequence[Scan], predictor: Predictor, masks: Sequence[ExternalMask | None]) -> list[Finding]:
     """The same answers as one by one, with single slices sharing the network's batches."""
     prepared = [preprocess(scan, predictor) for scan in scans]
     return [_judged(*one, predictor) for one in zip(prepared, infer(prepared, predictor), masks, strict=True)]
 
 
-def _judged(prepared: Prepared, inference: Inference, given: Given | None, predictor: Predictor) -> Finding:
+def _judged(prepared: PreparedScan, inference: Inference, given: ExternalMask | None, predictor: Predictor) -> Finding:
     scan, evidence, rule = prepared.scan, inference.evidence, predictor.rule_for(prepared.scan.grid)
     # Aligning takes a second, which a scan with nothing to place is spared.
     if scan.grid.depth > 1 and not inference.extent.impossible:
@@ -35,5 +35,5 @@ def _judged(prepared: Prepared, inference: Inference, given: Given | None, predi
             inference = replace(inference, alignment=align(prepared.voxels, scan.grid))
     finding = decide(scan, inference, predictor.description, rule)
     if given:
-        finding = with_given(finding, given, scan, predictor.description, rule)
+        finding = with_external_mask(finding, given, scan, predictor.description, rule)
     return localize(finding, predictor.atlas) if predictor.atlas else finding

@@ -1,4 +1,4 @@
-"""The last step of `judge`: each lesion's and candidate's side, its position in MNI space, and its region."""
+"""Where each lesion lies: its side, its position in MNI space, its region, and whether it is at the sella."""
 
 from dataclasses import replace
 from typing import TypeVar
@@ -6,12 +6,19 @@ from typing import TypeVar
 import numpy as np
 from nibabel.affines import apply_affine
 
-from calfuse.inference.finding import Candidate, Finding, Lesion
-from calfuse.measuring.alignment import Alignment
+from calfuse.inference.description import Description
+from calfuse.inference.finding import Candidate, Finding
+from calfuse.inference.infer import Inference
+from calfuse.inference.regions import Region
 from calfuse.measuring.atlas import Atlas
-from calfuse.measuring.coarse import places_of
+from calfuse.measuring.coarse_head import voxel_positions
+from calfuse.measuring.lesions import Lesion
+from calfuse.measuring.registration import Alignment
+from calfuse.scans.scan import Scan
 
 Spot = TypeVar("Spot", Lesion, Candidate)
+
+PITUITARY = "pituitary"
 
 
 def localize(finding: Finding, atlas: Atlas) -> Finding:
@@ -28,8 +35,28 @@ def localize(finding: Finding, atlas: Atlas) -> Finding:
         return spot
 
     return replace(
-        finding,
-        lesions=[placed(one, places_of(finding.mask == one.number, grid)) for one in finding.lesions],
+        finding.with_note(alignment.problem),
+        lesions=[placed(one, voxel_positions(finding.mask == one.number, grid)) for one in finding.lesions],
         candidates=[placed(one, apply_affine(grid.affine, [one.voxel])) for one in finding.candidates],
-        reasons=tuple(filter(None, [*finding.reasons, alignment.problem])),
     )
+
+
+def exclude_pituitary_outside_sella(
+    region: Region, scan: Scan, inference: Inference, description: Description
+) -> Region:
+    """Away from the sella, a pituitary tumor's share goes evenly to the other types, since it favours none of them."""
+    others = np.array(description.types) != PITUITARY
+    if others.all() or not others.any() or at_sella(region, scan, inference) is not False:
+        return region
+    return replace(region, types=others * (region.types + region.types[~others].sum() / others.sum()))
+
+
+def may_be_normal_gland(prediction: str, inference: Inference) -> bool:
+    """The normal gland enhances, and on thick slices of one plane the network takes it for a tumor."""
+    aligned = inference.alignment is not None and inference.alignment.to_mni is not None
+    return prediction == PITUITARY and aligned and not inference.evidence.voted
+
+
+def at_sella(region: Region, scan: Scan, inference: Inference) -> bool | None:
+    places = apply_affine(scan.grid.affine @ inference.from_cells, region.cells)
+    return inference.alignment.at_sella(places) if inference.alignment else None

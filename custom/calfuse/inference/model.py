@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from calfuse.calibration.familiarity import FeatureDistance
 from calfuse.inference import parts
 from calfuse.inference.description import Description
-from calfuse.inference.network import Facts
-from calfuse.maps import MAPS
+from calfuse.inference.network import MAPS, ModelInfo
 from calfuse.networks.base import feature_count, outputs_of
 from calfuse.networks.locating import Locator
 from calfuse.networks.outlining import Outliner
-from calfuse.preprocessing.pipeline import Pipeline
+from calfuse.scans.preprocessing.pipeline import Pipeline
 from calfuse.transforms.pipeline import pipeline_from
 
 
@@ -32,7 +31,7 @@ class Model(nn.Module):
         self.num_features = feature_count(network, len(description.classes))
         self.distance = distance or FeatureDistance(self.num_features)
         self.earlier = nn.ModuleList(FeatureDistance(self.num_features) for _ in description.earlier_limits)
-        others = len(description.other_kinds)
+        others = len(description.other_sequences)
         self.recogniser = nn.Linear(self.num_features, 1 + others) if others else nn.Identity()
         self.class_shifts = [float(shift) for shift in description.class_shifts or [0] * len(description.classes)]
         self.mirror_average = description.mirror_average
@@ -59,7 +58,7 @@ class Model(nn.Module):
     def calibrate(self, logits: Tensor) -> Tensor:
         return logits / self.temperature + torch.tensor(self.class_shifts, dtype=logits.dtype, device=logits.device)
 
-    def strangeness(self, features: Tensor) -> Tensor:
+    def feature_distance(self, features: Tensor) -> Tensor:
         """The distance to the nearest of the sets that it and its earlier models knew, on its own set's scale."""
         description = self.describe()
         scales = [
@@ -70,19 +69,19 @@ class Model(nn.Module):
         return torch.stack([self.distance(features), *earlier]).amin(0)
 
     def recognise(self, features: Tensor) -> Tensor:
-        """For each slice, the place among `recognised_kinds` of the kind of image that it looks like."""
-        scores = self.recogniser(features) if self.describe().other_kinds else features[:, :1]
+        """For each slice, the place among `recognised_sequences` of the sequence that it looks like."""
+        scores = self.recogniser(features) if self.describe().other_sequences else features[:, :1]
         return scores.argmax(1)
 
-    def recognised_kinds(self) -> list[str]:
-        return ["", *self.describe().other_kinds]
+    def recognised_sequences(self) -> list[str]:
+        return ["", *self.describe().other_sequences]
 
     def familiarity(self, features: Tensor) -> dict[str, Tensor]:
-        return {"distance": self.strangeness(features), "kind": self.recognise(features)}
+        return {"distance": self.feature_distance(features), "sequence": self.recognise(features)}
 
-    def facts(self) -> Facts:
+    def facts(self) -> ModelInfo:
         described = self.description.cpu().numpy().tobytes().decode()
-        return Facts(described, self.weights_digest, self.locates(), self.recognised_kinds())
+        return ModelInfo(described, self.weights_digest, self.locates(), self.recognised_sequences())
 
     def describe(self) -> Description:
         return Description.from_json(self.description.cpu().numpy().tobytes())
@@ -106,6 +105,6 @@ class Model(nn.Module):
 
 def pipeline_of(transforms: list[dict[str, Any]], size: int) -> Pipeline:
     """A user's own transform may change between runs under the same name, so its results are not kept."""
-    key = None if parts.foreign(transforms) else json.dumps(transforms)
+    key = None if parts.untrusted_targets(transforms) else json.dumps(transforms)
     built = parts.build(transforms)  # This also refuses a wrong argument.
     return Pipeline.of_own_steps(transforms, size) or pipeline_from(built, size, key)

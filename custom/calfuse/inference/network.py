@@ -8,21 +8,24 @@ import numpy as np
 from PIL import Image
 
 from calfuse.inference.description import Description
-from calfuse.preprocessing.pipeline import Pipeline
+from calfuse.scans.preprocessing.pipeline import Pipeline
 
-# `logits` (N, C), `features` (N, D), their `distance` (N,) from the familiar, and the `kind` (N,) of image that they
+# `logits` (N, C), `features` (N, D), their `distance` (N,) from the training data's, and the `sequence` (N,) that they
 # suggest. From a locating network also `map` (N, 1, h, w), `types` (N, C - 1, h, w) and perhaps `core`.
 Outputs = dict[str, np.ndarray]
 
+# The outputs that have a value for each place in the slice.
+MAPS = ("map", "core", "types")
+
 
 @dataclass(frozen=True)
-class Facts:
-    """A model without its weights. `described` is its description as stored, and `kinds` names the output `kind`."""
+class ModelInfo:
+    """A model without its weights. `described` is its stored description. `sequences` names the output `sequence`."""
 
     described: str
     weights_digest: str
     locates: bool
-    kinds: list[str]
+    sequences: list[str]
 
     @property
     def description(self) -> Description:
@@ -32,7 +35,7 @@ class Facts:
 class Network(Protocol):
     """Several threads may call it at once."""
 
-    facts: Facts
+    info: ModelInfo
     pipeline: Pipeline
 
     def __call__(self, grey: np.ndarray) -> Outputs:
@@ -42,7 +45,7 @@ class Network(Protocol):
         """Grad-CAM of one square, for the class at this place."""
 
 
-def joined(batches: Iterable[Outputs]) -> Outputs:
+def concatenate_outputs(batches: Iterable[Outputs]) -> Outputs:
     batches = list(batches)
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 

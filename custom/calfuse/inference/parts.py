@@ -39,13 +39,13 @@ def build(config: Any) -> Any:
     return partial(part, **arguments) if config.get("_mode_") == "callable" else part(**arguments)
 
 
-def foreign(config: Any) -> list[str]:
+def untrusted_targets(config: Any) -> list[str]:
     """The targets that are not on the allow-list. None of them is imported to tell."""
     return [part["_target_"] for part in _parts(config) if not _allowed(part)]
 
 
-def refuse_foreign(config: Any) -> None:
-    if names := foreign(config):
+def refuse_untrusted(config: Any) -> None:
+    if names := untrusted_targets(config):
         raise CalfuseError(
             f"it would run {str(names[0])[:80]}, which is not a plain network or transform of calfuse, MONAI or timm. "
             "If you trust whoever made it, pass --trust_code true"

@@ -1,23 +1,30 @@
-"""A scan's slices in one plane, read by the network as they are asked for."""
+"""A scan's cleaned voxels, cut into planes whose slices the network reads as they are asked for."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
 
+from calfuse.calibration.tumor_types import EDEMA_WEIGHT
+from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
-from calfuse.inference.network import Outputs, joined
+from calfuse.inference.network import Outputs, concatenate_outputs
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.regions import NOTHING
 from calfuse.inference.rule import Rule
-from calfuse.maps import REST_WEIGHT
-from calfuse.preprocessing.head import Survey
-from calfuse.preprocessing.pipeline import cells_to_slice
-from calfuse.reading.grid import Grid
-from calfuse.reading.scan import Scan
+from calfuse.measuring.coverage import Extent, measure_extent
+from calfuse.scans.grid import Grid
+from calfuse.scans.preprocessing.cleaning import clean
+from calfuse.scans.preprocessing.head import Survey
+from calfuse.scans.preprocessing.pipeline import cells_to_slice
+from calfuse.scans.scan import Scan
 
 # The channels of a plane's logits, as in `Evidence`. The types' come last. With one map, the core's is a copy of it.
 MAP, TUMOR, CORE, TYPES = range(4)
+
+# Voxels up to this size in every direction can be cut in any plane.
+_THIN_MM = 2.5
 
 
 class Plane:
@@ -53,7 +60,7 @@ class Plane:
     @property
     def outputs(self) -> Outputs:
         """In the order of `positions`, with the `probabilities` too."""
-        return joined(self.answers[position] for position in sorted(self.answers))
+        return concatenate_outputs(self.answers[position] for position in sorted(self.answers))
 
     def every(self, millimetres: float) -> int:
         return max(1, round(millimetres / self.grid.thickness))
@@ -92,9 +99,9 @@ def read_slices(slices: Sequence[tuple[Plane, int]], predictor: Predictor) -> No
 
 def _slice_logits(outputs: Outputs, description: Description, rule: Rule) -> np.ndarray:
     probabilities = outputs["probabilities"] + 1e-300
-    if rule.temperature is not None:
+    if rule.sampling.temperature is not None:
         raw = (np.log(probabilities) - (description.class_shifts or 0)) * description.temperature
-        probabilities = special.softmax(raw / rule.temperature + (rule.class_shifts or 0), 1) + 1e-300
+        probabilities = special.softmax(raw / rule.sampling.temperature + (rule.sampling.class_shifts or 0), 1) + 1e-300
     absent = description.classes.index(description.absent) if description.absent in description.classes else None
     types = probabilities if absent is None else np.delete(probabilities, absent, 1)
     odds = types.sum(1) / (1e-300 if absent is None else probabilities[:, absent])
@@ -105,8 +112,47 @@ def _slice_logits(outputs: Outputs, description: Description, rule: Rule) -> np.
     core = outputs.get("core", outputs["map"])
     maps, places = outputs["map"], outputs["types"]
     # The slice's calibrated type is that under its whole map. Each place differs from it as the network says.
-    weights = special.expit(core) + REST_WEIGHT * special.expit(maps) + 1e-30
+    weights = special.expit(core) + EDEMA_WEIGHT * special.expit(maps) + 1e-30
     weights /= weights.sum((2, 3), keepdims=True)
-    local = (places - (places * weights).sum((2, 3), keepdims=True)) / (rule.temperature or description.temperature)
+    local = (places - (places * weights).sum((2, 3), keepdims=True)) / (
+        rule.sampling.temperature or description.temperature
+    )
     tumor = maps - maps.max((2, 3), keepdims=True) + present
     return np.concatenate([maps, tumor, core, types + local], 1).astype(np.float32)
+
+
+class NoHead(CalfuseError):
+    """No slice of the scan shows a head."""
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedScan:
+    """`own` has the scan's slices as they were acquired. `main` has those that are read first, and may be the same."""
+
+    scan: Scan
+    voxels: np.ndarray
+    own: Plane
+    main: Plane
+    extent: Extent
+
+
+def preprocess(scan: Scan, predictor: Predictor) -> PreparedScan:
+    rule, present = predictor.rule_for(scan.grid), np.array([source is not None for source in scan.sources])
+    voxels = clean(scan.voxels, scan.grid) if rule.sampling.clean else scan.voxels
+    own = Plane(voxels, scan.grid, predictor, present, scan.context)
+    view = _best_view(scan.grid) if rule.sampling.step else scan.grid
+    main = own if view.axis == scan.grid.axis else Plane(voxels, view, predictor)
+    if not (main.head & main.present).any():
+        raise NoHead("no slice shows a head")
+    return PreparedScan(scan, voxels, own, main, measure_extent(voxels, scan.grid))
+
+
+def is_thin(grid: Grid) -> bool:
+    return grid.placed and grid.steps.max() <= _THIN_MM and min(grid.steps * grid.shape) > 10 * _THIN_MM
+
+
+def _best_view(grid: Grid) -> Grid:
+    """Axial where the voxels allow it, and else across the thick axis. The acquired plane is no matter."""
+    if is_thin(grid):
+        return grid.cut("axial")
+    return replace(grid, acquired=None) if grid.steps.max() > 1.5 * grid.steps[grid.axis] else grid

@@ -14,9 +14,9 @@ from calfuse.inference.description import Description
 from calfuse.inference.network import Network, Outputs
 from calfuse.inference.rule import Rule
 from calfuse.measuring.atlas import Atlas
-from calfuse.reading.grid import Grid
+from calfuse.scans.grid import Grid
 
-FAR = "unlike the images that it was calibrated on"
+FAR_FROM_TRAINING = "unlike the images that it was calibrated on"
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Predictor:
 
     @cached_property
     def description(self) -> Description:
-        return self.network.facts.description
+        return self.network.info.description
 
     @property
     def locates(self) -> bool:
-        return self.network.facts.locates
+        return self.network.info.locates
 
     def rule_for(self, grid: Grid) -> Rule:
         return self.description.rule if grid.depth > 1 else self.description.slice_rule
@@ -65,27 +65,29 @@ class Predictor:
         if description.defer_below is not None:
             # The threshold is one validation slice's own confidence, which rounding must not push under it.
             table["defer"] = table["confidence"] < description.defer_below - 1e-6
-        if description.slice_rule.type_defer_below is not None:
+        if description.slice_rule.typing.type_defer_below is not None:
             shares = table[[f"p_{name}" for name in description.types]].to_numpy()
-            doubted = description.slice_rule.doubts_type(shares) & (table["prediction"] != description.absent)
+            doubted = description.slice_rule.typing.is_uncertain(shares) & (table["prediction"] != description.absent)
             table["defer"] = table.get("defer", False) | doubted
         if self.coverage:
             members = prediction_sets(probabilities, description.set_scores, description.classes, self.coverage)
             table["set"] = name_sets(members, description.classes)
         return table
 
-    def familiarity(self, outputs: Outputs, kinds: Sequence[str]) -> pd.DataFrame:
-        """`unfamiliar`, if a threshold was fitted or a kind is foreign, with its `distance` and `reason`."""
+    def familiarity(self, outputs: Outputs, sequences: Sequence[str]) -> pd.DataFrame:
+        """`unfamiliar`, if a threshold was fitted or a sequence is foreign, with its `distance` and `reason`."""
         description, distance = self.description, outputs["distance"].astype(float)
-        recognised, reasons = [self.network.facts.kinds[index] for index in outputs["kind"]], []
-        for stated, seen, apart in zip(kinds, recognised, distance, strict=True):
-            if description.foreign_kind(stated):
+        recognised, reasons = [self.network.info.sequences[index] for index in outputs["sequence"]], []
+        for stated, seen, apart in zip(sequences, recognised, distance, strict=True):
+            if description.is_foreign_sequence(stated):
                 reasons.append(f"not the model's kind of image: {stated}")
-            elif description.foreign_kind(seen):
+            elif description.is_foreign_sequence(seen):
                 reasons.append(f"not the model's kind of image: looks like {seen}")
             else:
                 reasons.append(
-                    FAR if description.unfamiliar_above is not None and apart > description.unfamiliar_above else ""
+                    FAR_FROM_TRAINING
+                    if description.unfamiliar_above is not None and apart > description.unfamiliar_above
+                    else ""
                 )
         table = pd.DataFrame({"unfamiliar": np.array(reasons) != "", "distance": distance.round(3), "reason": reasons})
         return table if description.unfamiliar_above is not None or any(reasons) else table.drop(columns="unfamiliar")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import ndimage, special
 
+from calfuse.calibration.tumor_types import EDEMA_WEIGHT
 from calfuse.inference.rule import Rule
-from calfuse.maps import REST_WEIGHT
 
 NOTHING = -20.0
 # A spot this sure is never cleared, however little of it there is.
@@ -15,7 +15,7 @@ _CLEAR, _THICK_MM = special.logit(0.9), 3.0
 _FAINT = -3.0
 # A smaller core stays part of the lesion in whose edema it lies.
 _OWN_CORE_ML = 0.5
-_MOST_REGIONS = 50
+_MAX_REGIONS = 50
 _TOUCHING = np.ones((3, 3, 3))
 
 
@@ -66,41 +66,48 @@ class Region:
 
 def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
     """Highest score first. There is always one, since even a scan with no tumor has its likeliest place."""
-    if rule.by_peak:
+    if rule.scoring.by_peak:
         logits, labels = evidence.map, _pieces_of_map(evidence)
     else:
-        logits = join_slices(evidence.tumor, evidence.thickness, rule.span)
-        edge = max(rule.even_at, 0) - 1 if rule.span else special.logit(rule.level)
+        logits = join_slices(evidence.tumor, evidence.thickness, rule.scoring.span)
+        edge = max(rule.detection.threshold, 0) - 1 if rule.scoring.span else special.logit(rule.outlining.level)
         labels = ndimage.label(logits >= min(edge, logits.max() - 1))[0]
     boxes, regions = ndimage.find_objects(labels), []
     peaks = ndimage.maximum(logits[labels > 0], labels[labels > 0], range(1, len(boxes) + 1))
-    for number in np.argsort(peaks)[::-1][:_MOST_REGIONS]:
+    for number in np.argsort(peaks)[::-1][:_MAX_REGIONS]:
         slices = slice(max(0, boxes[number][0].start - 1), boxes[number][0].stop + 1)
         own = labels[slices] == number + 1
-        around = ndimage.binary_dilation(own, _TOUCHING) & (own | (labels[slices] == 0) | rule.by_peak)
+        around = ndimage.binary_dilation(own, _TOUCHING) & (own | (labels[slices] == 0) | rule.scoring.by_peak)
         # With no span, a region ends where its outline does, and the cells around it say where between cells that is.
-        inside = own if rule.span and not rule.by_peak else around
+        inside = own if rule.scoring.span and not rule.scoring.by_peak else around
         strength = special.expit(evidence.map[slices]) * inside
         core = None if evidence.core is None else special.expit(evidence.core[slices]) * inside
-        if rule.by_peak:
+        if rule.scoring.by_peak:
             # Where nothing stands out, the likeliest place may be as wide as the head, which is no evidence.
             millilitres = min(own.sum() * evidence.cell_ml, np.inf if peaks[number] >= _FAINT else 1)
-            score = peaks[number] + (0 if evidence.voted else rule.size_weight * np.log(millilitres))
+            score = peaks[number] + (0 if evidence.voted else rule.scoring.size_weight * np.log(millilitres))
         else:
-            score = core_score(logits[slices][around], rule.core_ml / evidence.cell_ml)
-        types = type_under(strength if core is None else core + REST_WEIGHT * strength, evidence.types[slices])
-        regions.append(Region(score, rule.probability(score, evidence.voted), slices.start, strength, core, types))
+            score = core_score(logits[slices][around], rule.scoring.core_ml / evidence.cell_ml)
+        types = type_under(strength if core is None else core + EDEMA_WEIGHT * strength, evidence.types[slices])
+        regions.append(
+            Region(score, rule.detection.probability(score, evidence.voted), slices.start, strength, core, types)
+        )
     return sorted(regions, key=lambda region: -region.score)
 
 
 def weak_regions(regions: list[Region], evidence: Evidence, rule: Rule) -> list[Region]:
     """Those that are too weak to outline, and too strong to clear."""
-    weak = [one for one in regions if rule.possible_above <= one.presence < 0.5]
-    if rule.by_peak or weak or regions[0].presence >= 0.5 or (rule.span and evidence.thickness < _THICK_MM):
+    weak = [one for one in regions if rule.detection.possible_above <= one.presence < 0.5]
+    if (
+        rule.scoring.by_peak
+        or weak
+        or regions[0].presence >= 0.5
+        or (rule.scoring.span and evidence.thickness < _THICK_MM)
+    ):
         return weak
     # A rule that asks for size would clear a small tumor, however plainly the network saw it.
-    seen = evidence.tumor if rule.span else np.maximum(evidence.map, evidence.tumor)
-    spots = find_regions(replace(evidence, map=seen), Rule(by_peak=True, even_at=_CLEAR))
+    seen = evidence.tumor if rule.scoring.span else np.maximum(evidence.map, evidence.tumor)
+    spots = find_regions(replace(evidence, map=seen), Rule.of(by_peak=True, threshold=_CLEAR))
     return [replace(one, presence=regions[0].presence) for one in spots if one.presence >= 0.5]
 
 

@@ -3,26 +3,26 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from calfuse.catalog.choosing import choose
-from calfuse.catalog.studies import Acquisition, Study, short_key
-from calfuse.errors import CalfuseError, is_out_of_memory
-from calfuse.inference.finding import POSSIBLE, SEEN, Finding
-from calfuse.inference.given import Given
+from calfuse.errors import TOO_LARGE, CalfuseError, is_out_of_memory
+from calfuse.inference.external_mask import ExternalMask
+from calfuse.inference.finding import Finding
 from calfuse.inference.judge import judge_together
+from calfuse.inference.planes import NoHead
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.preprocess import NoHead
-from calfuse.preprocessing.head import Survey
-from calfuse.reading.failures import TOO_LARGE
-from calfuse.reading.kinds import NOT_SCANS, Contrast, kind_from_pixels
-from calfuse.reading.masks import Mask, check_outlined, mask_for
-from calfuse.reading.reader import read_scan
-from calfuse.reading.scan import Scan
+from calfuse.inference.prefetch import batches
+from calfuse.inference.verdict import study_finding
+from calfuse.scans.catalog.series_selection import select_series
+from calfuse.scans.catalog.studies import Acquisition, Study, short_key
+from calfuse.scans.formats.reader import read_scan
+from calfuse.scans.masks.mask import Mask, check_outlined, mask_for
+from calfuse.scans.preprocessing.head import Survey
+from calfuse.scans.scan import Scan
+from calfuse.scans.sequences import NOT_SCANS, Contrast, sequence_from_pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Case:
 
 
 @dataclass(frozen=True, eq=False)
-class Answer:
+class JudgedStudy:
     """`passed_over` has the reason for each series with no verdict, and `failed` the cause for each unreadable one.
 
     `outranked` are those of the passed over that were judged, since they too could have been the contrast T1.
@@ -62,64 +62,51 @@ class Answer:
 
 
 class _Ready(NamedTuple):
-    answer: Answer
+    judged: JudgedStudy
     acquisition: Acquisition
     scan: Scan
     references: list[Any]
-    given: Given | None
+    given: ExternalMask | None
 
 
-def batches(studies: Sequence[Study], size: int) -> list[list[Study]]:
-    """A whole scan alone, and single slices together. Those picked from one volume share its decoding."""
-
-    def volume(study: Study) -> str:
-        entry = study.acquisitions[0].entry
-        return "" if entry.slice is None else entry.volume
-
-    singles = sorted((study for study in studies if study.is_slice), key=volume)
-    runs = [list(run) for _, run in groupby(singles, volume)]
-    together = [run[start : start + size] for run in runs for start in range(0, len(run), size)]
-    return together + [[study] for study in studies if not study.is_slice]
-
-
-def answer_all(
+def judge_studies(
     studies: Sequence[Study], predictor: Predictor, wanted: str = "auto", references: bool = False
-) -> Iterator[Answer]:
+) -> Iterator[JudgedStudy]:
     """Batch by batch, so not in the studies' order."""
     for batch in batches(studies, predictor.batch_size):
-        yield from answer_batch(batch, predictor, wanted, references)
+        yield from judge_batch(batch, predictor, wanted, references)
 
 
-def answer_batch(studies: Sequence[Study], predictor: Predictor, wanted: str, references: bool) -> list[Answer]:
+def judge_batch(studies: Sequence[Study], predictor: Predictor, wanted: str, references: bool) -> list[JudgedStudy]:
     """If a chosen series cannot be read, or turns out to be no scan of a head, the next best takes its place."""
-    answers, read_file = [Answer(study) for study in studies], lru_cache(1)(read_scan)
-    left = {answer: answer.study.acquisitions for answer in answers}
+    judged_studies, read_file = [JudgedStudy(study) for study in studies], lru_cache(1)(read_scan)
+    left = {judged: judged.study.acquisitions for judged in judged_studies}
     while left:
-        choices = {answer: choose(own, wanted, predictor.description.kinds) for answer, own in left.items()}
-        chosen = [(answer, one) for answer, choice in choices.items() for one in choice.judged]
+        choices = {judged: select_series(own, wanted, predictor.description.sequences) for judged, own in left.items()}
+        chosen = [(judged, one) for judged, choice in choices.items() for one in choice.judged]
         for group in [chosen] if studies[0].is_slice else [[pair] for pair in chosen]:
             _judge(group, predictor, wanted, references, read_file)
         left = {one: [*choice.passed_over] for one, choice in choices.items() if choice.judged and not one.cases}
-        for answer in choices.keys() - left.keys():
-            answer.passed_over.update(choices[answer].passed_over)
-    return [_one_verdict(one) if wanted == "auto" and one.cases else one for one in answers]
+        for judged in choices.keys() - left.keys():
+            judged.passed_over.update(choices[judged].passed_over)
+    return [_one_verdict(one) if wanted == "auto" and one.cases else one for one in judged_studies]
 
 
-def read(one: Acquisition, read_file: Callable[[Path, int | None], Scan] = read_scan) -> Scan:
+def read_acquisition(one: Acquisition, read_file: Callable[[Path, int | None], Scan] = read_scan) -> Scan:
     """With all that the catalog knows of it. The error's message follows the file's name."""
     if one.problem:
         raise CalfuseError(one.problem)
     entry, identity = one.entry, one.identity
     scan = one.series.read() if one.series and entry.slice is None else read_file(entry.path, entry.frame)
-    seen = scan.metadata.kind or kind_from_pixels(Survey(list(scan.slices.values())).sample)
-    kind = seen if scan.metadata.kind == "screenshot" and identity.kind.guessed else one.kind or seen
-    known = {"patient": identity.patient.value, "date": identity.date.value, "series": one.name, "kind": kind}
+    seen = scan.metadata.sequence or sequence_from_pixels(Survey(list(scan.slices.values())).sample)
+    sequence = seen if scan.metadata.sequence == "screenshot" and identity.sequence.guessed else one.sequence or seen
+    known = {"patient": identity.patient.value, "date": identity.date.value, "series": one.name, "sequence": sequence}
     scan = replace(scan, metadata=replace(scan.metadata, **known))  # type: ignore[arg-type]
     return scan if entry.slice is None or (scan.grid.depth, entry.slice) == (1, 0) else scan.pick(entry.slice)
 
 
 def _judge(
-    group: list[tuple[Answer, Acquisition]],
+    group: list[tuple[JudgedStudy, Acquisition]],
     predictor: Predictor,
     wanted: str,
     references: bool,
@@ -128,18 +115,18 @@ def _judge(
     """Each of the group ends in its answer's cases, passed over or failed. Only single slices come several at once."""
     ready = []
     try:
-        for answer, one in group:
+        for judged, one in group:
             try:
-                scan = read(one, read_file)
+                scan = read_acquisition(one, read_file)
                 masks = _references(one, scan, predictor.description.absent) if references else []
                 given = _given(one, scan) if one.entry.outlined_by and one.entry.masks else None
             except CalfuseError as error:
-                answer.failed[one] = str(error)
+                judged.failed[one] = str(error)
                 continue
-            if wanted == "auto" and not (one.is_slice or one.entry.forced) and (kind := _no_scan(one, scan)):
-                answer.passed_over[one] = f"it is a {kind}"
+            if wanted == "auto" and not (one.is_slice or one.entry.forced) and (sequence := _no_scan(one, scan)):
+                judged.passed_over[one] = f"it is a {sequence}"
             else:
-                ready.append(_Ready(answer, one, scan, masks, given))
+                ready.append(_Ready(judged, one, scan, masks, given))
         findings = judge_together([one.scan for one in ready], predictor, [one.given for one in ready])
     except NoHead as error:
         group[0][0].passed_over[group[0][1]] = str(error)
@@ -147,14 +134,14 @@ def _judge(
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        for answer, one in group:
-            answer.failed.setdefault(one, TOO_LARGE)
+        for judged, one in group:
+            judged.failed.setdefault(one, TOO_LARGE)
         return
-    for (answer, one, scan, masks, given), finding in zip(ready, findings, strict=True):
+    for (judged, one, scan, masks, given), finding in zip(ready, findings, strict=True):
         if one.entry.outlined_by and not given:
-            finding = replace(finding, reasons=(*finding.reasons, "it has no mask, so the outline is the model's own"))
+            finding = finding.with_note("it has no mask, so the outline is the model's own")
         own = "" if wanted == "auto" else "-" + short_key(f"{one.entry.volume} {one.name}", one.entry.path.parent)[:6]
-        answer.cases.append(Case(answer.study.key + own, one, scan, finding, *masks))
+        judged.cases.append(Case(judged.study.key + own, one, scan, finding, *masks))
 
 
 def _mask(one: Acquisition, scan: Scan) -> Mask:
@@ -178,33 +165,22 @@ def _references(one: Acquisition, scan: Scan, absent: str) -> list[np.ndarray | 
     return [mask.outline, None if np.array_equal(mask.outline, mask.whole) else mask.whole, mask.ignored]
 
 
-def _given(one: Acquisition, scan: Scan) -> Given:
-    return Given.of(_mask(one, scan), scan, one.entry.mask_labels, one.entry.outlined_by)
+def _given(one: Acquisition, scan: Scan) -> ExternalMask:
+    return ExternalMask.of(_mask(one, scan), scan, one.entry.mask_labels, one.entry.outlined_by)
 
 
 def _no_scan(one: Acquisition, scan: Scan) -> str:
     """What its pixels show it to be, if that is no scan. A name that says so is not enough."""
-    guessed = one.kind in NOT_SCANS and one.identity.kind.guessed
-    kind = kind_from_pixels(Survey(list(scan.slices.values())).sample) if guessed else scan.metadata.kind
-    return kind if kind in NOT_SCANS else ""
+    guessed = one.sequence in NOT_SCANS and one.identity.sequence.guessed
+    sequence = sequence_from_pixels(Survey(list(scan.slices.values())).sample) if guessed else scan.metadata.sequence
+    return sequence if sequence in NOT_SCANS else ""
 
 
-def _one_verdict(answer: Answer) -> Answer:
-    """Of several series, a tumor outranks none, and doubt outranks ease. So a study is cleared only if all are."""
-    cases = sorted(answer.cases, key=lambda case: case.finding.unfamiliar)
-    best, settled = cases[0], answer.cases[0].acquisition.identity.contrast >= Contrast.AFTER
-    doubts = ["a series that could be the contrast T1 could not be read"] if answer.failed else []
-    if tumors := [case for case in cases if case.finding.presence == SEEN]:
-        kept = max(
-            tumors, key=lambda case: (not case.finding.unfamiliar, settled or round(case.finding.tumor_probability, 2))
-        )
-        doubts += ["another series with contrast shows no tumor"] if settled and best not in tumors else []
-    elif possible := [case for case in cases if case.finding.presence == POSSIBLE]:
-        kept = possible[0]
-    else:  # A part of the brain is no doubt beside a likelier series of the whole.
-        kept = next((case for case in cases if case.finding.defer and not case.finding.extent.is_partial), best)
-    others = [case for case in answer.cases if case is not kept]
-    finding = replace(kept.finding, defer=kept.finding.defer or bool(doubts), reasons=(*kept.finding.reasons, *doubts))
+def _one_verdict(judged: JudgedStudy) -> JudgedStudy:
+    """The study with one case. Its other cases are passed over, each with what it showed."""
+    has_contrast = judged.cases[0].acquisition.identity.contrast >= Contrast.AFTER
+    place, finding = study_finding([case.finding for case in judged.cases], has_contrast, bool(judged.failed))
+    others = judged.cases[:place] + judged.cases[place + 1 :]
     also = {case.acquisition: f"it could be the contrast T1 too, and gave {case.finding.presence}" for case in others}
-    passed_over = answer.passed_over | also
-    return replace(answer, cases=[replace(kept, finding=finding)], passed_over=passed_over, outranked=others)
+    kept = replace(judged.cases[place], finding=finding)
+    return replace(judged, cases=[kept], passed_over=judged.passed_over | also, outranked=others)

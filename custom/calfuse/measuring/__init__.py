@@ -1,1 +1,1 @@
-"""Sizes, place and change of a lesion, and one mask against another. All in millimetres, on a scan's own grid."""
+"""The size and place of a lesion, and its change from visit to visit."""

@@ -14,10 +14,10 @@ from scipy.spatial import KDTree
 
 from calfuse.errors import CalfuseError
 from calfuse.locations import THIRD_PARTY
-from calfuse.reading.reader import read_scan
-from calfuse.reading.scan import Scan
-from calfuse.reading.side_files import stem
-from calfuse.tables import read_table
+from calfuse.scans.formats.reader import read_scan
+from calfuse.scans.formats.sidecars import stem
+from calfuse.scans.scan import Scan
+from calfuse.scans.tables import read_table
 
 # A place further than this from every region of a user's atlas has none.
 _REACH_MM = 25

@@ -5,8 +5,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from calfuse.errors import CalfuseError
-from calfuse.metrics.checks import count_faults, raise_faults
-from calfuse.metrics.tally import Tally
+from calfuse.metrics.tally import Tally, count_faults, raise_faults
 
 _BLOCK = 100_000
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import timm
 import torch
+import torch.nn.functional as F
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from timm.models import FeatureListNet
@@ -17,8 +18,7 @@ from timm.models.resnet import ResNet
 from timm.models.swin_transformer import SwinTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
 
-from calfuse.errors import CalfuseError, first_line, unknown
-from calfuse.networks.linear import use_pointwise_linear
+from calfuse.errors import CalfuseError, first_line, unknown_name_error
 
 logger = logging.getLogger(__name__)
 
@@ -143,7 +143,7 @@ def channels_first(maps: list[Tensor], permute: bool) -> list[Tensor]:
 
 def _from_timm(name: str, pretrained: Pretrained, image_size: int, **options: Sequence[int] | int) -> Any:
     if not timm.is_model(name):
-        raise unknown("architecture", name, ["fusion", "fusion_cnn_only", "swin_t", *timm.list_models()])
+        raise unknown_name_error("architecture", name, ["fusion", "fusion_cnn_only", "swin_t", *timm.list_models()])
     try:
         card = timm.get_pretrained_cfg(name)
     except RuntimeError as error:
@@ -200,3 +200,43 @@ def _rename_swin(weights: Weights) -> Weights:
         parts = [renamed.pop(name.replace("query", part)) for part in ("query", "key", "value")]
         renamed[name.replace("query", "qkv")] = torch.cat(parts)
     return renamed
+
+
+def _suits_convolution(input: Tensor, channels: int) -> bool:
+    """oneDNN's convolution beats MKL's product on AMD and ties on Intel, given enough pixels to repay repacking."""
+    return input.numel() > 1024 * channels
+
+
+def _is_plain(input: Tensor) -> bool:
+    return torch.jit.is_scripting() or torch.jit.is_tracing() or input.device.type != "cpu"
+
+
+class PointwiseLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if _is_plain(input) or not _suits_convolution(input, self.in_features):
+            return F.linear(input, self.weight, self.bias)
+        # The batch dimension stays: on one thread, PyTorch gives oneDNN only batches of 16 or more.
+        pixels = input.reshape(input.shape[0], 1, -1, self.in_features).permute(0, 3, 1, 2)
+        kernel = self.weight.view(self.out_features, 1, 1, self.in_features).permute(0, 3, 1, 2)
+        output = F.conv2d(pixels, kernel, self.bias).permute(0, 2, 3, 1)
+        return output.reshape(list(input.shape[:-1]) + [self.out_features])
+
+
+class PointwiseConv(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        if _is_plain(input) or _suits_convolution(input, self.in_channels):
+            return F.conv2d(input, self.weight, self.bias)
+        return F.linear(input.permute(0, 2, 3, 1), self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+
+
+def use_pointwise_linear(model: nn.Module) -> None:
+    """Convert a model's layers in place. Its weights and their names stay as they are."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = PointwiseLinear
+        elif type(module) is nn.Conv2d and _is_pointwise(module):
+            module.__class__ = PointwiseConv
+
+
+def _is_pointwise(conv: nn.Conv2d) -> bool:
+    return (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from calfuse.calibration.tumor_types import EDEMA_WEIGHT
 from calfuse.errors import CalfuseError
-from calfuse.maps import REST_WEIGHT
 from calfuse.networks import backbones
 from calfuse.networks.context import FrozenContext
 from calfuse.networks.fusion import FusionBlock
@@ -161,7 +161,7 @@ class Outliner(nn.Module):
         return self.outputs(image)["logits"]
 
 
-def type_weights(core: Tensor, whole: Tensor, rest: float = REST_WEIGHT) -> Tensor:
+def type_weights(core: Tensor, whole: Tensor, rest: float = EDEMA_WEIGHT) -> Tensor:
     """From the maps' logits, weights that sum to 1. The core tells the type, since edema looks alike around all."""
     weights = core.sigmoid() + rest * whole.sigmoid() + 1e-30
     return weights / weights.sum((2, 3), keepdim=True)
@@ -194,7 +194,7 @@ class OutliningLoss(nn.Module):
             whole = _cells((2 * mask).clamp(max=1), tumor)
             unlabelled = _cells(self._unlabelled_edema(mask, targets), tumor) > 0.5
             map_loss = (_map_loss(outputs["core"], core, known) + _map_loss(tumor, whole, known * ~unlabelled)) / 2
-            true_map = core + REST_WEIGHT * whole
+            true_map = core + EDEMA_WEIGHT * whole
         else:
             true_map = _cells(mask, tumor)
             map_loss = _map_loss(tumor, true_map, known)

@@ -1,1 +1,1 @@
-"""From tables to figures to one HTML page."""
+"""Pages, figures and sentences. Their statistics come from `evaluation`."""

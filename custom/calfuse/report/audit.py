@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from calfuse.catalog.columns import LINKS
 from calfuse.report.evaluation import describe_link, linked_examples
-from calfuse.report.page import MOST_ROWS, Section, write_report
+from calfuse.report.page import MAX_ROWS, Section, write_report
 from calfuse.report.phrases import count
-from calfuse.report.pictures import Gallery, image_name, short
-from calfuse.report.wording import LINK_NAMES
+from calfuse.report.pictures import Gallery, image_name, short_path
+from calfuse.report.slice_conclusions import LINK_NAMES
+from calfuse.scans.catalog.columns import LINKS
 
-_MOST_PICTURED = 24
+_MAX_PICTURED = 24
 
 
 def link_counts(table: pd.DataFrame) -> pd.DataFrame:
@@ -45,14 +45,16 @@ def write_audit_report(
     """With no `gallery`, images are named by their row of audit.csv, and problems only by their kind."""
     table = table.reset_index(drop=True)
     names = (
-        table.apply(lambda row: short(image_name(row)), axis=1) if gallery else "Row " + (table.index + 1).astype(str)
+        table.apply(lambda row: short_path(image_name(row)), axis=1)
+        if gallery
+        else "Row " + (table.index + 1).astype(str)
     )
     table = table.assign(name=list(names))
     problems = table[table["problem"] != ""]
     # Duplicates are often the bulk, and the least urgent.
     problems = problems.sort_values("problem", key=lambda text: text.str.startswith("duplicate"), kind="stable")
     said = problems["problem"] if gallery else problems["kinds"]
-    listed = pd.DataFrame({"Image": problems["name"], "Label": problems["label"], "Problem": said}).head(MOST_ROWS // 4)
+    listed = pd.DataFrame({"Image": problems["name"], "Label": problems["label"], "Problem": said}).head(MAX_ROWS // 4)
     text = (
         f"These are {len(listed):,} of {len(problems):,}, and audit.csv has them all."
         if len(listed) < len(problems)
@@ -71,9 +73,9 @@ def _pairs(linked: pd.DataFrame, gallery: Gallery | None) -> list[Section | None
         return []
     listed = pd.DataFrame({"Image": linked["name"], "Link": linked["link"].map(LINK_NAMES)})
     listed = listed.assign(
-        **{"Linked to": linked["nearest"].map(short)} if gallery else {}, Similarity=linked["similarity"].round(3)
+        **{"Linked to": linked["nearest"].map(short_path)} if gallery else {}, Similarity=linked["similarity"].round(3)
     )
-    shown = linked if len(linked) <= _MOST_PICTURED else linked_examples(linked)
+    shown = linked if len(linked) <= _MAX_PICTURED else linked_examples(linked)
     cards = gallery.pairs(shown, describe_link) if gallery else []
     some = f"{len(cards):,} of the {len(linked):,}, from the closest match to the loosest of each kind."
     return [

@@ -1,7 +1,6 @@
 """The list of cases in a report."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,33 +8,38 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from calfuse.files import atomic_file, write_text
 from calfuse.inference.description import Description
-from calfuse.inference.finding import POSSIBLE, SEEN
+from calfuse.inference.finding import POSSIBLE, TUMOR_SEEN, Candidate
 from calfuse.locations import THIRD_PARTY
-from calfuse.reading.side_files import stem
-from calfuse.report.case_files import save_picture
-from calfuse.report.changes import Change
+from calfuse.measuring.follow_up import Change
+from calfuse.measuring.lesions import Lesion
+from calfuse.report.follow_up import describe_change
 from calfuse.report.page import Section
-from calfuse.report.phrases import FLAGS, size_of, verdict
-from calfuse.report.pictures import Gallery, image_name, short
-from calfuse.results.rows import Row, Rows
+from calfuse.report.phrases import describe_place, describe_size, describe_verdict, flags_of
+from calfuse.report.pictures import Gallery, image_name, short_path
+from calfuse.report.viewer_files import save_picture
+from calfuse.results.records import ScanResult, Unreadable
+from calfuse.scans.files import atomic_file, write_text
+from calfuse.scans.formats.sidecars import stem
 
 # So many single slices get Grad-CAM.
-_MOST_PICTURES = 100
+_MAX_PICTURES = 100
 
 
 def cases_section(
-    rows: Rows, description: Description, folder: Path, gallery: Gallery | None, changes: Sequence[Change] = ()
+    scans: Sequence[ScanResult | Unreadable],
+    description: Description,
+    folder: Path,
+    gallery: Gallery | None,
+    changes: Sequence[Change] = (),
 ) -> Section | None:
     """With no `gallery`, the page has no picture, and names each case only by its row in its table."""
-    spots = defaultdict(list)
-    for row in [*rows.lesions, *rows.candidates]:
-        spots[row["study"], row["path"], row["series"]].append(_spot(row, description))
+    named = gallery is not None
     cases = [
-        _case(row, f"Scan {number}", gallery is not None, description)
-        | {"spots": spots[row.get("study"), row["path"], row.get("series")]}
-        for number, row in enumerate(rows.scans, 1)
+        _case(scan, f"Scan {number}", named, description)
+        if isinstance(scan, ScanResult)
+        else _unread_case(scan, f"Scan {number}", named)
+        for number, scan in enumerate(scans, 1)
     ]
     if not cases:
         return None
@@ -43,7 +47,7 @@ def cases_section(
         with atomic_file(folder / "cases" / "niivue.js") as file:
             file.write((THIRD_PARTY / "niivue.umd.js").read_bytes())
         write_text(folder / "cases" / "NOTICES.txt", (THIRD_PARTY / "NOTICES.txt").read_text(encoding="utf-8"))
-    _link_visits(cases, rows.scans, changes)
+    _link_visits(cases, scans, changes)
     cases.sort(key=_urgency)
     if gallery:
         _explain_singles([case for case in cases if case["picture"]], folder, gallery)
@@ -60,64 +64,77 @@ def cases_section(
     return Section("Cases", viewer=viewer)
 
 
-def _spot(row: Row, model: Description) -> dict[str, Any]:
+def _spot(spot: Lesion | Candidate, scan: ScanResult, model: Description) -> dict[str, Any]:
     """A lesion's or a candidate's button."""
-    place = f"{row.get('side') or ''} {row.get('region') or ''}".strip()
-    if "candidate" in row:
-        parts = [f"possible {row['tumor_probability']:.0%}", f"slice {row['key_slice']}", place]
+    if isinstance(spot, Candidate):
+        parts = [f"possible {spot.presence:.0%}", f"slice {spot.key_slice}"]
     else:
-        longest, across = (row.get(f"{name}_diameter_mm") for name in ("longest", "perpendicular"))
-        sure = (
-            f"tumor {row['tumor_probability']:.1%}"
-            if row.get("tumor_probability") and model.absent in model.classes
-            else ""
-        )
-        size = "" if longest is None else f"{longest:.0f} × {across:.0f} mm"
-        parts = [sure, f"most like {row['prediction']}", size_of(row), size, place]
-    number = row.get("lesion") or row["candidate"]
-    return {"number": number, "text": f"{number}: {', '.join(filter(None, parts))}"}
+        parts = [f"tumor {spot.presence:.1%}"] if model.absent in model.classes else []
+        parts += [f"most like {spot.prediction}", describe_size(spot, bool(scan.verdict.opinion))]
+        if spot.longest_diameter_mm is not None:
+            parts.append(f"{spot.longest_diameter_mm:.0f} × {spot.perpendicular_diameter_mm:.0f} mm")
+    return {"number": spot.number, "text": f"{spot.number}: {', '.join(filter(None, [*parts, describe_place(spot)]))}"}
 
 
-def _case(row: Row, anonymous: str, named: bool, model: Description) -> dict[str, Any]:
-    single = bool(row.get("_single"))
+def _case(scan: ScanResult, anonymous: str, named: bool, model: Description) -> dict[str, Any]:
+    verdict, label = scan.verdict, scan.scores.get("label")
+    spots: list[Lesion | Candidate] = [*verdict.lesions, *verdict.candidates]
     case: dict[str, Any] = {
-        "id": row.get("name") or hashlib.sha256(ascii(row["path"] if named else anonymous).encode()).hexdigest()[:12],
+        "id": scan.name,
         "patient": anonymous,
-        "prediction": row.get("prediction"),
-        "presence": row.get("presence", "not read").replace("_", " "),
-        "type": row["prediction"] if row.get("presence") == SEEN else None,
-        "verdict": verdict(row, model) if "presence" in row else "not read",
-        "outlined": bool(row.get("lesions")),
-        "flags": ", ".join(flag for flag in FLAGS if row.get(flag)),
-        "reason": (row.get("reason") or "") if named else row.get("_reason", ""),
-        "volumes": named and "name" in row and not single,
-        "picture": named and single,
-        **{name: row.get(name) for name in ("confidence", "tumor_probability", "volume_ml", "label", "dice")},
-        "missed": bool(row.get("missed")) or (row.get("label") not in (None, model.absent) and row["presence"] != SEEN),
-        "wrong": _is_wrong(row, model),
+        "prediction": verdict.prediction,
+        "presence": verdict.presence.replace("_", " "),
+        "type": verdict.prediction if verdict.presence == TUMOR_SEEN else None,
+        "verdict": describe_verdict(verdict, model),
+        "outlined": bool(verdict.lesions),
+        "flags": flags_of(verdict),
+        "reason": scan.reason(named),
+        "volumes": named and not scan.is_slice,
+        "picture": named and scan.is_slice,
+        "spots": [_spot(spot, scan, model) for spot in spots],
+        "confidence": verdict.confidence,
+        "tumor_probability": verdict.tumor_probability,
+        "volume_ml": verdict.volume_ml,
+        "label": label,
+        "dice": scan.scores.get("dice"),
+        "missed": bool(scan.scores.get("missed"))
+        or (label not in (None, model.absent) and verdict.presence != TUMOR_SEEN),
+        "wrong": _is_wrong(scan, model),
     }
     if named:
-        file = short(image_name(row))
-        patient = (row.get("patient") or stem(Path(row["path"]))) if case["volumes"] else file
-        series = row["series"] if case["volumes"] else row.get("patient") or ""
-        case |= {"patient": patient, "series": series.removeprefix(patient).lstrip("_- "), "date": row.get("date")}
-        case["source"] = {name: row.get(name) for name in ("path", "patient", "slice", "frame", "mask")}
+        patient = short_path(image_name(vars(scan))) if scan.is_slice else scan.patient or stem(Path(scan.path))
+        series = scan.patient if scan.is_slice else scan.series
+        case |= {"patient": patient, "series": series.removeprefix(patient).lstrip("_- "), "date": scan.date}
+        case["source"] = {name: getattr(scan, name) for name in ("path", "patient", "slice", "frame", "mask")}
     return case
 
 
-def _is_wrong(row: Row, model: Description) -> bool:
+def _unread_case(scan: Unreadable, anonymous: str, named: bool) -> dict[str, Any]:
+    case: dict[str, Any] = {
+        "id": hashlib.sha256(ascii(scan.path if named else anonymous).encode()).hexdigest()[:12],
+        "patient": short_path(scan.path) if named else anonymous,
+        "presence": "not read",
+        "verdict": "not read",
+        "reason": scan.problem if named else scan.anonymous_problem,
+        "spots": [],
+        **dict.fromkeys(["confidence", "volumes", "picture", "label"]),
+    }
+    return case | {"source": {"path": scan.path}} if named else case
+
+
+def _is_wrong(scan: ScanResult, model: Description) -> bool:
     """A missed or false lesion, or another class than the label's. A label of `tumor` fits any type."""
-    if "label" not in row:
+    if (label := scan.scores.get("label")) is None:
         return False
-    fits = row["prediction"] == row["label"] if row["label"] in model.classes else row["presence"] == SEEN
-    return bool(row.get("missed") or row.get("false") or not fits)
+    fits = scan.verdict.prediction == label if label in model.classes else scan.verdict.presence == TUMOR_SEEN
+    return bool(scan.scores.get("missed") or scan.scores.get("false") or not fits)
 
 
 def _explain_singles(cases: list[dict[str, Any]], folder: Path, gallery: Gallery) -> None:
     """Each gets its picture's legend. A model that draws no outline gets Grad-CAM on the first ones."""
     for place, case in enumerate(cases):
-        case["picture"] = gallery.legend if gallery.outlines or place < _MOST_PICTURES else "The slice, as it was read."
-        if not gallery.outlines and place < _MOST_PICTURES:
+        case["picture"] = gallery.legend if gallery.outlines or place < _MAX_PICTURES else "The slice, as it was read."
+        if not gallery.outlines and place < _MAX_PICTURES:
             for card in gallery.explained(pd.DataFrame([case["source"]]).convert_dtypes(), str):
                 save_picture(card.pictures[-1], folder / "key_slices" / f"{case['id']}-0.png")
 
@@ -126,18 +143,22 @@ def _urgency(case: dict[str, Any]) -> tuple[float, ...]:
     """Unread scans, then tumors by size, then possible ones and other doubtful cases."""
     if case["confidence"] is None:
         return (0,)
-    if case["presence"] == SEEN:
+    if case["presence"] == TUMOR_SEEN:
         return 1, -(case["volume_ml"] or 0), -case["confidence"]
     return 2, case["presence"] != POSSIBLE, not case["flags"], case["confidence"]
 
 
-def _link_visits(cases: list[dict[str, Any]], scans: Sequence[Row], changes: Sequence[Change]) -> None:
+def _link_visits(
+    cases: list[dict[str, Any]], scans: Sequence[ScanResult | Unreadable], changes: Sequence[Change]
+) -> None:
     """Each scan can be shown beside the visit before it, and a first visit beside the next."""
-    first = {row["study"]: case for case, row in reversed(list(zip(cases, scans, strict=False))) if "study" in row}
+    first = {
+        scan.study: case for case, scan in zip(cases[::-1], scans[::-1], strict=True) if isinstance(scan, ScanResult)
+    }
     for change in changes:
         earlier, later = first[change.earlier_study], first[change.later_study]
         text, forth, back = (
-            f"Between visits: {change.summary}",
+            f"Between visits: {describe_change(change)}",
             change.motion.tolist(),
             np.linalg.inv(change.motion).tolist(),
         )

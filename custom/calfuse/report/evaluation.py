@@ -5,22 +5,15 @@ from pathlib import Path
 
 import pandas as pd
 
+from calfuse.evaluation.predictions import Predictions
+from calfuse.evaluation.summary import Summary, split_by
 from calfuse.metrics.tally import HEADLINE
 from calfuse.report import figures
-from calfuse.report.clinical import (
-    curves_plot,
-    diagnostic_section,
-    one_against_rest,
-    sets_section,
-    sets_table,
-)
 from calfuse.report.page import Plot, Section, write_report
-from calfuse.report.phrases import show, span
-from calfuse.report.pictures import Gallery, short
-from calfuse.report.summary import Summary, split_by
-from calfuse.report.unreadable import unreadable_section
-from calfuse.report.wording import LINK_NAMES, NAMES, chance, findings
-from calfuse.results.predictions import Predictions
+from calfuse.report.per_class import curves_plot, diagnostic_section, one_against_rest, sets_section, sets_table
+from calfuse.report.phrases import format_interval, format_value
+from calfuse.report.pictures import Gallery, short_path, unreadable_section
+from calfuse.report.slice_conclusions import LINK_NAMES, NAMES, chance, findings
 
 
 def write_evaluation_report(
@@ -68,9 +61,9 @@ def _results(summary: Summary) -> Section:
     rows = [
         (
             NAMES[name],
-            show(name, summary[name]),
-            span(name, summary["intervals"].get(name)),
-            show(name, summary["chance"].get(name)),
+            format_value(name, summary[name]),
+            format_interval(name, summary["intervals"].get(name)),
+            format_value(name, summary["chance"].get(name)),
             notes.get(name, ""),
         )
         for name in HEADLINE
@@ -82,7 +75,7 @@ def _results(summary: Summary) -> Section:
         "aurc": ("Area under the risk-coverage curve", "Lower is better"),
     }
     rows += [
-        (title, show(name, summary[name]), "", "0.5000" if name == "auroc" else "", remark)
+        (title, format_value(name, summary[name]), "", "0.5000" if name == "auroc" else "", remark)
         for name, (title, remark) in others.items()
     ]
     text = f"Intervals come from resampling {summary['groups']:,} groups. A group is one patient, or a set of copies."
@@ -114,10 +107,10 @@ def _by_column(predictions: Predictions, summary: Summary) -> list[Section]:
             column: value,
             "Slices": one["n"],
             "Patients": one["groups"],
-            "Chance": show("share", one["chance"]["accuracy"]),
+            "Chance": format_value("share", one["chance"]["accuracy"]),
         }
         | {
-            NAMES[name]: f"{show(name, one[name])} ({span(name, one['intervals'].get(name))})"
+            NAMES[name]: f"{format_value(name, one[name])} ({format_interval(name, one['intervals'].get(name))})"
             for name in ("accuracy", "ece", "nll")
         }
         for value, one in parts.items()
@@ -140,13 +133,13 @@ def _by_class(summary: Summary) -> Section:
     rows = []
     for name, scores in summary["per_class"].items():
         row = {"Class": name, "Slices": scores["n"]}
-        row |= {metric.capitalize(): show(metric, scores[metric]) for metric in ("precision", "recall", "f1")}
-        row["AUROC"] = show("auroc", scores["auroc"])
+        row |= {metric.capitalize(): format_value(metric, scores[metric]) for metric in ("precision", "recall", "f1")}
+        row["AUROC"] = format_value("auroc", scores["auroc"])
         if "deferral" in summary:
             kept = summary["deferral"]["by_class"].get(name, {})
             row |= {
-                "Not deferred": show("share", kept.get("coverage")),
-                "Errors in those": show("share", kept.get("risk")),
+                "Not deferred": format_value("share", kept.get("coverage")),
+                "Errors in those": format_value("share", kept.get("risk")),
             }
         rows.append(row)
     text = "The deferral threshold was set on validation data. It is a target, not a guarantee."
@@ -204,7 +197,8 @@ def _errors(predictions: Predictions, gallery: Gallery | None) -> Section | None
         return Section("Most confident errors", gallery.legend + reference, cards=cards)
     named = gallery and "path" in worst
     rows = [
-        (short(row["path"]) if named else f"Error {k}", describe(row)) for k, (_, row) in enumerate(worst.iterrows(), 1)
+        (short_path(row["path"]) if named else f"Error {k}", describe(row))
+        for k, (_, row) in enumerate(worst.iterrows(), 1)
     ]
     return Section("Most confident errors", tables=[pd.DataFrame(rows, columns=["Image", "Error"])])
 

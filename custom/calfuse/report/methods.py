@@ -4,13 +4,13 @@ import re
 from collections.abc import Collection
 
 from calfuse import __version__
+from calfuse.evaluation.scan_scores import SURFACE_TOLERANCE_MM
+from calfuse.evaluation.summary import Summary
 from calfuse.inference.description import Description
-from calfuse.measuring.pieces import LEAST_DICE, SMALLEST_ML
+from calfuse.measuring.lesions import MIN_DICE, SMALLEST_ML
 from calfuse.metrics.intervals import DRAWS
 from calfuse.networks.backbones import weights_of
-from calfuse.reading.labels import Labels
-from calfuse.report.summary import Summary
-from calfuse.scoring.overlap import SURFACE_TOLERANCE_MM
+from calfuse.scans.masks.labels import Labels
 
 _HEADS = {
     "calfuse.networks.build_locator": " under a locating head",
@@ -33,7 +33,7 @@ def scan_methods(labels: Collection[Labels] = ()) -> str:
         "Outlines were scored on each scan's own grid, in millimetres, with MONAI's Dice, 95th-percentile Hausdorff "
         f"distance and surface Dice at {SURFACE_TOLERANCE_MM:g} mm. Lesions were 26-connected components, those under "
         f"{SMALLEST_ML} ml aside, and a true one was found if the outlines that touched it reached a Dice of "
-        f"{LEAST_DICE} with it. A missed tumor counted as a Dice of 0; tumor-free scans had no Dice. 95% intervals of "
+        f"{MIN_DICE} with it. A missed tumor counted as a Dice of 0; tumor-free scans had no Dice. 95% intervals of "
         f"means and medians are percentiles of {DRAWS:,} resamples of patients, widened for a small sample."
     )
 

@@ -13,18 +13,18 @@ from nibabel.affines import apply_affine
 from PIL import Image, ImageDraw, ImageOps
 from scipy.ndimage import binary_dilation
 
-from calfuse.catalog.studies import Acquisition
 from calfuse.errors import CalfuseError
 from calfuse.inference.finding import Finding
 from calfuse.inference.judge import judge
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import read
-from calfuse.preprocessing.head import Survey, finite
-from calfuse.preprocessing.pipeline import onto_slice
-from calfuse.reading.masks import mask_for
-from calfuse.reading.reader import read_scan
-from calfuse.reading.scan import Scan, to_8_bit
-from calfuse.report.page import Card
+from calfuse.inference.studies import read_acquisition
+from calfuse.report.page import MAX_ROWS, Card, Section
+from calfuse.scans.catalog.studies import Acquisition
+from calfuse.scans.formats.reader import read_scan
+from calfuse.scans.masks.mask import mask_for
+from calfuse.scans.preprocessing.head import Survey, finite
+from calfuse.scans.preprocessing.pipeline import onto_slice
+from calfuse.scans.scan import Scan, to_8_bit
 
 _SIZE = 224
 # Of an outline, a reference, and the whole lesion or a place to look at. The viewer has the same.
@@ -37,7 +37,7 @@ def image_name(row: Mapping[str, Any] | pd.Series) -> str:
     return f"{row.get('path', '')}{frame}" + ("" if pd.isna(number) else f" slice {number}")
 
 
-def short(name: str) -> str:
+def short_path(name: str) -> str:
     """The file and its folder, which tell images apart without showing the rest of the user's disk."""
     return "/".join(re.split(r"[/\\]", name)[-2:])
 
@@ -77,7 +77,9 @@ class Gallery:
             names = image_name(row), row["nearest"]
             pictures = [_small(to_8_bit(scan.slices[number])) for scan, number in filter(None, map(self._load, names))]
             if len(pictures) == 2:
-                cards.append(Card(pictures, [describe(row), f"Left: {short(names[0])}", f"Right: {short(names[1])}"]))
+                cards.append(
+                    Card(pictures, [describe(row), f"Left: {short_path(names[0])}", f"Right: {short_path(names[1])}"])
+                )
         return cards
 
     def explained(self, rows: pd.DataFrame, describe: Callable[[pd.Series], str]) -> list[Card]:
@@ -91,7 +93,7 @@ class Gallery:
                     pictures.append((outlined if self.outlines else _heated)(pictures[0], np.asarray(marked)))
                 if (reference := self._reference(row)) is not None:
                     pictures[-1] = outlined(pictures[-1], np.asarray(_small(255 * reference.view(np.uint8))), GREEN)
-                cards.append(Card(pictures, [describe(row), short(image_name(row))]))
+                cards.append(Card(pictures, [describe(row), short_path(image_name(row))]))
         return cards
 
     def _reference(self, row: pd.Series) -> np.ndarray | None:
@@ -99,7 +101,7 @@ class Gallery:
         own = (one for one in self.outlined if Path(row["path"]) in one.entry.files and one.entry.frame == frame)
         if not (one := next(own, None)):
             return None
-        scan = read(one)
+        scan = read_acquisition(one)
         volume = scan.context or scan
         planes = volume.by_number(mask_for(volume, one.entry.masks, one.entry.mask_labels).outline)
         return planes.get(0 if pd.isna(row.get("slice")) else int(row["slice"]))
@@ -167,3 +169,14 @@ def _heated(picture: Image.Image, heat: np.ndarray) -> Image.Image:
 def outlined(picture: Image.Image, mask: np.ndarray, colour: str = AMBER) -> Image.Image:
     edge = binary_dilation(mask > 127, iterations=2) & (mask <= 127)
     return Image.composite(Image.new("RGB", picture.size, colour), picture.convert("RGB"), Image.fromarray(edge))
+
+
+def unreadable_section(unreadable: pd.DataFrame | None, named: bool) -> Section | None:
+    if unreadable is None or not len(unreadable):
+        return None
+    table = pd.DataFrame({"File": unreadable["path"].map(short_path), "Cause": unreadable["problem"]})
+    if not named:
+        table = pd.DataFrame(
+            {"Row": range(1, len(table) + 1), "Cause": unreadable.get("anonymous_problem", "cannot be read")}
+        )
+    return Section("Unreadable files", "These were left out. unreadable.csv lists them all.", [table.head(MAX_ROWS)])

@@ -1,45 +1,85 @@
-"""The lines with which `predict` ends."""
+"""What `predict` prints: its progress, and then its findings."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import logging
+import sys
+from collections.abc import Sequence
+from time import monotonic
 
+from tqdm import tqdm
+
+from calfuse import processes
 from calfuse.inference.description import Description
 from calfuse.inference.finding import NONE_SEEN
-from calfuse.report.changes import Change
-from calfuse.report.phrases import FLAGS, count, size_of, verdict
-from calfuse.report.pictures import image_name, short
-from calfuse.results.rows import Rows
+from calfuse.measuring.follow_up import Change
+from calfuse.report.follow_up import describe_change
+from calfuse.report.phrases import count, describe_place, describe_size, describe_verdict, flags_of
+from calfuse.report.pictures import image_name, short_path
+from calfuse.results.records import Results, ScanResult, Unreadable
 
-_MOST_LINES = 40
+_MAX_LINES = 40
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 60
 
 
-def describe_answer(row: Mapping[str, Any], model: Description) -> str:
+def describe_answer(scan: ScanResult, model: Description) -> str:
     """A slice's or a scan's verdict, size and flags."""
-    parts = [verdict(row, model)]
-    if row.get("lesions"):
-        lesions = size_of(row) + (" in " if row["volume_ml"] is not None else "") + count(row["lesions"], "lesion")
-        parts.append(", ".join(filter(None, [lesions, f"{row.get('side') or ''} {row.get('region') or ''}".strip()])))
-    parts += filter(None, [", ".join(flag for flag in FLAGS if row.get(flag))])
-    return "; ".join(parts) + (f" ({row['reason']})" if row.get("reason") else "")
+    verdict = scan.verdict
+    parts = [describe_verdict(verdict, model)]
+    if verdict.lesions:
+        size = " in ".join(
+            filter(None, [describe_size(verdict, bool(verdict.opinion)), count(len(verdict.lesions), "lesion")])
+        )
+        parts.append(", ".join(filter(None, [size, describe_place(verdict.lesions[verdict.leading])])))
+    parts += filter(None, [flags_of(verdict)])
+    return "; ".join(parts) + (f" ({scan.reason()})" if scan.reason() else "")
 
 
-def closing_lines(rows: Rows, model: Description, changes: Sequence[Change] = ()) -> list[str]:
-    """What was passed over, then the verdicts. Of a long list, the tumors and the flagged are kept."""
-    passed = [f"Passed over {row['series']} of {short(row['path'])}: {row['reason']}." for row in rows.passed_over]
-    if len(passed) > _MOST_LINES // 4:
-        passed = [f"Passed over {len(passed):,} series, as passed_over.csv lists."]
-    visits = [f"{one.patient}, {one.earlier} to {one.later}: {one.summary}" for one in changes[:_MOST_LINES]]
-    return [*passed, *_verdicts(rows.scans, model), *visits]
-
-
-def _verdicts(scans: list[dict[str, Any]], model: Description) -> list[str]:
-    if len(scans) > _MOST_LINES:
-        scans = sorted(scans, key=lambda row: (row.get("presence") == NONE_SEEN, not row.get("defer")))
-    named = [
-        (" ".join(filter(None, [row.get("patient"), row.get("date"), short(image_name(row))])), row) for row in scans
+def closing_lines(results: Results, model: Description, changes: Sequence[Change] = ()) -> list[str]:
+    """What was passed over, then the verdicts. Of a long list, the tumors and the flagged scans are kept."""
+    lines = [f"Passed over {one.series} of {short_path(one.path)}: {one.reason}." for one in results.passed_over]
+    if len(lines) > _MAX_LINES // 4:
+        lines = [f"Passed over {len(lines):,} series, as passed_over.csv lists."]
+    scans = sorted(results.scans, key=_priority) if len(results.scans) > _MAX_LINES else results.scans
+    lines += [_scan_line(scan, model) for scan in scans[:_MAX_LINES]]
+    if len(scans) > _MAX_LINES:
+        lines.append(f"And {len(scans) - _MAX_LINES:,} more, in scans.csv.")
+    return lines + [
+        f"{one.patient}, {one.earlier} to {one.later}: {describe_change(one)}" for one in changes[:_MAX_LINES]
     ]
-    lines = [
-        f"{name}: {describe_answer(row, model) if row.get('prediction') else 'not read; it ' + row['reason']}"
-        for name, row in named[:_MOST_LINES]
-    ]
-    return [*lines, f"And {len(named) - _MOST_LINES:,} more, in scans.csv."] if len(named) > _MOST_LINES else lines
+
+
+def _priority(scan: ScanResult | Unreadable) -> tuple[bool, bool]:
+    if isinstance(scan, Unreadable):
+        return False, True
+    return scan.verdict.presence == NONE_SEEN, not scan.verdict.defer
+
+
+def _scan_line(scan: ScanResult | Unreadable, model: Description) -> str:
+    if isinstance(scan, Unreadable):
+        return f"{short_path(scan.path)}: not read; it {scan.problem}"
+    name = " ".join(filter(None, [scan.patient, scan.date, short_path(image_name(vars(scan)))]))
+    return f"{name}: {describe_answer(scan, model)}"
+
+
+class ProgressMeter:
+    """A bar on a terminal. A log file gets a plain line every minute instead."""
+
+    def __init__(self, total: int) -> None:
+        shown = processes.is_main() and sys.stderr.isatty()
+        self.bar = tqdm(None, "Studies", total, leave=False, disable=not shown, unit="study", smoothing=0)
+        self.total, self.done = total, 0
+        self.started = self.said = monotonic()
+
+    def update(self, studies: int) -> None:
+        self.done += studies
+        self.bar.update(studies)
+        now = monotonic()
+        if self.bar.disable and 0 < self.done < self.total and now - self.said >= _SECONDS_BETWEEN_LINES:
+            left = tqdm.format_interval((now - self.started) * (self.total / self.done - 1))
+            logger.info("%d of %d studies are done. Time left: about %s.", self.done, self.total, left)
+            self.said = now
+
+    def close(self) -> None:
+        self.bar.close()

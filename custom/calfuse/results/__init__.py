@@ -1,1 +1,1 @@
-"""The rows of every table of results, and keeping them as a run goes."""
+"""A `Finding` as tables, masks and DICOM objects, and resuming a stopped run."""

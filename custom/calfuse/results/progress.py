@@ -1,33 +1,31 @@
 """What `predict` has finished, kept as it goes, so that a stopped run can continue."""
 
+import dataclasses
 import hashlib
 import json
 import os
+import types
+import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from calfuse.catalog.entries import Entry
-from calfuse.catalog.studies import Study, short_key
-from calfuse.files import write_text
-from calfuse.inference.finding import NONE_SEEN, POSSIBLE, SEEN
-from calfuse.results.rows import Row, Rows
+from calfuse.results.migration import results_of_rows
+from calfuse.results.records import Results
+from calfuse.scans.catalog.entries import Entry
+from calfuse.scans.catalog.studies import Study, short_key
+from calfuse.scans.files import write_text
 
 
 @dataclass(frozen=True)
 class _Kept:
-    """One study's rows, from the file that `key` names."""
+    """One study's results, from the file that `key` names."""
 
     key: str
     signature: str
-    rows: Rows
-
-    @property
-    def inputs(self) -> set[str]:
-        """Release 0.3.0 did not list them, and its rows name them."""
-        named = [*self.rows.scans, *self.rows.slices, *self.rows.passed_over]
-        return set(self.rows.inputs) or {_input(row["path"], row.get("frame"), None) for row in named}
+    results: Results
 
 
 class Progress:
@@ -39,8 +37,8 @@ class Progress:
     def with_free_keys(self, studies: Sequence[Study]) -> list[Study]:
         """A key holds a relative path, which a study from another folder may share with one that is kept."""
         given = {name for study in studies for name in _inputs(study)}
-        others = [one for one in self._kept if not one.inputs & given]
-        taken = {one.key for one in others if any(os.path.exists(row["path"]) for row in one.rows.scans)}
+        others = [one for one in self._kept if given.isdisjoint(one.results.inputs)]
+        taken = {one.key for one in others if any(os.path.exists(scan.path) for scan in one.results.scans)}
         return [
             replace(one, key=short_key(f"{one.key} {_inputs(one)[0]}")) if one.key in taken else one for one in studies
         ]
@@ -50,55 +48,56 @@ class Progress:
         done = {
             one.signature
             for one in self._kept
-            if not one.rows.unreadable and all((self.output_dir / name).exists() for name in one.rows.files)
+            if not one.results.unreadable and all((self.output_dir / name).exists() for name in one.results.files)
         }
         return [study for study in studies if _signature(study) not in done]
 
     def forget(self, studies: Sequence[Study]) -> set[str]:
         """Drop whatever was kept of these studies' files, under any key. Returns those keys."""
-        given, keys = {name for study in studies for name in _inputs(study)}, {study.key for study in studies}
-        stale = {one.key for one in self._kept if one.inputs & given or one.key in keys}
+        given = {name for study in studies for name in _inputs(study)}
+        keys = {study.key for study in studies}
+        stale = {one.key for one in self._kept if given.intersection(one.results.inputs) or one.key in keys}
         for key in stale:
             (self.folder / f"{key}.json").unlink()
         return stale
 
-    def keep(self, studies: Mapping[Study, Rows]) -> None:
-        for study, rows in studies.items():
-            tables = vars(replace(rows, inputs=_inputs(study)))
-            write_text(self.folder / f"{study.key}.json", json.dumps({_signature(study): tables}))
+    def keep(self, studies: Mapping[Study, Results]) -> None:
+        for study, results in studies.items():
+            stored = dataclasses.asdict(replace(results, inputs=_inputs(study)))
+            write_text(self.folder / f"{study.key}.json", json.dumps({_signature(study): stored}))
 
-    def gather(self, studies: Sequence[Study], absent: str) -> Rows:
-        """These studies' rows in their order, and then those of earlier runs into the folder."""
+    def gather(self, studies: Sequence[Study]) -> Results:
+        """These studies' results in their order, and then those of earlier runs into the folder."""
         places = {study.key: place for place, study in enumerate(studies)}
-        ordered = sorted(self._kept, key=lambda one: (places.get(one.key, len(places)), min(one.inputs, default="")))
-        rows = Rows.join(one.rows for one in ordered)
-        return replace(rows, scans=[_with_presence(row, absent) for row in rows.scans])
+
+        def order(one: _Kept) -> tuple[int, str]:
+            return places.get(one.key, len(places)), min(one.results.inputs, default="")
+
+        return Results.join(one.results for one in sorted(self._kept, key=order))
 
     @cached_property
     def _kept(self) -> list[_Kept]:
         kept = []
         for path in sorted(self.folder.glob("*.json")):
             try:
-                kept += [
-                    _Kept(path.stem, name, Rows(**tables)) for name, tables in json.loads(path.read_bytes()).items()
-                ]
-            except (AttributeError, TypeError, ValueError):  # Its work is done again.
+                ((signature, stored),) = json.loads(path.read_bytes()).items()
+                results = results_of_rows(stored) if "lesions" in stored else _from_json(Results, stored)
+            except (AttributeError, KeyError, TypeError, ValueError):  # The file is damaged, so its work is done again.
                 continue
+            kept.append(_Kept(path.stem, signature, results))
         return kept
 
 
-def _with_presence(row: Row, absent: str) -> Row:
-    """Release 0.3.0 kept none. A scan that it deferred may have shown a spot, so that one is not cleared."""
-    if "presence" in row or "prediction" not in row:
-        return row
-    tumor_probability = 1 - row.get(f"p_{absent}", 0)
-    if row["prediction"] == absent:
-        return row | {"presence": POSSIBLE if row["defer"] else NONE_SEEN, "tumor_probability": tumor_probability}
-    return row | {
-        "presence": SEEN,
-        "tumor_probability": tumor_probability,
-        "type_confidence": row["confidence"] / tumor_probability,
-    }
+def _from_json(hint: Any, value: Any) -> Any:
+    """The reverse of `dataclasses.asdict`, for a value of this type."""
+    options = typing.get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
+    if isinstance(value, list) and typing.get_origin(hint):
+        return typing.get_origin(hint)(_from_json(typing.get_args(hint)[0], item) for item in value)
+    for record in filter(dataclasses.is_dataclass, options if isinstance(value, dict) else ()):
+        hints = typing.get_type_hints(record)
+        if hints.keys() >= value.keys():
+            return record(**{name: _from_json(hints[name], item) for name, item in value.items()})  # type: ignore[operator]
+    return value
 
 
 def _signature(study: Study) -> str:

@@ -1,5 +1,12 @@
-"""The run folder and the checkpoint formats."""
+"""Run folders, checkpoints, their ONNX graphs, and the packaged bundle."""
 
-from calfuse.runs.checkpoint import load_model
+from typing import Any
 
-__all__ = ["load_model"]
+
+def __getattr__(name: str) -> Any:
+    # The configs name `calfuse.runs.load_model`. It needs PyTorch, which the other modules here may not import.
+    if name == "load_model":
+        from calfuse.runs.checkpoint import load_model
+
+        return load_model
+    raise AttributeError(f"module 'calfuse.runs' has no attribute {name!r}")

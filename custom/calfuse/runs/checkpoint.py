@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from calfuse.checkpoints import Checkpoints, find_checkpoints
 from calfuse.errors import CalfuseError, first_line
-from calfuse.files import atomic_file
 from calfuse.inference import parts
 from calfuse.inference.description import Description
 from calfuse.inference.ensemble import Ensemble
 from calfuse.inference.model import Model
 from calfuse.locations import ROOT
+from calfuse.runs.paths import Checkpoints, find_checkpoints
+from calfuse.scans.files import atomic_file
 
 
 def load_model(checkpoint: Checkpoints = None, bundle_root: str | Path = ROOT, trust_code: bool = False) -> Model:
@@ -38,7 +38,7 @@ def _load(path: Path, trust_code: bool) -> Model:
     description = _description(weights, path)
     try:
         if not trust_code:
-            parts.refuse_foreign([description.network, description.transforms])
+            parts.refuse_untrusted([description.network, description.transforms])
         model = Model(parts.build(description.network), description)
         model.description = weights["description"]
         model.load_state_dict(weights)

@@ -9,17 +9,17 @@ from pathlib import Path
 import pandas as pd
 from torch import Tensor, nn
 
-from calfuse.audit.fingerprints import Fingerprints
 from calfuse.calibration.fitting import Calibration
 from calfuse.errors import CalfuseError, first_line
+from calfuse.evaluation.audit.fingerprints import Fingerprints
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
 from calfuse.inference.rule import ONE_SLICE
 from calfuse.networks.base import last_linear
 from calfuse.networks.locating import Locator
 from calfuse.networks.outlining import Outliner
-from calfuse.reading.kinds import family
 from calfuse.results import folder as run
+from calfuse.scans.sequences import base_sequence
 
 
 def take_weights(network: nn.Module, parent: Model, classes: Sequence[str], head_only: bool) -> None:
@@ -59,10 +59,12 @@ def calibrated_model(
     """It stays familiar with what its parent knew. `drift` is how far fine-tuning has moved the features."""
     values = {name: value for name, value in vars(fitted).items() if name != "distance"}
     limits = [parent.describe().unfamiliar_above, *parent.describe().earlier_limits] if parent else []
-    others = parent.describe().other_kinds if parent else []
+    others = parent.describe().other_sequences if parent else []
     # The scale of the distances has changed, so the scans' own threshold on them no longer holds.
-    values |= {"rule": replace(description.rule, unfamiliar_above=None), "slice_rule": ONE_SLICE}
-    model = Model(network, replace(description, **values, earlier_limits=limits, other_kinds=others), fitted.distance)
+    values |= {"rule": description.rule.updated(unfamiliar_above=None), "slice_rule": ONE_SLICE}
+    model = Model(
+        network, replace(description, **values, earlier_limits=limits, other_sequences=others), fitted.distance
+    )
     if parent:
         model.earlier = copy.deepcopy(nn.ModuleList([parent.distance, *parent.earlier])).cpu()
         for distance in model.earlier:
@@ -73,16 +75,16 @@ def calibrated_model(
     return model
 
 
-def kinds_of(table: pd.DataFrame, absent: str, parent: Model | None) -> list[str]:
-    """The kinds of image in which a set and its parent's show tumors. None at all if most of either did not say."""
-    shares = table["kind"][table["label"] != absent].map(family).value_counts(normalize=True)
+def sequences_of(table: pd.DataFrame, absent: str, parent: Model | None) -> list[str]:
+    """The sequences in which a set and its parent's show tumors. None at all if most of either did not say."""
+    shares = table["_sequence"][table["label"] != absent].map(base_sequence).value_counts(normalize=True)
     own = set(shares.index[shares >= 0.01]) - {""}
     if parent:
-        return sorted({*known, *own}) if (known := parent.describe().kinds) else []
+        return sorted({*known, *own}) if (known := parent.describe().sequences) else []
     return sorted(own) if shares.get("", 0) < 0.5 else []
 
 
-def seen_by(checkpoint: Path, description: Description) -> tuple[Fingerprints | None, bool]:
+def stored_fingerprints(checkpoint: Path, description: Description) -> tuple[Fingerprints | None, bool]:
     """The images that trained or calibrated a checkpoint, from its folder, and whether those are all of them."""
     own, earlier = (checkpoint.parent / name for name in (run.FINGERPRINTS, run.EARLIER))
     stored = Fingerprints.load(own) if own.exists() else None
@@ -95,7 +97,7 @@ def seen_by(checkpoint: Path, description: Description) -> tuple[Fingerprints | 
 
 
 def pass_on_fingerprints(checkpoint: Path, parent: Model, folder: Path) -> None:
-    if seen := seen_by(checkpoint, parent.describe())[0]:
+    if seen := stored_fingerprints(checkpoint, parent.describe())[0]:
         seen.save(folder / run.EARLIER)
 
 

@@ -8,28 +8,32 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from calfuse.calibration.fitting import fit_calibration
-from calfuse.calibration.temperature import BOUNDS
-from calfuse.catalog.classes import absent_among
-from calfuse.catalog.entries import Entry
-from calfuse.datasets.answers import run_model, sample_of
+from calfuse.calibration.fitting import Sample, fit_calibration
+from calfuse.calibration.scans import TEMPERATURE_BOUNDS
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError
+from calfuse.evaluation.rule_fitting import MIN_OF_EACH
 from calfuse.inference.description import Description
-from calfuse.inference.in_torch import Tensors, TorchNetwork
 from calfuse.inference.model import Model
-from calfuse.reading.kinds import family
+from calfuse.inference.network import MAPS, peaks
+from calfuse.inference.predictor import Predictor
+from calfuse.inference.torch_network import Tensors, TorchNetwork, concatenate_tensors
 from calfuse.runs.lineage import calibrated_model, take_weights
-from calfuse.scoring.rule_fitting import FEWEST_OF_EACH
+from calfuse.scans.catalog.classes import absent_among
+from calfuse.scans.catalog.entries import Entry
+from calfuse.scans.sequences import base_sequence
 
 logger = logging.getLogger(__name__)
 
-_FEWEST_OF_A_KIND = 10
+_MIN_PER_SEQUENCE = 10
 # With a tumor, and without. Each is held in memory while the rule for scans is fitted.
-_MOST_VOLUMES = 40
+_MAX_VOLUMES = 40
+
+_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -71,15 +75,19 @@ class Plan:
         free = np.array([self.entries[k].label == self.description.absent for k in whole["entry"]], bool)
         for part in (whole[free], whole[~free]):
             held, trained = (part["entry"][part["split"] == split].tolist() for split in ("validation", "train"))
-            added = trained[:_MOST_VOLUMES] if len(held) < FEWEST_OF_EACH else []
-            entries += [self.entries[k] for k in held[:_MOST_VOLUMES] + added]
+            added = trained[:_MAX_VOLUMES] if len(held) < MIN_OF_EACH else []
+            entries += [self.entries[k] for k in held[:_MAX_VOLUMES] + added]
             trained_on += len(added)
         return entries, trained_on
 
-    def other_kinds(self) -> list[str]:
-        """The kinds of image that training holds enough of to recognise, and no tumor in."""
-        counts = self.part("train").table["kind"].map(family).value_counts()
-        return sorted(kind for kind in counts.index[counts >= _FEWEST_OF_A_KIND] if self.description.foreign_kind(kind))
+    def other_sequences(self) -> list[str]:
+        """The sequences that training holds enough of to recognise, and no tumor in."""
+        counts = self.part("train").table["_sequence"].map(base_sequence).value_counts()
+        return sorted(
+            sequence
+            for sequence in counts.index[counts >= _MIN_PER_SEQUENCE]
+            if self.description.is_foreign_sequence(sequence)
+        )
 
     def start(self, network: nn.Module) -> nn.Module:
         """The network, with the parent's weights if there is one."""
@@ -99,7 +107,7 @@ class Plan:
         fitted = fit_calibration(
             sample, "temperature" if recipe["temperature_scaling"] else "none", recipe["target_error"]
         )
-        if fitted.temperature in BOUNDS:
+        if fitted.temperature in TEMPERATURE_BOUNDS:
             logger.warning("The temperature stopped at its bound of %g: validation cannot fix it.", fitted.temperature)
         drift = outputs["features"].mean(0) - self._parents_features if self.parent else 0.0
         return calibrated_model(network, replace(self.description, epoch=epoch), fitted, self.parent, drift)
@@ -108,3 +116,41 @@ class Plan:
     def _parents_features(self) -> Tensor:
         assert self.parent is not None
         return run_model(TorchNetwork(self.parent), self.part("validation"))["features"].mean(0)
+
+
+def run_model(network: TorchNetwork, slices: SliceSet) -> Tensors:
+    """Outside any engine. A set is too large to keep maps of, so only each map's `peak` stays."""
+    batches = []
+    for start in range(0, len(slices), _BATCH):
+        grey = slices.grey(np.arange(start, min(start + _BATCH, len(slices))))
+        outputs = network.tensors(grey)
+        if maps := {name: outputs.pop(name).numpy() for name in MAPS if name in outputs}:
+            outputs["peak"] = torch.from_numpy(peaks(maps, grey.shape[3]))
+        batches.append(outputs)
+    return concatenate_tensors(batches)
+
+
+def slice_rows(network: TorchNetwork, slices: SliceSet) -> pd.DataFrame:
+    """The image table with each slice's answer and flags."""
+    predictor, outputs = Predictor(network), run_model(network, slices)
+    arrays = {name: values.numpy() for name, values in outputs.items()}
+    answers = predictor.answers(predictor.probabilities(arrays["logits"]))
+    flags = predictor.familiarity(arrays, slices.table["_sequence"].tolist())
+    return pd.concat([slices.table, answers, flags], axis=1).assign(peak_in_mask=_peak_in_mask(slices, outputs))
+
+
+def sample_of(rows: pd.DataFrame, outputs: Tensors, description: Description) -> Sample:
+    classes = description.classes
+    own_sequence = torch.tensor([not description.is_foreign_sequence(sequence) for sequence in rows["_sequence"]])
+    labels, groups = (torch.tensor(column.tolist()) for column in (rows["label"].map(classes.index), rows["group"]))
+    return Sample(
+        outputs["logits"], outputs["features"], labels, groups, classes, own_sequence if own_sequence.any() else None
+    )
+
+
+def _peak_in_mask(slices: SliceSet, outputs: Tensors) -> pd.Series:
+    """For each slice whose mask is not empty, whether the map's highest point lies in it."""
+    hits = pd.Series(pd.NA, slices.table.index, "boolean")
+    for row in np.flatnonzero(slices.field("area")).tolist() if "peak" in outputs else ():
+        hits[row] = slices.field("mask", [row])[0][tuple(outputs["peak"][row].tolist())] > 127
+    return hits

@@ -1,23 +1,25 @@
 """The commands' settings: what they are, and the check that every config runs first."""
 
 import inspect
+from typing import Any
 
 from calfuse.errors import CalfuseError
 
 
-def check(command: str) -> None:
-    """Check and convert the settings of the MONAI workflow that is being initialised.
+def check(command: str, workflow: Any = None) -> None:
+    """Check and convert the settings in the parser of a MONAI `ConfigWorkflow`. `calfuse` hands its workflow over."""
+    from calfuse.workflows.initialise import initialise  # It imports torch, which `calfuse --help` must not.
 
-    MONAI hands a config neither its own text nor its parser. Without them an overlay's network could not be written
-    into the checkpoint, nor a mistyped setting refused, so the workflow is taken from among the callers.
-    """
-    from monai.bundle import ConfigWorkflow  # These import torch, which `calfuse --help` must not.
+    initialise(command, workflow or _calling_workflow())
 
-    from calfuse.settings.initialise import initialise
+
+def _calling_workflow() -> Any:
+    """`python -m monai.bundle run` gives a config no way to name its own parser, so it is found among the callers."""
+    from monai.bundle import ConfigWorkflow
 
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), ConfigWorkflow):
         frame = frame.f_back
     if frame is None:
         raise CalfuseError("Run this config with `python -m monai.bundle run` or monai.bundle.ConfigWorkflow.")
-    initialise(command, frame.f_locals["self"])
+    return frame.f_locals["self"]

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from calfuse.settings import ranges
-from calfuse.settings.chosen import Chosen, setting
+from calfuse.settings.base import Settings, setting
 from calfuse.settings.ranges import FLAG, PATH, SEED, SPLIT, TEXT, matching, number, one_of, several, whole
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Tables(Chosen):
+class _Tables(Settings):
     encoding: str | None = setting(
         None,
         ranges.ENCODING.optional,
@@ -27,7 +27,7 @@ class _Labels(_Tables):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _MaskLabels(Chosen):
+class _MaskLabels(Settings):
     mask_labels: list[int] | str | None = setting(
         None,
         ranges.MASK_LABELS,
@@ -41,7 +41,7 @@ class _Masks(_MaskLabels, _Labels):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Page(Chosen):
+class _Page(Settings):
     show_images: bool = setting(True, FLAG, "false leaves every patient's image and name out of the report.")
 
 
@@ -51,7 +51,7 @@ class _SplitPage(_Page):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Model(Chosen):
+class _Model(Settings):
     checkpoint: Path | list[Path] | str | None = setting(
         None,
         ranges.CHECKPOINTS,
@@ -61,7 +61,7 @@ class _Model(Chosen):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnDevice(Chosen):
+class DeviceSettings(Settings):
     # Once the settings are checked, it is a torch.device.
     device: Any = setting(
         "auto", matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, mps, cuda or cuda:N", True), "Where the network runs."
@@ -76,14 +76,14 @@ class _Studies(_Tables):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Running(OnDevice, _Model, _Studies):
+class _Running(DeviceSettings, _Model, _Studies):
     cache_dir: Path | None = setting(
         None, PATH.optional, "A folder that keeps a frozen context's tokens, and training's slices, for later runs."
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listing(_Studies):
+class ListSettings(_Studies):
     """List each scan's patient, study, date and sequence from the headers, in a table to correct and give back."""
 
     dataset_dir: Path | None = setting(None, PATH.optional, "One file, a folder, or a table with a path column.")
@@ -91,7 +91,7 @@ class Listing(_Studies):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Judging(_SplitPage, _Running):
+class InferenceSettings(_SplitPage, _Running):
     atlas: Path | None = setting(
         None, PATH.optional, "A volume of regions in MNI space, beside its table of index and name. Unset: the lobes."
     )
@@ -100,17 +100,17 @@ class Judging(_SplitPage, _Running):
     )
     batch_size: int = setting(16, whole(1, 65_536), "Slices in each step.")
     precision: str = setting(
-        "float32",
-        one_of("auto", "float32", "bfloat16", "int8"),
-        "float32 gives the same answers everywhere; int8 is faster on a CPU; auto is bfloat16 on a GPU that has it.",
+        "float32", ranges.PRECISION, "float32 gives the same answers everywhere; auto is bfloat16 on a GPU that has it."
     )
     runtime: str = setting(
-        "auto", one_of("auto", "torch", "onnx"), "What runs the network; auto is ONNX Runtime on a CPU, where it can."
+        "auto",
+        one_of("auto", "torch", "onnx"),
+        "What runs the network. With auto, `calfuse predict` uses model.onnx on a CPU, and a config its own `network`.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Predicting(_MaskLabels, Judging, Listing):
+class PredictSettings(_MaskLabels, InferenceSettings, ListSettings):
     """Give each study a verdict and an outline, and each slice its class. Needs no labels."""
 
     resume: bool = setting(False, FLAG, "Continue the run in output_dir, and take up what is new or has changed.")
@@ -127,12 +127,12 @@ class Predicting(_MaskLabels, Judging, Listing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Shifts(Chosen):
+class _Shifts(Settings):
     shift: bool = setting(False, FLAG, "Repeat each test under five simulated changes of acquisition.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluating(_Shifts, Judging, _Masks):
+class EvaluateSettings(_Shifts, InferenceSettings, _Masks):
     """Score a checkpoint on a labelled set, and audit that set against the model's training data."""
 
     dataset_dir: Path | None = setting(
@@ -147,7 +147,7 @@ class Evaluating(_Shifts, Judging, _Masks):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calibrating(_Running, _Masks):
+class CalibrateSettings(_Running, _Masks):
     """Fit a model's calibration again on a labelled sample from a new site, and write the new checkpoint."""
 
     dataset_dir: Path | None = setting(None, PATH.optional, "Class folders, a table or a list of ten patients or more.")
@@ -160,7 +160,7 @@ class Calibrating(_Running, _Masks):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training(_Running, _Masks):
+class TrainSettings(_Running, _Masks):
     """Train a classifier. The defaults are the paper's recipe."""
 
     dataset_dir: Path | None = setting(
@@ -220,7 +220,7 @@ class Training(_Running, _Masks):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Auditing(_Page, _Labels):
+class AuditSettings(_Page, _Labels):
     """Find unreadable files, duplicates and conflicting labels in a set, and its links to a reference set."""
 
     dataset_dir: Path | None = setting(
@@ -232,7 +232,7 @@ class Auditing(_Page, _Labels):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparing(OnDevice, _Page, _Shifts):
+class CompareSettings(DeviceSettings, _Page, _Shifts):
     """Train several architectures with several seeds, test each, and compare them. Takes training's settings too."""
 
     dataset_dir: Path | None = setting(None, PATH.optional, "The set to train on. Unset: BRISC2025, from Kaggle.")
@@ -248,7 +248,7 @@ class Comparing(OnDevice, _Page, _Shifts):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reporting(_SplitPage, _Masks):
+class ReportSettings(_SplitPage, _Masks):
     """Make metrics and a report from any model's predictions or masks, or compare several."""
 
     predictions: list[Path] | None = setting(
@@ -266,7 +266,7 @@ class Reporting(_SplitPage, _Masks):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Packaging(_Model):
+class PackageSettings(_Model):
     """Turn a checkpoint into a bundle folder and zip in the model zoo's shape."""
 
     metrics: Path | None = setting(None, PATH.optional, "The metrics.json of its evaluation, for the model card.")

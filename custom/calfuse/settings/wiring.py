@@ -9,7 +9,7 @@ import yaml
 from monai.bundle import ConfigParser
 
 from calfuse.errors import CalfuseError
-from calfuse.settings.chosen import differences
+from calfuse.settings.base import differences
 from calfuse.settings.commands import COMMANDS
 
 _NOT_ARGUMENTS = ("_desc_", "_requires_", "_disabled_")

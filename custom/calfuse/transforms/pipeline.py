@@ -7,9 +7,9 @@ from typing import Any
 from monai.config import KeysCollection
 from monai.transforms import Compose, RandomizableTrait
 
-from calfuse.errors import CalfuseError, first_line, users_mistake
-from calfuse.preprocessing.pipeline import Pipeline
-from calfuse.preprocessing.steps import Slice
+from calfuse.errors import CalfuseError, find_user_error, first_line
+from calfuse.scans.preprocessing.pipeline import Pipeline
+from calfuse.scans.preprocessing.steps import Slice
 from calfuse.transforms.steps import Normalised, ReadSliced, ScaleToUnitd, Stretchd, as_meta_tensor, as_slice
 
 Step = Callable[[Any], Any]
@@ -28,7 +28,7 @@ class LoadSliced(Compose):
         try:
             return super().__call__(*args, **kwargs)
         except RuntimeError as error:  # Compose wraps whatever a step raises.
-            raise (users_mistake(error) or error) from None
+            raise (find_user_error(error) or error) from None
 
 
 def pipeline_from(transforms: Sequence[Step], size: int, key: str | None = None) -> Pipeline:
@@ -61,7 +61,7 @@ class _InMonai:
                 item = step(item)
             except Exception as error:  # The step may be the user's, and raise anything.
                 problem = f"The preprocessing failed in {type(step).__name__}: {first_line(error)}"
-                raise users_mistake(error) or CalfuseError(problem) from error
+                raise find_user_error(error) or CalfuseError(problem) from error
         return as_slice(item["image"], item)
 
 

@@ -19,8 +19,8 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from calfuse.preprocessing.head import finite
-from calfuse.reading.scan import Scan
+from calfuse.scans.preprocessing.head import finite
+from calfuse.scans.scan import Scan
 
 _CHANGES: dict[str, tuple[Callable[[float], Any], tuple[float, ...]]] = {
     "bias field": (lambda limit: RandBiasField(degree=3, coeff_range=(-limit, limit), prob=1), (0.1, 0.3, 0.5)),

@@ -16,8 +16,9 @@ from monai.transforms import MapTransform
 from torch import Tensor
 
 from calfuse.errors import CalfuseError
-from calfuse.preprocessing.head import Survey
-from calfuse.preprocessing.steps import (
+from calfuse.scans.formats.reader import read_scan
+from calfuse.scans.preprocessing.head import Survey
+from calfuse.scans.preprocessing.steps import (
     IMAGENET_MEAN,
     IMAGENET_STD,
     CropToHead,
@@ -27,7 +28,6 @@ from calfuse.preprocessing.steps import (
     Window,
     stored_values,
 )
-from calfuse.reading.reader import read_scan
 
 Item = dict[Hashable, Any]
 

@@ -1,1 +1,1 @@
-"""What each command does around its engine. The configs call these."""
+"""The commands. Each wires the other packages together, and the configs call them."""

@@ -7,22 +7,24 @@ from typing import Any
 import pandas as pd
 
 from calfuse import processes
-from calfuse.calibration.ensemble import ensemble
-from calfuse.catalog import public
-from calfuse.catalog.sources import find_labelled
-from calfuse.datasets.loading import load_slices
+from calfuse.calibration.temperature import ensemble
+from calfuse.datasets.slices import load_slices
 from calfuse.errors import CalfuseError
+from calfuse.evaluation.comparison import compare_models
+from calfuse.evaluation.predictions import Predictions
 from calfuse.report.comparison import write_comparison
 from calfuse.report.page import REPORT
 from calfuse.results import folder as run
-from calfuse.results.predictions import Predictions
+from calfuse.results.resuming import check_same_data, check_same_settings, read_images, write_config
 from calfuse.runs.checkpoint import read_description
-from calfuse.settings.chosen import plain
+from calfuse.runs.planning import LOCAL_SETTINGS
+from calfuse.scans.catalog import public
+from calfuse.scans.catalog.sources import find_labelled
+from calfuse.scans.tables import write_table
+from calfuse.settings.base import plain_data
 from calfuse.settings.commands import AUTOMATIC, COMMANDS
-from calfuse.settings.records import Comparing, Training
-from calfuse.tables import write_table
+from calfuse.settings.records import CompareSettings, TrainSettings
 from calfuse.workflows.launch import launch, read_overlay
-from calfuse.workflows.planning import LOCAL_SETTINGS
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ _CONFIG, _IMAGES = "comparison.yaml", "images.csv"
 _SHARED = ("device", "class_map", "encoding", "series", "mask_labels")
 
 
-def compare(chosen: Comparing) -> None:
+def compare(chosen: CompareSettings) -> None:
     folder = chosen.output_dir
     run.check_unused(folder, () if (folder / _CONFIG).exists() else (REPORT, run.CONFIG, "summary.csv"))
     training, testing = _settings(chosen)
@@ -50,9 +52,9 @@ def compare(chosen: Comparing) -> None:
             _summarise(chosen)
 
 
-def _settings(chosen: Comparing) -> tuple[dict[str, Any], dict[str, Any]]:
+def _settings(chosen: CompareSettings) -> tuple[dict[str, Any], dict[str, Any]]:
     """What each run's `train` and `evaluate` are given."""
-    known = Training.declared()
+    known = TrainSettings.declared()
     training = read_overlay(chosen.overlay, known) if chosen.overlay else {}
     given = {**chosen.settings, **chosen.passed_on}
     training |= {name: value for name, value in given.items() if name in known and value is not None}
@@ -97,13 +99,13 @@ def _check_unchanged(folder: Path, training: dict[str, Any], testing: dict[str, 
         ignore_index=True,
     )
     if any(folder.glob(f"*/{run.BEST}")) and (folder / _CONFIG).exists():
-        run.check_same_settings(folder / _CONFIG, plain(training), defaults, LOCAL_SETTINGS)
-        run.check_same_data(folder, run.read_images(folder / _IMAGES), images)
+        check_same_settings(folder / _CONFIG, plain_data(training), defaults, LOCAL_SETTINGS)
+        check_same_data(folder, read_images(folder / _IMAGES), images)
     write_table(images, folder / _IMAGES)
-    run.write_config(plain(training), folder / _CONFIG)
+    write_config(plain_data(training), folder / _CONFIG)
 
 
-def _summarise(chosen: Comparing) -> None:
+def _summarise(chosen: CompareSettings) -> None:
     folder, models, ensembles = chosen.output_dir, {}, {}
     for architecture in chosen.architectures:
         places = [folder / f"{architecture}-seed{seed}" for seed in chosen.seeds]
@@ -124,5 +126,5 @@ def _summarise(chosen: Comparing) -> None:
     subtitle += f"{recipe['epochs']} epochs at {recipe['image_size']} px; seeds {', '.join(map(str, chosen.seeds))}."
     if ensembles:
         subtitle += " An ensemble averages its seeds, each scaled by its own validation temperature."
-    sentences, page = write_comparison(folder, models | ensembles, subtitle, descriptions[0].note)
+    sentences, page = write_comparison(folder, compare_models(models | ensembles), subtitle, descriptions[0].note)
     logger.info("%s\nReport: %s", "\n".join(sentences), page)

@@ -7,23 +7,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from monai.inferers import Inferer
 from torch import Tensor
 
 from calfuse import processes
-from calfuse.catalog.studies import Study
-from calfuse.handlers.inferers import FeatureInferer
-from calfuse.inference.in_torch import Tensors, TorchNetwork
+from calfuse.errors import CalfuseError
+from calfuse.evaluation.scan_scores import fingerprints, with_scores
+from calfuse.evaluation.shrinking import shrunk_rows
+from calfuse.handlers.outputs import FeatureInferer
 from calfuse.inference.model import Model
+from calfuse.inference.network import Network
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import Answer, answer_batch, batches
-from calfuse.networks.tokens import cache_tokens
-from calfuse.results.rows import Rows
-from calfuse.scoring.cases import fingerprints, with_scores
-from calfuse.scoring.shrinking import shrunk_rows
-from calfuse.settings.records import Evaluating, Judging, Predicting
+from calfuse.inference.prefetch import batches
+from calfuse.inference.studies import JudgedStudy, judge_batch
+from calfuse.inference.torch_network import Tensors, TorchNetwork
+from calfuse.networks.context import cache_tokens
+from calfuse.results.records import Results
+from calfuse.scans.catalog.studies import Study
+from calfuse.settings.records import EvaluateSettings, InferenceSettings, PredictSettings
 from calfuse.transforms.pipeline import Step
-from calfuse.workflows.loop import predictor_with, running, write_study
 from calfuse.workflows.prediction import predict_batch
+from calfuse.workflows.studies import network_for, predictor_with, write_study
 
 # A config that changes one of these has parts of its own in the network's way.
 _NETWORKS_PARTS = ("network_def", "network", "inferer", "preprocessing")
@@ -51,32 +55,36 @@ def study_batches(dataset: StudyDataset, batch_size: int) -> list[list[int]]:
 
 
 def build_predictor(
-    chosen: Judging,
+    chosen: InferenceSettings,
     model: Model,
-    inferer: FeatureInferer,
+    inferer: Inferer,
     bundle_root: Path,
     preprocessing: Step | None = None,
     postprocessing: Step | None = None,
 ) -> Predictor:
-    """The same as that of `calfuse predict`, but for any parts that the config has changed."""
+    """It runs the config's own parts. Only `runtime: onnx` puts the checkpoint's graph in their place."""
     changed = {at.partition("#")[0] for at in chosen.wiring}
-    own = sorted(changed.intersection(_NETWORKS_PARTS))
 
     def run(image: Tensor) -> Tensors:
-        inferer(image, model)
-        return inferer.outputs
+        logits = inferer(image, model)
+        # Any other inferer gives the logits alone, so the maps and the features take a second pass.
+        outputs = inferer.outputs if isinstance(inferer, FeatureInferer) else model.outputs(image)
+        return outputs | {"logits": logits}
 
     def probabilities(logits: np.ndarray) -> np.ndarray:
         assert postprocessing
         return np.asarray(postprocessing({"pred": torch.from_numpy(logits)})["pred"])
 
-    network = running(chosen, Path(bundle_root)).in_onnx(f"the config has its own {own[0]}" if own else "")
-    if network is None:
+    if chosen.runtime != "onnx":
         cache_tokens(model, chosen.cache_dir)
-        network = TorchNetwork(model, preprocessing=preprocessing, run=run)
-    return replace(
-        predictor_with(network, chosen), postprocessing=probabilities if "postprocessing" in changed else None
-    )
+        network: Network = TorchNetwork(model, preprocessing=preprocessing, run=run)
+    elif own := sorted(changed.intersection(_NETWORKS_PARTS)):
+        raise CalfuseError(f"runtime is onnx, which would not run the config's own {own[0]}. Leave it unset.")
+    else:
+        network = network_for(chosen, Path(bundle_root))
+    # The shipped postprocessing is the softmax that the predictor takes anyway, in float64.
+    has_own = postprocessing and "postprocessing" in changed
+    return replace(predictor_with(network, chosen), postprocessing=probabilities if has_own else None)
 
 
 @dataclass(frozen=True)
@@ -84,17 +92,17 @@ class JudgeStudies:
     """An engine's `iteration_update`. Its output has each study's `rows`, and for `evaluate` the slices' `images`, with
     the `pred` and `label` that Ignite's metrics read."""
 
-    chosen: Predicting | Evaluating
+    chosen: PredictSettings | EvaluateSettings
     predictor: Predictor
 
     def __call__(self, engine: Any, studies: Sequence[Study]) -> dict[str, Any]:
-        if isinstance(self.chosen, Predicting):
+        if isinstance(self.chosen, PredictSettings):
             return {"rows": predict_batch(studies, self.chosen, self.predictor)}
         description = self.predictor.description
-        answers = answer_batch(studies, self.predictor, self.chosen.series, references=True)
+        answers = judge_batch(studies, self.predictor, self.chosen.series, references=True)
         rows = {answer.study: write_study(answer, self.chosen, description, self._scored) for answer in answers}
         device = engine.state.device if engine.state.device.type == "cuda" else "cpu"
-        classes, slices = description.classes, Rows.join(rows.values()).slices
+        classes, slices = description.classes, Results.join(rows.values()).slices
         known = [row for row in slices if row["label"] in classes and not (row["left_out"] or row["estimated"])]
         probabilities = torch.tensor([[row[f"p_{name}"] for name in classes] for row in known], dtype=torch.float64)
         return {
@@ -106,8 +114,8 @@ class JudgeStudies:
             "label": torch.tensor([classes.index(row["label"]) for row in known], dtype=torch.long, device=device),
         }
 
-    def _scored(self, rows: Rows, answer: Answer) -> Rows:
+    def _scored(self, rows: Results, answer: JudgedStudy) -> Results:
         rows = with_scores(rows, answer.cases, self.predictor.description.absent)
-        if isinstance(self.chosen, Evaluating) and self.chosen.shrink:
+        if isinstance(self.chosen, EvaluateSettings) and self.chosen.shrink:
             rows.shrunk.extend(row for case in answer.cases for row in shrunk_rows(case, self.predictor))
         return rows

@@ -9,52 +9,53 @@ import numpy as np
 import pandas as pd
 
 from calfuse import processes
-from calfuse.audit.fingerprints import Fingerprints
-from calfuse.audit.links import find_groups
-from calfuse.catalog import public
-from calfuse.catalog.choosing import chosen_entries
-from calfuse.catalog.classes import absent_among
-from calfuse.catalog.columns import MOST_VALUES, column_named
-from calfuse.catalog.entries import Entry
-from calfuse.catalog.sources import find_labelled
-from calfuse.datasets.loading import load_slices
+from calfuse.datasets.slices import load_slices
 from calfuse.datasets.splits import assign_folds
 from calfuse.errors import CalfuseError
+from calfuse.evaluation.audit.fingerprints import Fingerprints
+from calfuse.evaluation.audit.links import find_groups
+from calfuse.evaluation.predictions import Predictions
+from calfuse.evaluation.summary import summarise, write_summary
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
 from calfuse.report.page import REPORT
-from calfuse.report.summary import summarise, write_summary
-from calfuse.report.wording import findings
+from calfuse.report.slice_conclusions import findings
 from calfuse.results import folder as run
-from calfuse.results.predictions import Predictions
+from calfuse.results.resuming import check_same_data, check_same_settings, read_images, write_config
 from calfuse.runs.checkpoint import read_description
+from calfuse.runs.planning import LOCAL_SETTINGS
+from calfuse.scans.catalog import public
+from calfuse.scans.catalog.classes import absent_among
+from calfuse.scans.catalog.columns import MAX_VALUES, column_named
+from calfuse.scans.catalog.entries import Entry
+from calfuse.scans.catalog.series_selection import selected_entries
+from calfuse.scans.catalog.sources import find_labelled
+from calfuse.scans.tables import write_table
 from calfuse.settings.commands import COMMANDS
-from calfuse.settings.records import Training
-from calfuse.tables import write_table
+from calfuse.settings.records import TrainSettings
 from calfuse.workflows.launch import launch
-from calfuse.workflows.planning import LOCAL_SETTINGS
 
 logger = logging.getLogger(__name__)
 
 _FOLDS = "folds.csv"
 
 
-def cross_validate(chosen: Training) -> None:
+def cross_validate(chosen: TrainSettings) -> None:
     folder = chosen.output_dir
     continuing = chosen.resume and (folder / _FOLDS).exists()
     taken = (run.CONFIG, run.BEST, run.PREDICTIONS, REPORT)
     run.check_unused(folder, () if continuing else taken, "Choose another output_dir, or pass --resume True.")
     if continuing:
         defaults = COMMANDS["train"].defaults()
-        run.check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, LOCAL_SETTINGS)
+        check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, LOCAL_SETTINGS)
     rows = _rows_by_fold(chosen)
     if continuing:
-        run.check_same_data(folder, run.read_images(folder / _FOLDS), rows)
+        check_same_data(folder, read_images(folder / _FOLDS), rows)
     places = [folder / f"fold-{number}" for number in range(1, rows["fold"].max() + 1)]
     processes.gather(None)
     with run.lock(folder):
         if processes.is_main():
-            run.write_config(chosen.as_config() | {"resume": False}, folder / run.CONFIG)
+            write_config(chosen.as_config() | {"resume": False}, folder / run.CONFIG)
             write_table(rows, folder / _FOLDS)
         for number, place in enumerate(places, 1):
             _run_fold(chosen, rows.assign(split=np.where(rows["fold"] == number, "test", "train")), place)
@@ -62,7 +63,7 @@ def cross_validate(chosen: Training) -> None:
             _pool(chosen, places)
 
 
-def _rows_by_fold(chosen: Training) -> pd.DataFrame:
+def _rows_by_fold(chosen: TrainSettings) -> pd.DataFrame:
     """The user's entries as a table, each with its patient as found, its `group` and its `fold` from 1."""
     source, split = chosen.dataset_dir or public.download(public.BRISC), chosen.split.replace("auto", "train")
     entries = find_labelled(
@@ -73,7 +74,7 @@ def _rows_by_fold(chosen: Training) -> pd.DataFrame:
         encoding=chosen.encoding,
         mask_labels=chosen.mask_labels,
     )
-    entries = chosen_entries(entries, chosen.series)
+    entries = selected_entries(entries, chosen.series)
     slices = load_slices(entries, 1, chosen.cache_dir, absent=chosen.absent_class)
     table = slices.table.assign(group=find_groups(Fingerprints.of(slices)))
     folds = column_named(chosen.folds, slices.extra) if isinstance(chosen.folds, str) else chosen.folds or 0
@@ -93,7 +94,7 @@ def _as_row(entry: Entry) -> dict[str, object]:
     return dict(entry.extra) | {name: "" if value is None else str(value) for name, value in cells.items()}
 
 
-def _run_fold(chosen: Training, rows: pd.DataFrame, place: Path) -> None:
+def _run_fold(chosen: TrainSettings, rows: pd.DataFrame, place: Path) -> None:
     if processes.gather((place / "evaluation" / REPORT).exists())[0]:
         logger.info("%s is already tested.", place.name)
         return
@@ -112,13 +113,13 @@ def _run_fold(chosen: Training, rows: pd.DataFrame, place: Path) -> None:
     launch("evaluate", shared | own | {"show_images": False}, finalize=False)
 
 
-def _pool(chosen: Training, places: list[Path]) -> None:
+def _pool(chosen: TrainSettings, places: list[Path]) -> None:
     parts = [Predictions.read(place / "evaluation" / run.PREDICTIONS) for place in places]
     tables = [part.table.assign(group=part.table["fold"] + "-" + part.table["group"]) for part in parts]
     pooled = replace(parts[0], table=pd.concat(tables, ignore_index=True))
     pooled.write(chosen.output_dir / run.PREDICTIONS)
     by_column = isinstance(chosen.folds, str)
-    by = None if len(places) > MOST_VALUES else str(chosen.folds) if by_column else "fold"
+    by = None if len(places) > MAX_VALUES else str(chosen.folds) if by_column else "fold"
     summary = summarise(pooled, by, absent_among(pooled.classes, chosen.absent_class))
     write_summary(summary, chosen.output_dir)
     design = f"one {chosen.folds} left out in turn" if by_column else f"{len(places)} folds by patient"

@@ -14,14 +14,14 @@ from calfuse.errors import CalfuseError, first_line
 from calfuse.locations import CONFIGS
 from calfuse.results.folder import CONFIG
 from calfuse.results.migration import migrated
-from calfuse.settings.chosen import Setting, protected
+from calfuse.settings.base import Setting, escaped
 from calfuse.settings.commands import COMMANDS
 
 
 def launch(command: str, settings: Mapping[str, Any], finalize: bool = True) -> None:
     """`settings` may hold an `overlay` config, over which the other settings win."""
     entry = COMMANDS[command]
-    overrides = {key: protected(value) if key in entry.accepted() else value for key, value in settings.items()}
+    overrides = {key: escaped(value) if key in entry.accepted() else value for key, value in settings.items()}
     if command != "compare" and (overlay := overrides.pop("overlay", None)):
         overrides = read_overlay(overlay, entry.accepted()) | overrides
     monai_logger = logging.getLogger("monai.bundle.workflows")
@@ -32,6 +32,7 @@ def launch(command: str, settings: Mapping[str, Any], finalize: bool = True) -> 
             merge_kv(workflow.parser, key, value)
         except (KeyError, IndexError, ValueError) as error:
             raise CalfuseError(f"The overlay sets {key}, which is no part of {entry.file}.") from error
+    workflow.parser["initialize#0#workflow"] = workflow
     workflow.initialize()
     workflow.run()
     if finalize:
@@ -53,9 +54,9 @@ def read_overlay(path: Path, accepted: Mapping[str, Setting]) -> dict[str, Any]:
 def _as_text(value: Any, key: str = "", setting: Setting | None = None) -> Any:
     """MONAI would rewrite a `#` in any string, and take a leading `%` for a macro."""
     if isinstance(value, str) and (value.startswith(("$", "@")) or re.fullmatch(r"%[^\s%]*\w", value)):
-        return protected(value) if key == "note" else value
+        return escaped(value) if key == "note" else value
     if setting and "_target_" not in repr(value):
-        return protected(setting.convert(key, value))
+        return escaped(setting.convert(key, value))
     if isinstance(value, dict):
         return {name: _as_text(item) for name, item in value.items()}
     if isinstance(value, list):

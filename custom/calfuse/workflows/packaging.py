@@ -5,21 +5,20 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from calfuse.checkpoints import find_checkpoint
 from calfuse.errors import CalfuseError
-from calfuse.export.bundle import BUNDLE_NAME, write_bundle, write_large_files
-from calfuse.export.card import read_test_results, write_docs
-from calfuse.export.formats import export_formats
 from calfuse.results.folder import check_unused
+from calfuse.runs.bundle import BUNDLE_NAME, export_formats, write_bundle, write_large_files
 from calfuse.runs.checkpoint import load_model
-from calfuse.settings.records import Packaging
+from calfuse.runs.model_card import read_test_results, write_docs
+from calfuse.runs.paths import find_checkpoint
+from calfuse.settings.records import PackageSettings
 
 logger = logging.getLogger(__name__)
 
 _CREDITS = "data_license.txt"
 
 
-def package(chosen: Packaging, bundle_root: Path) -> None:
+def package(chosen: PackageSettings, bundle_root: Path) -> None:
     folder, names = chosen.output_dir, (BUNDLE_NAME, f"{BUNDLE_NAME}.zip")
     check_unused(folder, names)
     checkpoint = find_checkpoint(chosen.checkpoint, bundle_root)
@@ -36,7 +35,7 @@ def package(chosen: Packaging, bundle_root: Path) -> None:
             # A bundle's own model comes with its own credits, which a description cannot know.
             if checkpoint.parent.name == "models" and (credits := checkpoint.parents[1] / "docs" / _CREDITS).is_file():
                 shutil.copyfile(credits, bundle / "docs" / _CREDITS)
-            for name, difference in export_formats(model, description.image_size, bundle / "models").items():
+            for name, difference in export_formats(model, bundle / "models").items():
                 logger.info("%s matches the model's logits within %.1e.", name, difference)
             write_large_files(bundle, chosen.weights_url or "")
             shutil.make_archive(str(bundle), "zip", staging, BUNDLE_NAME)

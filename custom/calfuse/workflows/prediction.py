@@ -8,28 +8,37 @@ from functools import partial
 from pathlib import Path
 
 from calfuse import processes
-from calfuse.catalog.given_masks import with_given_masks
-from calfuse.catalog.listing import STUDIES
-from calfuse.catalog.sources import find_unlabelled
-from calfuse.catalog.studies import Study
-from calfuse.catalog.unreadable import check_some_read
 from calfuse.errors import CalfuseError
-from calfuse.export.answers import remove_files, write_tables
-from calfuse.inference.network import Facts
-from calfuse.inference.overlapping import overlapped
+from calfuse.inference.network import ModelInfo
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import answer_batch, batches
-from calfuse.report.answers import write_prediction_report
-from calfuse.report.meter import Meter
+from calfuse.inference.prefetch import batches, prefetched
+from calfuse.inference.studies import judge_batch
+from calfuse.measuring.follow_up import Margins, follow_up
 from calfuse.report.page import REPORT
-from calfuse.report.terminal import closing_lines
+from calfuse.report.prediction import write_prediction_report
+from calfuse.report.terminal import ProgressMeter, closing_lines
 from calfuse.results import folder as run
 from calfuse.results.progress import Progress
-from calfuse.results.rows import Rows
-from calfuse.settings.records import Predicting
-from calfuse.tables import write_table
-from calfuse.workflows.follow_up import Margins, follow_up
-from calfuse.workflows.loop import Inputs, checked_studies, gallery_for, predictor_with, running, subtitle, write_study
+from calfuse.results.records import Results
+from calfuse.results.resuming import check_same_settings, write_config
+from calfuse.results.tables import predictions_table, write_tables
+from calfuse.results.visits import visits_of, with_follow_up
+from calfuse.results.writing import remove_files
+from calfuse.scans.catalog.sources import check_some_read, find_unlabelled
+from calfuse.scans.catalog.studies import Study
+from calfuse.scans.catalog.studies_table import STUDIES
+from calfuse.scans.masks.external import with_external_masks
+from calfuse.scans.tables import write_table
+from calfuse.settings.records import PredictSettings
+from calfuse.workflows.studies import (
+    Inputs,
+    checked_studies,
+    gallery_for,
+    network_for,
+    predictor_with,
+    subtitle,
+    write_study,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -51,28 +60,28 @@ _FREE = (
 )
 
 
-def predict_directly(chosen: Predicting) -> None:
+def predict_directly(chosen: PredictSettings) -> None:
     """With no config and no engine, so that MONAI need not be imported."""
-    predictor = predictor_with(running(chosen).network(), chosen)
-    inputs = read_inputs(chosen, predictor.network.facts)
+    predictor = predictor_with(network_for(chosen), chosen)
+    inputs = read_inputs(chosen, predictor.network.info)
 
     def judge_pending() -> None:
         work = partial(predict_batch, chosen=chosen, predictor=predictor)
-        with closing(Meter(len(inputs.pending))) as meter:
-            for rows in overlapped(work, batches(inputs.pending, chosen.batch_size)):
-                meter.update(len(rows))
+        with closing(ProgressMeter(len(inputs.pending))) as meter:
+            for results in prefetched(work, batches(inputs.pending, chosen.batch_size)):
+                meter.update(len(results))
 
     predict(chosen, inputs, predictor, judge_pending)
 
 
-def predict_batch(studies: Sequence[Study], chosen: Predicting, predictor: Predictor) -> dict[Study, Rows]:
-    answers = answer_batch(studies, predictor, chosen.series, references=False)
-    rows = {answer.study: write_study(answer, chosen, predictor.description) for answer in answers}
-    Progress(chosen.output_dir).keep(rows)
-    return rows
+def predict_batch(studies: Sequence[Study], chosen: PredictSettings, predictor: Predictor) -> dict[Study, Results]:
+    answers = judge_batch(studies, predictor, chosen.series, references=False)
+    results = {judged.study: write_study(judged, chosen, predictor.description) for judged in answers}
+    Progress(chosen.output_dir).keep(results)
+    return results
 
 
-def read_inputs(chosen: Predicting, model: Facts) -> Inputs:
+def read_inputs(chosen: PredictSettings, model: ModelInfo) -> Inputs:
     data = chosen.written("dataset::data")
     if chosen.dataset_dir is None and data is None:  # MONAI's check_properties names no input.
         return Inputs([], [])
@@ -81,7 +90,7 @@ def read_inputs(chosen: Predicting, model: Facts) -> Inputs:
     entries = find_unlabelled(source, encoding=chosen.encoding, frame=chosen.frame, data=data)
     studies = checked_studies(entries, chosen, model.description, source)
     if chosen.masks:
-        studies = with_given_masks(studies, chosen.masks, source, chosen.mask_labels, chosen.encoding)
+        studies = with_external_masks(studies, chosen.masks, source, chosen.mask_labels, chosen.encoding)
     elif chosen.mask_labels:
         raise CalfuseError("mask_labels says which part of another tool's masks counts. Pass those with --masks.")
     elif any(entry.masks for entry in entries):
@@ -90,18 +99,18 @@ def read_inputs(chosen: Predicting, model: Facts) -> Inputs:
     return Inputs(studies, progress.pending(studies))
 
 
-def predict(chosen: Predicting, inputs: Inputs, predictor: Predictor, judge_pending: Callable[[], object]) -> None:
+def predict(chosen: PredictSettings, inputs: Inputs, predictor: Predictor, judge_pending: Callable[[], object]) -> None:
     if not inputs.studies:
         raise CalfuseError("Nothing to classify. Pass --dataset_dir with a file, a folder or a table.")
-    folder, progress, model = chosen.output_dir, Progress(chosen.output_dir), predictor.network.facts
+    folder, progress, model = chosen.output_dir, Progress(chosen.output_dir), predictor.network.info
     acquisitions = [one for study in inputs.studies for one in study.acquisitions]
     if all(one.problem for one in acquisitions):
-        check_some_read([{"path": str(one.entry.path), "problem": one.problem} for one in acquisitions])
+        check_some_read({str(one.entry.path): one.problem for one in acquisitions})
     processes.gather(None)  # Every process has looked at the folder before the first one writes to it.
     with run.lock(folder):
         if processes.is_main():
             _check_folder(chosen, model)
-            run.write_config(_settings(chosen, model), folder / _SETTINGS)
+            write_config(_settings(chosen, model), folder / _SETTINGS)
             for key in progress.forget(inputs.pending):
                 remove_files(key, folder)
         processes.gather(None)
@@ -110,40 +119,35 @@ def predict(chosen: Predicting, inputs: Inputs, predictor: Predictor, judge_pend
         judge_pending()
         processes.gather(None)
         if processes.is_main():
-            _finish(
-                chosen, predictor, inputs.studies, Progress(folder).gather(inputs.studies, model.description.absent)
-            )
+            _finish(chosen, predictor, inputs.studies, Progress(folder).gather(inputs.studies))
 
 
-def _settings(chosen: Predicting, model: Facts) -> dict[str, object]:
+def _settings(chosen: PredictSettings, model: ModelInfo) -> dict[str, object]:
     described = hashlib.sha256(model.described.encode()).hexdigest()[:16]
     return chosen.as_config() | {"model": described, "weights": model.weights_digest}
 
 
-def _check_folder(chosen: Predicting, model: Facts) -> None:
+def _check_folder(chosen: PredictSettings, model: ModelInfo) -> None:
     folder = chosen.output_dir
     if chosen.resume and (folder / _SETTINGS).exists():
         now = _settings(chosen, model)
-        run.check_same_settings(folder / _SETTINGS, now, {"weights": now["weights"]}, _FREE)
+        check_same_settings(folder / _SETTINGS, now, {"weights": now["weights"]}, _FREE)
     else:
         remedy = "Choose another output_dir, or pass --resume to continue that run."
         run.check_unused(folder, (run.PREDICTIONS, run.SCANS, STUDIES, REPORT, _SETTINGS), remedy)
         run.check_study_folders(folder)
 
 
-def _finish(chosen: Predicting, predictor: Predictor, studies: Sequence[Study], rows: Rows) -> None:
+def _finish(chosen: PredictSettings, predictor: Predictor, studies: Sequence[Study], results: Results) -> None:
     folder, description = chosen.output_dir, predictor.description
-    if not rows.slices and not rows.passed_over:
-        check_some_read(rows.unreadable)
-    write_table(rows.slices_table(description.classes), folder / run.PREDICTIONS)
-    write_tables(rows, description.classes, folder)
-    followed = follow_up(rows, studies, Margins(description.rule.change_margin, chosen.change_margin), folder)
-    for name, table in ((run.CHANGES, followed.changes_table()), (run.TRACKS, followed.tracks_table())):
-        if table is None:
-            (folder / name).unlink(missing_ok=True)
-        else:
-            write_table(table, folder / name)
+    if not results.slices and not results.passed_over:
+        check_some_read(results.problems)
+    write_table(predictions_table(results, description.classes), folder / run.PREDICTIONS)
+    margins = Margins(description.rule.change_margin, chosen.change_margin)
+    followed = follow_up(visits_of(results, studies, folder), margins)
+    results = with_follow_up(results, followed)
+    write_tables(results, description.classes, folder, followed)
     gallery, title = gallery_for(chosen, predictor), subtitle(description, chosen)
-    report = write_prediction_report(folder, rows, followed, description, title, gallery, chosen.by)
-    lines = [*closing_lines(rows, description, followed.changes), *followed.notes]
+    report = write_prediction_report(folder, results, followed, description, title, gallery, chosen.by)
+    lines = [*closing_lines(results, description, followed.changes), *followed.notes]
     logger.info("%s", "\n".join([*lines, f"Scans: {folder / run.SCANS}", f"Report: {report}"]))

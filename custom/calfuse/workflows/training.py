@@ -12,31 +12,33 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.tensorboard import SummaryWriter
 
 from calfuse import processes
-from calfuse.audit.fingerprints import Fingerprints
-from calfuse.catalog.studies import find_studies
-from calfuse.checkpoints import find_checkpoint
-from calfuse.datasets.answers import slice_rows
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError, first_line
+from calfuse.evaluation.audit.fingerprints import Fingerprints
+from calfuse.evaluation.audit.training_images import TrainingImages
+from calfuse.evaluation.comparison import compare_models
+from calfuse.evaluation.predictions import Predictions
 from calfuse.inference import parts
-from calfuse.inference.in_torch import TorchNetwork
 from calfuse.inference.model import Model
+from calfuse.inference.torch_network import TorchNetwork
 from calfuse.networks import AllOutputs
+from calfuse.networks.context import cache_tokens
 from calfuse.networks.folding import for_prediction
-from calfuse.networks.tokens import cache_tokens
+from calfuse.report.calibration import write_calibration_report
 from calfuse.report.comparison import write_comparison
-from calfuse.report.site import write_calibration_report
 from calfuse.results import folder as run
-from calfuse.results.predictions import Predictions
+from calfuse.results.resuming import write_config
 from calfuse.runs.checkpoint import load_model, save_model
-from calfuse.runs.finishing import Imitations, finished
-from calfuse.runs.lineage import pass_on_fingerprints, seen_by
-from calfuse.runs.plan import Plan
-from calfuse.settings.records import Training
-from calfuse.tables import write_table
-from calfuse.workflows.auditing import Seen
-from calfuse.workflows.fitting import read_volumes, with_fitted_rule
-from calfuse.workflows.planning import plan_run
+from calfuse.runs.finishing import Imitations, finish_model
+from calfuse.runs.lineage import pass_on_fingerprints, stored_fingerprints
+from calfuse.runs.onnx_export import add_graph
+from calfuse.runs.paths import find_checkpoint
+from calfuse.runs.plan import Plan, slice_rows
+from calfuse.runs.planning import plan_run
+from calfuse.runs.scan_calibration import read_volumes, with_fitted_rule
+from calfuse.scans.catalog.studies import find_studies
+from calfuse.scans.tables import write_table
+from calfuse.settings.records import TrainSettings
 
 __all__ = ["plan_run", "train"]
 
@@ -46,14 +48,18 @@ _BY_SCAN = "by_scan"
 
 
 def train(
-    chosen: Training, plan: Plan, trainer: Trainer, writer: SummaryWriter | None, imitations: Imitations | None = None
+    chosen: TrainSettings,
+    plan: Plan,
+    trainer: Trainer,
+    writer: SummaryWriter | None,
+    imitations: Imitations | None = None,
 ) -> None:
     """The folder is claimed only now, so that a mistake in building the trainer leaves it free for another try."""
     _check_wiring(plan, trainer, chosen)
     processes.gather(None)  # Every process has looked at the folder before the first one writes to it.
     with run.lock(plan.folder), writer or nullcontext(), run.logged(plan.folder):
         if processes.is_main():
-            run.write_config(chosen.as_config() | {"resume": False}, plan.folder / run.CONFIG)
+            write_config(chosen.as_config() | {"resume": False}, plan.folder / run.CONFIG)
             _write_split(plan.slices, plan.folder)
             if plan.parent:
                 pass_on_fingerprints(find_checkpoint(chosen.checkpoint), plan.parent, plan.folder)
@@ -61,19 +67,20 @@ def train(
         logger.info("%s in %s", f"Continuing after epoch {done}" if done else "Starting a run", plan.folder)
         if done < trainer.state.max_epochs:  # Ignite would start a finished run again from its first epoch.
             trainer.run()
-        if (chosen.half_precision or plan.other_kinds() or imitations) and processes.is_main():
+        if (chosen.half_precision or plan.other_sequences() or imitations) and processes.is_main():
             _finish_stored_model(plan, trainer, imitations or {}, chosen)
         if processes.is_main():
             _answer_by_scan(plan, chosen)
+            add_graph(plan.folder / run.BEST)
         if plan.parent and processes.is_main():
             _report_before_and_after(plan, plan.parent, chosen)
     processes.gather(None)
     logger.info("Finished epoch %d. The best model is %s", trainer.state.epoch, plan.folder / run.BEST)
-    if own := parts.foreign([plan.description.network, plan.description.transforms]):
+    if own := parts.untrusted_targets([plan.description.network, plan.description.transforms]):
         logger.info("It runs %s, so loading it needs --trust_code true.", own[0])
 
 
-def _answer_by_scan(plan: Plan, chosen: Training) -> None:
+def _answer_by_scan(plan: Plan, chosen: TrainSettings) -> None:
     """Slices' accuracy says little of scans, and a rule that was fitted to other weights may lose every tumor."""
     entries, trained_on = plan.volumes_to_fit()
     if all(entry.label == plan.description.absent for entry in entries):
@@ -98,7 +105,7 @@ def _answer_by_scan(plan: Plan, chosen: Training) -> None:
     logger.info("%s\nReport by scan: %s", "\n".join(sentences), page)
 
 
-def _report_before_and_after(plan: Plan, parent: Model, chosen: Training) -> None:
+def _report_before_and_after(plan: Plan, parent: Model, chosen: TrainSettings) -> None:
     split = "test" if "test" in plan.description.counts else "validation"
     held_out, tables = plan.part(split), {}
     models = {"before": parent} if parent.describe().classes == plan.classes else {}
@@ -112,18 +119,18 @@ def _report_before_and_after(plan: Plan, parent: Model, chosen: Training) -> Non
         subtitle += (
             " It chose the epoch and fitted the calibration, which flatters the result: --test_fraction avoids that."
         )
-    sentences, page = write_comparison(plan.folder, tables, subtitle, plan.description.note)
+    sentences, page = write_comparison(plan.folder, compare_models(tables), subtitle, plan.description.note)
     logger.info("%s\n%s\nReport: %s", subtitle, "\n".join(sentences), page)
 
 
-def _seen_before(plan: Plan, parent: Model, split: str, chosen: Training) -> Seen:
+def _seen_before(plan: Plan, parent: Model, split: str, chosen: TrainSettings) -> TrainingImages:
     """What either model had seen before it was scored on this split."""
-    earlier, complete = seen_by(find_checkpoint(chosen.checkpoint), parent.describe())
+    earlier, complete = stored_fingerprints(find_checkpoint(chosen.checkpoint), parent.describe())
     own = Fingerprints.of(plan.slices.where(~plan.slices.table["split"].isin([split, "test"])))
-    return Seen(Fingerprints.join([own, earlier] if earlier else [own]), complete)
+    return TrainingImages(Fingerprints.join([own, earlier] if earlier else [own]), complete)
 
 
-def _check_wiring(plan: Plan, trainer: Any, chosen: Training) -> None:
+def _check_wiring(plan: Plan, trainer: Any, chosen: TrainSettings) -> None:
     """Find out now, and not after the last epoch, whether the checkpoint will load and see what training saw."""
     if any("network" in at for at in chosen.wiring):
         trained = trainer.network
@@ -145,11 +152,11 @@ def _check_wiring(plan: Plan, trainer: Any, chosen: Training) -> None:
             )
 
 
-def _finish_stored_model(plan: Plan, trainer: Any, imitations: Imitations, chosen: Training) -> None:
+def _finish_stored_model(plan: Plan, trainer: Any, imitations: Imitations, chosen: TrainSettings) -> None:
     stored = load_model(plan.folder / run.BEST, trust_code=True)
     unscaled = for_prediction(Model(stored.network, plan.description), chosen.device)
     cache_tokens(unscaled, chosen.cache_dir)
-    model = finished(plan, stored, TorchNetwork(unscaled), trainer.data_loader.dataset, imitations)
+    model = finish_model(plan, stored, TorchNetwork(unscaled), trainer.data_loader.dataset, imitations)
     save_model(model, plan.folder / run.BEST, chosen.half_precision)
 
 

@@ -1,1 +1,0 @@
-"""From files to studies, by their headers alone: who and when each shows, its series to judge, and its masks."""

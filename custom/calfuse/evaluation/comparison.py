@@ -1,0 +1,103 @@
+"""Several models on one test set: their means over seeds, and their paired differences."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import pandas as pd
+import torch
+
+from calfuse.errors import CalfuseError
+from calfuse.evaluation.predictions import Predictions
+from calfuse.evaluation.summary import Summary, headline, noise_floor, split_by, summarise
+from calfuse.metrics.intervals import headline_intervals, paired_difference
+from calfuse.metrics.tally import HEADLINE, Tally
+from calfuse.scans.catalog.columns import column_named
+
+# For each model, its runs.
+Models = Mapping[str, Sequence[Predictions]]
+# Means over rows, so they average over seeds and pair by row. ECE does neither.
+PAIRED_METRICS = ("accuracy", "brier", "nll")
+
+
+def _aligned(run: Predictions, first: Predictions, name: str) -> Predictions:
+    """The run with its rows in the first table's order."""
+    keys = [key for key in ("path", "slice") if key in run.table and key in first.table]
+    ours, theirs = (table[[*keys, "label"]].astype("string").fillna("") for table in (run.table, first.table))
+    if run.classes == first.classes and ours.equals(theirs):
+        return run
+    index, wanted = pd.MultiIndex.from_frame(ours), pd.MultiIndex.from_frame(theirs)
+    if run.classes != first.classes or not (keys and index.is_unique and wanted.is_unique) or set(index) != set(wanted):
+        raise CalfuseError(
+            f"{name} has other images, labels or classes than the first table, so they cannot be paired."
+        )
+    return replace(run, table=run.table.iloc[index.get_indexer(wanted)].reset_index(drop=True))
+
+
+def _summary_row(name: str, runs: Sequence[Predictions], first: Predictions) -> dict[str, object]:
+    scores = pd.DataFrame([headline(run) for run in runs])
+    row: dict[str, object] = {"architecture": name, "runs": len(runs), "n": len(first.table)}
+    for metric in HEADLINE:
+        row |= {f"{metric}_mean": scores[metric].mean(), f"{metric}_std": scores[metric].std()}
+    probabilities = torch.cat([run.probabilities for run in runs])
+    intervals = headline_intervals(
+        probabilities, first.labels.repeat(len(runs)), first.groups.repeat(len(runs)), len(runs)
+    )
+    for metric in PAIRED_METRICS:
+        row[f"{metric}_low"], row[f"{metric}_high"] = intervals.get(metric, (None, None))
+    return row | {"ece_noise_floor": sum(noise_floor(run)["mean"] for run in runs) / len(runs)}
+
+
+def _differences(models: Models, first: Predictions) -> list[tuple[object, ...]]:
+    by_row = {
+        name: Tally(
+            torch.stack([Tally.of_rows(run.probabilities, first.labels).sums for run in runs]), len(first.classes)
+        ).total()
+        for name, runs in models.items()
+    }
+    rows: list[tuple[object, ...]] = []
+    for one, other in combinations(models, 2):
+        for metric in PAIRED_METRICS:
+            a, b = getattr(by_row[one], metric), getattr(by_row[other], metric)
+            rows.append(
+                (one, other, metric, float((a - b).mean()), *(paired_difference(a, b, first.groups) or (None, None)))
+            )
+    return rows
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`summary` has a row for each model, and `by` the same table for each value of the user's column."""
+
+    models: Models
+    summary: pd.DataFrame
+    differences: pd.DataFrame
+    scores: dict[str, list[Summary]]
+    by: dict[str, pd.DataFrame]
+
+    @property
+    def first(self) -> Predictions:
+        return next(iter(self.models.values()))[0]
+
+
+def compare_models(models: Models, by: str | None = None) -> Comparison:
+    first = next(iter(models.values()))[0]
+    models = {name: [_aligned(run, first, name) for run in runs] for name, runs in models.items()}
+    groups = {}
+    if by:  # The first table's column serves them all.
+        column = {column_named(by, first.table): first.table[column_named(by, first.table)]}
+        models = {
+            name: [replace(run, table=run.table.assign(**column)) for run in runs] for name, runs in models.items()
+        }
+        for value in split_by(first, by):
+            parts = {name: [split_by(run, by)[value] for run in runs] for name, runs in models.items()}
+            groups[value] = pd.DataFrame([_summary_row(name, runs, runs[0]) for name, runs in parts.items()])
+    return Comparison(
+        models=models,
+        summary=pd.DataFrame([_summary_row(name, runs, first) for name, runs in models.items()]),
+        differences=pd.DataFrame(
+            _differences(models, first), columns=["first", "second", "metric", "difference", "low", "high"]
+        ),
+        scores={name: [summarise(run, by) for run in runs] for name, runs in models.items()},
+        by=groups,
+    )

@@ -1,0 +1,167 @@
+"""The predictions table, which metrics, comparisons and reports read in place of a network."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from calfuse.errors import CalfuseError
+from calfuse.results.tables import FIRST, LAST, is_ours, slices_table, with_answers
+from calfuse.scans.catalog.classes import class_names
+from calfuse.scans.catalog.columns import LINKS, patient_column, users_column
+from calfuse.scans.masks.pairing import UNTYPED_TUMOR
+from calfuse.scans.tables import read_table, write_table
+
+_FLAGS = ("defer", "unfamiliar", "estimated")
+# Four classes rounded to two decimals can miss 1 by this much.
+_ROUNDING = 0.021
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """`remark` is something that a reader of the figures should know about the table."""
+
+    table: pd.DataFrame
+    classes: list[str]
+    remark: str = ""
+
+    @classmethod
+    def build(
+        cls, rows: pd.DataFrame, probabilities: Tensor, classes: Sequence[str], extra: Sequence[str] = ()
+    ) -> "Predictions":
+        return cls(with_answers(rows, probabilities.numpy(), classes, extra), list(classes))
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame, classes: Sequence[str], extra: Sequence[str] = ()) -> "Predictions":
+        """From rows that hold their own probabilities."""
+        return cls(slices_table(rows, classes, extra), list(classes))
+
+    @classmethod
+    def read(cls, path: Path, class_map: Mapping[str, str] | None = None, encoding: str | None = None) -> "Predictions":
+        """Any model's table, with a `label` column and one `p_CLASS` column for each class, ready to be scored."""
+        table = read_table(path, ["label"], [*FIRST, *LAST], encoding)
+        columns = [name for name in table if name[:2].lower() in ("p_", "p ")]
+        names = class_names([column[2:] for column in columns], class_map)
+        by_class = {names[column[2:]]: column for column in columns}
+        if len(by_class) < max(2, len(columns)):
+            raise CalfuseError(
+                f"{path} needs one probability column for each class, such as p_glioma; it has {columns}."
+            )
+        classes = sorted(by_class)
+        numbers = table[[by_class[name] for name in classes]].apply(_numbers)
+        unit = _rounding_unit(numbers.to_numpy(float))
+        sums_to_1 = (numbers.sum(axis=1) - 1).abs().le(max(_ROUNDING, len(classes) * unit / 2 + 1e-9))
+        valid = numbers.ge(0).all(axis=1) & numbers.le(1).all(axis=1) & sums_to_1
+        _require(valid, path, "the p_ columns must be numbers from 0 to 1 that sum to 1. Apply softmax to logits")
+        _require(table["label"] != "", path, "the label is empty")
+        table["label"] = table["label"].map(class_names(table["label"], class_map, with_unknown_type(classes)))
+        if "set" in table and not set("|".join(table["set"]).split("|")) <= set(classes):
+            table = table.rename(columns={"set": users_column("set")})
+        probabilities, remark = torch.tensor(numbers.to_numpy(float)), ""
+        if unit and (zeros := int((probabilities == 0).sum())):
+            probabilities[probabilities == 0] = unit / 4  # The middle of what rounds to 0.
+            remark = f"The probabilities are rounded to {unit:g}, so {zeros:,} zeros count as {unit / 4:g}. "
+            remark += "NLL is approximate: export more digits."
+        table = _typed(table, path)
+        built = cls.build(table, probabilities / probabilities.sum(1, keepdim=True), classes, list(table))
+        if not len((scored := replace(built, remark=remark).scored()).table):
+            raise CalfuseError(f"{path} has no slice that a network read and that shows a head.")
+        return scored
+
+    def scored(self, absent: str = "no_tumor") -> "Predictions":
+        """Without air, and slices that the network skipped. If a label is only `tumor`, the types become that class."""
+        kept = self.where(self.table["left_out"] != "no head") if "left_out" in self.table else self
+        kept = kept.where(~kept.table["estimated"]) if "estimated" in kept.table else kept
+        if set(kept.table["label"]) <= set(self.classes):
+            return kept
+        free = kept.probabilities[:, self.classes.index(absent)]
+        rows = kept.table.assign(label=kept.table["label"].where(kept.table["label"] == absent, UNTYPED_TUMOR))
+        merged = self.build(
+            rows.drop(columns="set", errors="ignore"),
+            torch.stack([free, 1 - free], 1),
+            [absent, UNTYPED_TUMOR],
+            self.extra,
+        )
+        remark = "Some labels give no type, so the slices are scored as tumor or none."
+        return replace(merged, remark=f"{self.remark} {remark}".strip())
+
+    @property
+    def extra(self) -> list[str]:
+        """The user's own columns."""
+        return [name for name in self.table if not is_ours(name)]
+
+    def write(self, path: Path) -> None:
+        write_table(self.table, path)
+
+    @property
+    def probabilities(self) -> Tensor:
+        return torch.tensor(self.table[[f"p_{name}" for name in self.classes]].to_numpy(float))
+
+    @property
+    def labels(self) -> Tensor:
+        return torch.tensor(pd.Index(self.classes).get_indexer(self.table["label"]), dtype=torch.long)
+
+    @property
+    def groups(self) -> Tensor:
+        """What to resample: the audit's groups, else patients, else single rows."""
+        names = self.table.get("group", self.table.get("patient", pd.Series("", self.table.index))).astype(str)
+        codes = pd.factorize(names)[0]
+        return torch.tensor(np.where(names == "", len(names) + np.arange(len(names)), codes))
+
+    def where(self, mask: pd.Series | np.ndarray) -> "Predictions":
+        return replace(self, table=self.table[mask].reset_index(drop=True))
+
+
+def with_unknown_type(classes: Sequence[str], absent: str = "no_tumor") -> list[str]:
+    """The labels that can be scored. A mask with no label says only `tumor`, which any of the types then matches."""
+    return [*classes, UNTYPED_TUMOR] if absent in classes and UNTYPED_TUMOR not in classes else list(classes)
+
+
+def _numbers(column: pd.Series) -> pd.Series:
+    """Nothing here reaches a thousand, so a comma can only be a decimal mark."""
+    percent = column.str.endswith("%")
+    numbers = pd.to_numeric(column.str.rstrip("% ").str.replace(",", "."), errors="coerce")
+    return numbers.where(~percent, numbers / 100)
+
+
+def _rounding_unit(numbers: np.ndarray) -> float:
+    """0.01 for two decimals, and so on to four. 0 for more, and for hard answers of 0 and 1."""
+    units = (
+        unit for unit in (1, 0.1, 0.01, 0.001, 0.0001) if np.allclose(numbers / unit, (numbers / unit).round(), 0, 1e-6)
+    )
+    return min(0.01, unit) if (unit := next(units, 0)) < 1 else 0
+
+
+def _require(valid: pd.Series, path: Path, problem: str) -> None:
+    if not valid.all():
+        raise CalfuseError(f"{path}, line {valid.idxmin()}: {problem}.")
+
+
+def _typed(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+    if "patient" in table:
+        table["patient"] = patient_column(table["patient"], path)
+        if (
+            "group" in table and "link" not in table
+        ):  # Only the audit's groups outrank patients. This may be a study arm.
+            table = table.rename(columns={"group": "given_group"})
+    if "frame" in table:
+        table["frame"] = _numbers(table["frame"]).round().astype("Int64")
+    for name in set(_FLAGS) & set(table):
+        text = table[name].str.lower()
+        _require(text.isin(["true", "yes", "1", "false", "no", "0"]), path, f"{name} must be true or false")
+        table[name] = text.isin(["true", "yes", "1"])
+    for name in {"similarity", "distance"} & set(table):
+        table[name] = _numbers(table[name])
+    if "peak_in_mask" in table:
+        table["peak_in_mask"] = table["peak_in_mask"].str.lower().map({"true": True, "false": False}).astype("boolean")
+    if "slice" in table:
+        _require(table["slice"].str.fullmatch(r"(\d{1,9}(\.0)?)?"), path, "slice must be a whole number")
+        table["slice"] = _numbers(table["slice"]).astype("Int64")
+    if "link" in table:
+        table["link"] = table["link"].str.lower().replace("", "unknown")
+        _require(table["link"].isin(LINKS), path, f"link must be one of {', '.join(LINKS)}")
+    return table

@@ -1,1 +1,0 @@
-"""Turning a checkpoint into a bundle in the model zoo's shape."""

@@ -1,0 +1,79 @@
+"""A checkpoint's ONNX graph, run by ONNX Runtime. It needs neither PyTorch nor MONAI.
+
+The graph lies beside the checkpoint, as model.onnx beside model.pt, and reads its weights from that file. It ends
+with a checksum of both, since its offsets hold for one exact file.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from calfuse.inference.network import ModelInfo, Network, Outputs, concatenate_outputs
+from calfuse.processes import cores
+from calfuse.scans.preprocessing.pipeline import Pipeline
+from calfuse.scans.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
+
+CHECKSUM_LENGTH = 64
+# The paper's network takes most of a gigabyte for each slice in work.
+_MAX_AT_ONCE = 4
+
+
+class OnnxNetwork:
+    """Each core takes one slice at a time, so no answer depends on its batch. `in_torch` loads the same model."""
+
+    def __init__(self, checkpoint: Path, in_torch: Callable[[], Network]) -> None:
+        at_once = min(cores(), _MAX_AT_ONCE)
+        self.session = open_session(graph_path(checkpoint), threads=cores() - at_once + 1, batch_size=1)
+        self.workers = ThreadPoolExecutor(at_once)
+        self.in_torch = functools.cache(in_torch)
+        self.names = ["logits", *(output.name for output in self.session.get_outputs()[1:])]
+        self.info = ModelInfo(**json.loads(self.session.get_modelmeta().custom_metadata_map["calfuse"]))
+        pipeline = Pipeline.of_own_steps(self.info.description.transforms, self.info.description.image_size)
+        assert pipeline, "No other model's graph gets a checksum."
+        self.pipeline = pipeline
+
+    def __call__(self, grey: np.ndarray) -> Outputs:
+        return concatenate_outputs(self.workers.map(self._one, grey))
+
+    def heat(self, grey: np.ndarray, answer: int) -> np.ndarray:
+        return self.in_torch().heat(grey, answer)
+
+    def _one(self, square: np.ndarray) -> Outputs:
+        image = np.stack([(square - mean) / std for mean, std in zip(IMAGENET_MEAN, IMAGENET_STD, strict=True)])
+        return dict(zip(self.names, self.session.run(None, {"image": image[None]}), strict=True))
+
+
+def graph_path(checkpoint: Path) -> Path:
+    return checkpoint.with_suffix(".onnx")
+
+
+def graph_checksum(graph: bytes, checkpoint: Path) -> bytes:
+    """`graph` is all of its file but the checksum."""
+    with checkpoint.open("rb") as file:
+        start = hashlib.sha256(graph + ascii(checkpoint.name).encode())
+        return hashlib.file_digest(file, lambda: start).hexdigest().encode()
+
+
+def has_graph(checkpoint: Path) -> bool:
+    """Whether the graph beside it was made from this very file, and is intact."""
+    if not (checkpoint.is_file() and graph_path(checkpoint).is_file()):
+        return False
+    content = graph_path(checkpoint).read_bytes()
+    return content[-CHECKSUM_LENGTH:] == graph_checksum(content[:-CHECKSUM_LENGTH], checkpoint)
+
+
+def open_session(graph: Path, threads: int = 1, batch_size: int | None = None) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    # Idle threads leave their cores to the reading of the next study.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if batch_size:
+        options.add_free_dimension_override_by_name("batch", batch_size)
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

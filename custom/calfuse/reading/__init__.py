@@ -1,1 +1,0 @@
-"""Headers to a `Series`, and a series to a `Scan`, with a module for each format."""

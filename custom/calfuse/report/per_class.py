@@ -1,0 +1,95 @@
+"""The sections that a paper's results need: each class against the rest, and prediction sets."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from calfuse.evaluation.summary import Summary
+from calfuse.metrics.binary import GRID, THRESHOLDS
+from calfuse.report.figures import GREY
+from calfuse.report.page import Plot, Section
+from calfuse.report.phrases import format_interval, format_value, literal
+
+_FIGURES = {
+    "sensitivity": ("Sensitivity", "share"),
+    "specificity": ("Specificity", "share"),
+    "ppv": ("PPV", "share"),
+    "npv": ("NPV", "share"),
+    "balanced_accuracy": ("Balanced accuracy", "share"),
+    "auroc": ("AUROC", "short"),
+    "average_precision": ("Average precision", "short"),
+    "calibration_slope": ("Calibration slope", "short"),
+    "calibration_intercept": ("Calibration intercept", "short"),
+    "net_benefit_at_10_percent": ("Net benefit at 10%", "short"),
+    "net_benefit_at_50_percent": ("Net benefit at 50%", "short"),
+}
+
+
+def with_interval(style: str, score: Summary | None) -> str:
+    if not score:
+        return "–"
+    return format_value(style, score["value"]) + (
+        f" ({format_interval(style, score['interval'])})" if score["interval"] else ""
+    )
+
+
+def one_against_rest(summary: Summary) -> pd.DataFrame:
+    targets = summary["one_against_rest"]
+    rows = [
+        (title, *(with_interval(style, one.get(name)) for one in targets.values()))
+        for name, (title, style) in _FIGURES.items()
+    ]
+    return pd.DataFrame(rows, columns=["Figure", *targets])
+
+
+def curves(summary: Summary) -> Figure | None:
+    drawn = {name: one for name, one in summary["one_against_rest"].items() if one["curves"]}
+    if not drawn:
+        return None
+    figure = Figure((10.5, 3.7), layout="constrained")
+    roc, precision, benefit = figure.subplots(1, 3)
+    lines = []
+    for one in drawn.values():
+        for axes, x, name in (
+            (roc, GRID, "roc"),
+            (precision, GRID, "precision_recall"),
+            (benefit, THRESHOLDS, "net_benefit"),
+        ):
+            value, low, high = one["curves"][name]
+            (line,) = axes.plot(x, value, clip_on=axes is benefit)
+            axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+        lines.append(line)
+        share, chance = one["prevalence"], {"color": line.get_color(), "linestyle": ":", "linewidth": 1}
+        precision.axhline(share, **chance)
+        benefit.plot(THRESHOLDS, np.maximum(0, share - (1 - share) * THRESHOLDS / (1 - THRESHOLDS)), **chance)
+    roc.plot([0, 1], [0, 1], ":", color=GREY, linewidth=1)
+    roc.set(xlabel="1 - specificity", ylabel="Sensitivity", xlim=(0, 1), ylim=(0, 1))
+    precision.set(xlabel="Sensitivity", ylabel="PPV", xlim=(0, 1), ylim=(0, 1))
+    top = max(one["prevalence"] for one in drawn.values())
+    benefit.set(xlabel="Threshold probability", ylabel="Net benefit", xlim=(0, 1), ylim=(-0.2 * top, 1.1 * top))
+    names = [f"{literal(name)}, AUC {one['auroc']['value']:.2f}" for name, one in drawn.items()]
+    figure.legend(lines, names, loc="outside upper center", ncols=min(len(lines), 5), frameon=False, fontsize=9)
+    return figure
+
+
+def curves_plot(summary: Summary, suffix: str = "") -> list[Plot]:
+    caption = "ROC, precision and recall, and net benefit, with 95% bands by patient. Dotted lines are chance."
+    return [Plot(f"curves{suffix}", figure, caption)] if (figure := curves(summary)) else []
+
+
+def diagnostic_section(summary: Summary) -> Section:
+    text = "With 95% intervals by patient. A slope under 1 is overconfidence; an intercept under 0, too many calls."
+    return Section("Each class against the rest", text, [one_against_rest(summary)], curves_plot(summary))
+
+
+def sets_table(summary: Summary) -> pd.DataFrame:
+    parts = summary["sets"]["by_class"] | {"All": summary["sets"]}
+    rows = [
+        (name, one["n"], with_interval("share", one["coverage"]), f"{one['size']:.2f}") for name, one in parts.items()
+    ]
+    return pd.DataFrame(rows, columns=["Class", "Slices", "Sets that hold the label", "Mean size"])
+
+
+def sets_section(summary: Summary) -> Section | None:
+    text = "The guarantee holds on average for patients like those that calibrated the model, and for no others."
+    return Section("Prediction sets", text, [sets_table(summary)]) if "sets" in summary else None

@@ -1,0 +1,157 @@
+"""The plain sentences that open an evaluation."""
+
+import pandas as pd
+
+from calfuse.evaluation.predictions import Predictions
+from calfuse.evaluation.summary import Summary
+from calfuse.report.phrases import count, format_interval
+from calfuse.report.scan_conclusions import best_and_worst, scan_findings
+
+NAMES = {
+    "accuracy": "Accuracy",
+    "precision": "Precision, macro",
+    "recall": "Recall, macro",
+    "f1": "F1, macro",
+    "ece": "ECE",
+    "brier": "Brier",
+    "brier_per_class": "Brier per class",
+    "nll": "NLL",
+}
+LINK_NAMES = {
+    "copy": "Copy",
+    "same_patient": "Same patient",
+    "similar": "Similar by pixels",
+    "none": "No link found",
+    "unknown": "Not checked",
+}
+
+
+def findings(predictions: Predictions, summary: Summary) -> list[str]:
+    """Whole scans first, if there are any, and then slices."""
+    scans = summary.get("by_scan")
+    sentences = scan_findings(scans) if scans else []
+    sentences += filter(None, [summary.get("smallest_found")])
+    if not summary["n"]:
+        sentences += ["No slice is scored alone, since the network read these scans in another plane than their own."]
+        return [*sentences, overlap(predictions.table), *_unreadable_sentence(summary)]
+    by_slice = _accuracy(predictions, summary)
+    if skipped := summary.get("estimated"):
+        by_slice += f" It skipped {skipped:,} more, which are not scored, and read most closely where it saw something."
+    sentences += [by_slice, *([] if scans else _by_group(summary))]
+    sentences += [chance(summary), overlap(predictions.table), _calibration(summary)]
+    sentences += filter(None, [summary.get("audited"), predictions.remark])
+    if sets := summary.get("sets"):
+        sentences.append(
+            f"The prediction sets hold the label on {sets['coverage']['value']:.1%} of the slices, "
+            f"with {sets['size']:.2f} classes on average."
+        )
+    if deferral := summary.get("deferral"):
+        sentences.append(deferral_sentence(deferral))
+    if peaks := summary.get("peak_in_mask"):
+        sentences.append(
+            f"The map's peak lies in the mask on {peaks['share']:.1%} of {count(peaks['n'], 'outlined slice')}."
+        )
+    if summary.get("unfamiliar"):
+        sentences.append(
+            f"{summary['unfamiliar'] / summary['n']:.1%} of the slices are flagged as unfamiliar; "
+            "about 3% would be by chance."
+        )
+    return sentences + _unreadable_sentence(summary)
+
+
+def _unreadable_sentence(summary: Summary) -> list[str]:
+    lost = summary.get("unreadable")
+    return [f"{count(lost, 'file')} could not be used, and no figure counts them."] if lost else []
+
+
+def _by_group(summary: Summary) -> list[str]:
+    if not (by := summary.get("by")):
+        return []
+    scores = {
+        name: {"value": one["accuracy"], "interval": one["intervals"].get("accuracy")}
+        for name, one in by["values"].items()
+    }
+    return best_and_worst(by["column"], "accuracy", scores)
+
+
+def chance(summary: Summary) -> str:
+    base = summary["chance"]
+    sentence = f"A model that ignores the image would score {base['accuracy']:.1%}, with an NLL of {base['nll']:.4f}."
+    if base["accuracy"] == 1:
+        return "Every slice has the same label, so this set shows only one kind of error."
+    return f"{sentence} Warning: the model {fault}." if (fault := chance_fault(summary)) else sentence
+
+
+def chance_fault(summary: Summary) -> str:
+    """How a model falls short of one that ignores the image, if it does."""
+    base = summary["chance"]
+    if base["accuracy"] == 1:
+        return ""
+    if base["answers"] == 1:
+        return "gives the same answer for every slice"
+    if summary["intervals"].get("accuracy", [summary["accuracy"]])[0] <= base["accuracy"]:
+        return "is not shown to be more accurate than chance"
+    return "has a worse NLL than chance" if summary["nll"] >= base["nll"] else ""
+
+
+def overlap(table: pd.DataFrame) -> str:
+    links = table["link"].value_counts() if "link" in table else pd.Series({"unknown": len(table)})
+    copies, patients, similar = (int(links.get(link, 0)) for link in ("copy", "same_patient", "similar"))
+    if not (linked := copies + patients + similar):
+        if links.get("unknown"):
+            return (
+                "The slices were not checked against the training images, so this report cannot say whether they "
+                "were new to the model."
+            )
+        unnumbered = int((table["patient"] == "").sum()) if "patient" in table else len(table)
+        caveat = (
+            f" {unnumbered:,} have no patient number, so only their pixels could be compared." if unnumbered else ""
+        )
+        return f"No slice was found to be a copy of a training or validation image, or from such a patient.{caveat}"
+    sentence = (
+        f"{linked:,} of the {len(table):,} slices ({linked / len(table):.1%}) are not new to the model: {copies:,} are "
+        f"copies of training or validation images, {patients:,} more come from those patients, and {similar:,} more "
+        "look nearly the same as one."
+    )
+    if linked < 0.01 * len(table):
+        return sentence
+    sentence += " The overall figures therefore do not show how it does on new patients."
+    rest = table["label"][table["link"] == "none"].value_counts(normalize=True)
+    if len(rest) and rest.iloc[0] > 0.7:
+        sentence += f" Nor do the rest alone, as {rest.iloc[0]:.0%} of them are {rest.index[0]}."
+    return sentence
+
+
+def _accuracy(predictions: Predictions, summary: Summary) -> str:
+    sentence = "By slice, the" if "by_scan" in summary else "The"
+    sentence += f" model is right on {summary['accuracy']:.1%} of {count(summary['n'], 'slice')}"
+    if not summary["intervals"]:
+        return f"{sentence}. They form only {count(summary['groups'], 'independent group')}, too few for an interval."
+    sentence += f" (95% interval {format_interval('accuracy', summary['intervals']['accuracy'])})."
+    if not {"group", "patient"} & set(predictions.table):
+        sentence += " The table names no patients, so the intervals are too narrow if slices share one."
+    return sentence
+
+
+def _calibration(summary: Summary) -> str:
+    floor = summary["ece_noise_floor"]
+    sentence = (
+        f"Its mean confidence is {summary['mean_confidence']:.1%} and its calibration error (ECE) "
+        f"{summary['ece']:.4f}. A perfectly calibrated model would show about {floor['mean']:.4f} on so many slices"
+    )
+    if summary["ece"] <= floor["p95"]:
+        return f"{sentence}, so this set cannot tell the two apart."
+    if summary["intervals"].get("ece", [0])[0] == 0:
+        return f"{sentence}. This is more, but differences between patients could explain that."
+    gap = summary["mean_confidence"] - summary["accuracy"]
+    sequence = "miscalibrated" if abs(gap) < summary["ece"] / 2 else "overconfident" if gap > 0 else "underconfident"
+    return f"{sentence}, so the model is measurably {sequence} here."
+
+
+def deferral_sentence(deferral: Summary) -> str:
+    if deferral["risk"] is None:
+        return "Every slice is flagged to defer to a person."
+    return (
+        f"Deferring the slices flagged as uncertain keeps {deferral['coverage']:.1%} of them, with "
+        f"{deferral['risk']:.1%} errors among those kept."
+    )

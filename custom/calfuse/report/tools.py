@@ -1,0 +1,64 @@
+"""The report on several tools' masks against one reference."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from calfuse.evaluation.summary import write_summary
+from calfuse.evaluation.tools import ToolComparison
+from calfuse.report.methods import scan_methods
+from calfuse.report.page import MAX_ROWS, Section, write_report
+from calfuse.report.per_class import with_interval
+from calfuse.report.phrases import count
+from calfuse.report.scan_conclusions import best_and_worst, better_tool, not_measured, outline_sentence
+from calfuse.report.scans import RULES, figures_table, outline_plots
+from calfuse.scans.tables import write_table
+
+_PAIRED = {
+    "dice": ("Dice", "thousandths"),
+    "surface_dice": ("Surface Dice", "thousandths"),
+    "hd95_mm": ("HD95 in mm", "tenths"),
+    "found": ("Lesions found in a scan", "short"),
+    "false": ("False lesions in a scan", "short"),
+}
+
+
+def write_tools_report(folder: Path, comparison: ToolComparison, note: str, named: bool) -> tuple[list[str], Path]:
+    """Writes `metrics.json` and, for several tools, `differences.csv`. Returns the findings and the page's path."""
+    summaries, unmatched = comparison.summaries, comparison.unmatched
+    tools = {str(name): rows for name, rows in comparison.cases.groupby("model", sort=False)}
+    sentences = [better_tool(lead) for lead in comparison.leads]
+    sentences += [
+        f"{name}, on {count(len(tools[name]), 'scan')}: {outline_sentence(one)}" for name, one in summaries.items()
+    ]
+    sections = [Section("By patient", RULES, [figures_table(summaries)], outline_plots(tools))]
+    if len(tools) > 1:
+        write_table(comparison.differences, folder / "differences.csv")
+        sections.append(_paired(comparison.differences))
+    for name, summary in summaries.items():
+        if by := summary.get("by"):
+            dice = {value: one["mean_dice"] for value, one in by["values"].items()}
+            sentences += best_and_worst(by["column"], f"mean Dice of {name}", dice, "short")
+            sections.append(
+                Section(f"{name} by {by['column']}", tables=[figures_table(by["values"])], name=f"by_{len(sections)}")
+            )
+    sentences += not_measured(next(iter(summaries.values())))
+    for name, rows in unmatched.groupby("model", sort=False):
+        sentences.append(f"Warning: {count(len(rows), 'case')} of {name} could not be scored, as unmatched.csv lists.")
+    if len(unmatched) and named:
+        text = "No figure counts these, which flatters a tool that failed on them."
+        sections.append(Section("Cases not scored", text, [unmatched.head(MAX_ROWS).rename(columns=str.capitalize)]))
+    write_summary({name: {"by_scan": one} for name, one in summaries.items()}, folder)
+    sections.append(Section("Methods", scan_methods(comparison.reference_labels)))
+    subtitle = f"{count(len(tools), 'tool')} against one reference."
+    return sentences, write_report(folder, "Outlines", subtitle, sentences, sections, note)
+
+
+def _paired(differences: pd.DataFrame) -> Section:
+    cells: dict[str, dict[str, str]] = {}
+    for first, second, metric, difference, low, high, _ in differences.itertuples(index=False):
+        title, style = _PAIRED[metric]
+        score = {"value": difference, "interval": (low, high) if pd.notna(low) else None}
+        cells.setdefault(f"{first} minus {second}", {})[title] = with_interval(style, score)
+    text = "Mean differences on the cases that both tools have, with 95% intervals by patient."
+    return Section("Paired differences", text, [pd.DataFrame(cells).reset_index(names="Figure")])

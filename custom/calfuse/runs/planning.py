@@ -1,0 +1,223 @@
+"""What `train` does before its first step: reading, checking and splitting the data."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from calfuse import processes
+from calfuse.datasets.slices import SliceSet, for_fitting, load_slices
+from calfuse.datasets.splits import assign_splits
+from calfuse.errors import CalfuseError
+from calfuse.evaluation.audit.fingerprints import Fingerprints
+from calfuse.evaluation.audit.links import find_groups
+from calfuse.inference.description import Description, check_format
+from calfuse.inference.model import Model, pipeline_of
+from calfuse.inference.rule import Rule
+from calfuse.results import folder as run
+from calfuse.results.resuming import check_same_data, check_same_settings
+from calfuse.runs.checkpoint import load_model, read_description, read_tensors
+from calfuse.runs.lineage import sequences_of, stored_fingerprints
+from calfuse.runs.paths import find_checkpoint
+from calfuse.runs.plan import Plan
+from calfuse.scans.catalog import public
+from calfuse.scans.catalog.classes import absent_among, class_names, whole_number
+from calfuse.scans.catalog.entries import Entry
+from calfuse.scans.catalog.series_selection import selected_entries
+from calfuse.scans.catalog.sources import find_labelled, find_listed
+from calfuse.scans.preprocessing.pipeline import papers_steps
+from calfuse.settings.base import plain_data
+from calfuse.settings.commands import COMMANDS
+from calfuse.settings.records import TrainSettings
+
+logger = logging.getLogger(__name__)
+
+# These say where things are or how they run, so a resumed run may change them. The data is compared by content.
+_PLACES = ("dataset_dir", "output_dir", "cache_dir", "checkpoint")
+_READING = ("class_map", "encoding", "series")
+LOCAL_SETTINGS = (*_PLACES, *_READING, "resume", "device", "compile", "num_workers", "trust_code")
+
+
+def plan_run(chosen: TrainSettings) -> Plan:
+    """Read, check and split the data. This writes nothing into the run folder."""
+    folder = chosen.output_dir
+    outputs = () if chosen.resume and (folder / run.CONFIG).exists() else (run.CONFIG, run.BEST, run.LAST, run.SPLIT)
+    run.check_unused(folder, outputs, "Choose another output_dir, or pass --resume True to continue that run.")
+    continuing = (folder / run.CONFIG).exists()
+    if continuing:
+        defaults = COMMANDS["train"].defaults()
+        check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, (*LOCAL_SETTINGS, "epochs"))
+        with run.lock(folder):
+            pass  # Refuse a run that is still going before anything is added to its folder.
+    resumed = _last_state(folder, chosen.epochs, chosen.val_interval) if continuing else None
+
+    parent = load_model(chosen.checkpoint, trust_code=chosen.trust_code) if chosen.checkpoint else None
+    if chosen.head_only and not parent:
+        raise CalfuseError("head_only is for fine-tuning. Pass --checkpoint with the model to start from.")
+    # A run of an earlier format took every series.
+    series = "all" if resumed and resumed["format_version"] < 3 else chosen.series
+    entries = selected_entries(_entries(chosen), series, parent.describe().sequences if parent else None)
+    slices = _read(chosen, entries)
+    classes = sorted(set(slices.table["label"]))
+    if parent and _are_known(classes, parent.describe().classes):
+        classes = parent.describe().classes  # A site with only some of the classes keeps them all.
+        names = class_names(slices.table["label"], classes=classes)
+        entries = [replace(entry, label=names.get(entry.label, entry.label)) for entry in entries]
+        slices = replace(slices, table=slices.table.assign(label=slices.table["label"].map(names)))
+    slices = _with_stored_splits(slices, folder) if resumed else _with_new_splits(slices, chosen)
+    for name, counts in _counts(slices.table, classes).items():
+        logger.info("%s: %d slices (%s)", name, sum(counts.values()), ", ".join(f"{c} {n}" for c, n in counts.items()))
+    validation = slices.where(slices.table["split"] == "validation")
+    if chosen.select_by == "dice" and not (chosen.use_masks and validation.field("area").any()):
+        raise CalfuseError("select_by dice needs a recipe that outlines, such as outline.yaml, and validation masks.")
+    if parent:
+        _name_held_out(slices.table)
+    return Plan(folder, slices, classes, partial(_describe, slices, classes, chosen, parent), resumed, parent, entries)
+
+
+def _are_known(classes: list[str], known: list[str]) -> bool:
+    return all(absent_among(known, name) in known for name in classes)
+
+
+def _name_held_out(table: pd.DataFrame) -> None:
+    """Whoever fine-tunes on a few corrected scans expects each of them to be learned from."""
+    for split, rows in table[table["split"] != "train"].groupby("split"):
+        names = (
+            rows["patient"]
+            .where(rows["patient"] != "", rows["volume"].where(rows["volume"] != "", rows["path"]))
+            .unique()
+        )
+        listed = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+        logger.info(
+            "Held out for %s, and so not trained on: %s. A split column in the table chooses otherwise.", split, listed
+        )
+
+
+def _read(chosen: TrainSettings, entries: list[Entry]) -> SliceSet:
+    pipeline, masks = pipeline_of(_transforms(chosen), chosen.image_size), chosen.use_masks
+    slices = load_slices(
+        entries, pipeline, chosen.cache_dir, masks=masks, two_maps=chosen.two_maps, absent=chosen.absent_class
+    )
+    if masks:
+        logger.info("%d slices have a mask that is not empty.", np.count_nonzero(slices.field("area")))
+    return for_fitting(slices)
+
+
+def _entries(chosen: TrainSettings) -> list[Entry]:
+    lists = {"train": chosen.written("train::dataset::data"), "validation": chosen.written("validate::dataset::data")}
+    if lists := {split: items for split, items in lists.items() if items is not None}:
+        if "train" not in lists:
+            raise CalfuseError("validate#dataset#data needs train#dataset#data beside it.")
+        return find_listed(lists, chosen.dataset_dir or Path.cwd(), chosen.class_map, chosen.mask_labels)
+    source, split = chosen.dataset_dir or public.download(public.BRISC), chosen.split.replace("auto", "train")
+    return find_labelled(
+        source,
+        split,
+        chosen.class_map,
+        with_held_out=["validation", "test"],
+        encoding=chosen.encoding,
+        mask_labels=chosen.mask_labels,
+    )
+
+
+def _last_state(folder: Path, epochs: int, val_interval: int) -> dict[str, Any] | None:
+    if not (folder / run.LAST).exists():
+        if (folder / run.BEST).exists() and read_description(folder / run.BEST).epoch > val_interval:
+            raise CalfuseError(f"{folder} has lost its {run.LAST}, so it cannot continue. Use a new output_dir.")
+        return None
+    if not (folder / run.BEST).exists():
+        raise CalfuseError(f"{folder} has lost its {run.BEST}. Restore it from a copy, or use a new output_dir.")
+    read_description(folder / run.BEST)  # It may outlast every epoch to come, so it must be sound.
+    state = read_tensors(folder / run.LAST)
+    if "epoch" not in state or "format_version" not in state:
+        raise CalfuseError(f"{folder / run.LAST} is not the training state of a calfuse run.")
+    check_format(state["format_version"])
+    if state["epoch"] > epochs:
+        raise CalfuseError(f"epochs is {epochs}, but the run in {folder} has already finished {state['epoch']}.")
+    if state["processes"] != processes.count():
+        raise CalfuseError(f"The run in {folder} had {state['processes']} processes, and now has {processes.count()}.")
+    return state
+
+
+def _with_stored_splits(slices: SliceSet, folder: Path) -> SliceSet:
+    stored = Fingerprints.load(folder / run.FINGERPRINTS).table
+    if len(stored) == len(slices):
+        # Release 0.1.0 read patients by a narrower rule. Its runs keep the patients that they were split by.
+        guessed = slices.table["patient_from"] != "the table"
+        same = guessed | (stored["patient"].map(whole_number) == slices.table["patient"])
+        slices = replace(
+            slices, table=slices.table.assign(patient=stored["patient"].where(same, slices.table["patient"]))
+        )
+    check_same_data(folder, stored, slices.table)
+    given = slices.table["split"]
+    if len(moved := slices.table["path"][~given.isin(["", "train"]) & (given != stored["split"])]):
+        raise CalfuseError(f"Cannot continue in {folder}: {moved.iloc[0]} has moved to another split.")
+    return replace(slices, table=slices.table.assign(group=stored["group"], split=stored["split"]))
+
+
+def _with_new_splits(slices: SliceSet, chosen: TrainSettings) -> SliceSet:
+    table = slices.table
+    classes = sorted(set(table["label"][table["split"].isin(["", "train"])]))
+    if len(classes) < 2:
+        raise CalfuseError(f"Training needs two or more classes, and found only {classes}. Give each class a folder.")
+    if untrained := sorted({*table["label"], *slices.unreadable["label"]} - set(classes)):
+        raise CalfuseError(f"The class {untrained[0]!r} has no readable training image.")
+    groups = find_groups(Fingerprints.of(slices))
+    units = groups if chosen.split_by == "patient" else np.arange(len(table))
+    fractions = {"test": chosen.test_fraction, "validation": chosen.validation_fraction}
+    table = table.assign(group=groups, split=assign_splits(table, units, fractions, chosen.split_seed))
+    leaked = (table["split"] != "train") & table["group"].isin(table["group"][table["split"] == "train"])
+    if leaked.any():
+        logger.warning("Warning: %d held-out slices share a patient or a copy with training slices.", leaked.sum())
+    return replace(slices, table=table)
+
+
+def _describe(slices: SliceSet, classes: list[str], chosen: TrainSettings, parent: Model | None) -> Description:
+    table = slices.table
+    recipe = {
+        name: plain_data(value) for name, value in chosen.settings.items() if name not in (*LOCAL_SETTINGS, "note")
+    }
+    recipe |= {"pretrained": bool(chosen.pretrained), "processes": processes.count()}
+    recipe |= {"changed_wiring": sorted(chosen.wiring), "unreadable": len(slices.unreadable)}
+    recipe |= {"distinct_slices": len(table[table["split"] == "train"].drop_duplicates(["digest", "slice", "frame"]))}
+    if not (chosen.data_name or chosen.dataset_dir or chosen.written("train::dataset::data")):
+        recipe["data_name"] = "BRISC2025"
+    public_slices = sum(bool(public.public_patient(digest)) for digest in table["digest"])
+    if parent:  # The terms of the earlier data and weights still apply.
+        earlier = parent.describe()
+        known = stored_fingerprints(find_checkpoint(chosen.checkpoint), earlier)[1]
+        recipe |= {"fine_tuned": True, "pretrained": earlier.recipe.get("pretrained", False), "ancestry_known": known}
+        public_slices += earlier.public_slices
+    return Description(
+        architecture=chosen.architecture,
+        classes=classes,
+        image_size=chosen.image_size,
+        mirror_average=chosen.mirror_average,
+        note=chosen.note,
+        split_digest=run.split_digest(table),
+        recipe=recipe,
+        public_slices=public_slices,
+        counts=_counts(table, classes),
+        sequences=sequences_of(table, absent_among(classes, chosen.absent_class), parent),
+        network=chosen.written("network_def"),
+        transforms=_transforms(chosen),
+        rule=_rule(chosen, parent),
+    )
+
+
+def _rule(chosen: TrainSettings, parent: Model | None) -> Rule:
+    start = parent.describe().rule.for_new_weights() if parent else Rule()
+    return start.updated(**chosen.written("scan_rule") or {})
+
+
+def _counts(table: pd.DataFrame, classes: list[str]) -> dict[str, dict[str, int]]:
+    counts = pd.crosstab(table["split"], table["label"]).reindex(columns=classes, fill_value=0)
+    return {name: counts.loc[name].to_dict() for name in ("train", "validation", "test") if name in counts.index}
+
+
+def _transforms(chosen: TrainSettings) -> list[dict[str, Any]]:
+    return chosen.written("preprocessing::transforms") or papers_steps(chosen.image_size)

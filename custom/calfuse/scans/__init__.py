@@ -1,0 +1,1 @@
+"""From files to a `Scan`: formats, studies and series, masks, and preprocessing."""

@@ -1,0 +1,1 @@
+"""From files to studies, by their headers alone: the patient, the date, and the series to judge."""

@@ -1,0 +1,93 @@
+"""What the BIDS layout states."""
+
+import functools
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from calfuse.errors import CalfuseError
+from calfuse.scans.catalog.dates import as_date
+from calfuse.scans.formats.sidecars import BIDS_NAME, stem
+from calfuse.scans.sequences import sequence_from_name
+from calfuse.scans.tables import read_table
+
+logger = logging.getLogger(__name__)
+
+_DATA_TYPES = ("anat", "dwi", "fmap", "func", "perf")
+
+
+@dataclass(frozen=True)
+class BidsName:
+    """Only a name that is BIDS's throughout states a `study`: sub-1_visit2_T1w is of sub-1, and that is all."""
+
+    subject: str = ""
+    session: str = ""
+    study: str = ""
+
+
+def bids_name(path: Path) -> BidsName:
+    if not (subject := re.match(r"sub-[^\W_]+", path.name)):
+        return BidsName()
+    named = re.search(r"_ses-([^\W_]+)", path.name) or re.fullmatch(r"ses-([^\W_]+)", _visit_folder(path).name)
+    session = named[1] if named else ""
+    study = f"{_visit_folder(path)} {subject[0]} {session}" if BIDS_NAME.fullmatch(stem(path)) else ""
+    return BidsName(subject[0], session, study)
+
+
+def bids_date(path: Path) -> str:
+    """From the scans.tsv of the file's visit, or else its subject's sessions.tsv."""
+    name, folder = bids_name(path), _visit_folder(path)
+    if not name.subject:
+        return ""
+    session = f"ses-{name.session}"
+    scans = folder / (f"{name.subject}_{session}_scans.tsv" if name.session else f"{name.subject}_scans.tsv")
+    own = _dates(scans, "filename").get(path.relative_to(folder).as_posix())
+    return own or _dates(folder.parent / f"{name.subject}_sessions.tsv", "session_id").get(session, "")
+
+
+def is_lesion_mask(path: Path) -> bool:
+    """As in sub-1_label-tumor_mask. A mask of the brain is none, nor one that was moved to a template's space."""
+    entities, name = _entities(path), stem(path)
+    said = f"{entities.get('label', '')} {entities.get('desc', '')} {entities.get('seg', '')}"
+    is_mask = name.startswith("sub-") and name.endswith(("_mask", "_dseg", "_roi"))
+    native = entities.get("space", "orig").casefold() in ("orig", "t1w", "native", "individual")
+    return is_mask and native and bool(re.search(r"(?i)tumou?r|lesion|oma\b|^L\b", said))
+
+
+def outlines(mask: Path, image: Path) -> bool:
+    """Whether the two are of one session, and agree in whatever else both state."""
+    ours, theirs = _entities(mask), _entities(image)
+    one_visit = all(ours.get(key) == theirs.get(key) for key in ("sub", "ses"))
+    agree = all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys() & {"acq", "ce", "rec", "run"})
+    return one_visit and agree and sequence_from_name(stem(image)) != "mask" and not is_lesion_mask(image)
+
+
+def _entities(path: Path) -> dict[str, str]:
+    return dict(re.findall(r"(?<![^_])([a-z]+)-([^_]+)", stem(path)))
+
+
+def holds_copies(folder: Path) -> bool:
+    """Whether it is where a BIDS set keeps the sources of its scans, or what was made from them."""
+    return folder.name in ("derivatives", "sourcedata") and any(path.is_dir() for path in folder.parent.glob("sub-*"))
+
+
+def _visit_folder(path: Path) -> Path:
+    return path.parent.parent if path.parent.name in _DATA_TYPES else path.parent
+
+
+def _dates(table: Path, key: str) -> dict[str, str]:
+    return _read_dates(table, key, table.stat().st_mtime_ns) if table.is_file() else {}
+
+
+@functools.lru_cache(2)
+def _read_dates(table: Path, key: str, version: int) -> dict[str, str]:
+    try:
+        rows = read_table(table, [key], ["acq_time"])
+    except CalfuseError as error:
+        logger.warning("Warning: %s", error)
+        return {}
+    times = dict(zip(rows[key], rows.get("acq_time", []), strict=False))
+    if unread := [text for text in times.values() if text not in ("", "n/a") and not as_date(text)]:
+        logger.warning("Warning: %s has the acq_time %r, which is left out. Write it as 2024-01-31.", table, unread[0])
+    return {name: str(as_date(text) or "") for name, text in times.items()}

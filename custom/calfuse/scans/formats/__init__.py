@@ -1,0 +1,1 @@
+"""A reader for each file format. `reader` chooses among them."""

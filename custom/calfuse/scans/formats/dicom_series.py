@@ -1,0 +1,175 @@
+"""Which DICOM files make one volume, and how their frames are stacked on an even grid."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pydicom
+
+from calfuse.errors import CalfuseError, explain_read_errors
+from calfuse.scans.formats.dicom import Header, read_frames, read_header
+from calfuse.scans.grid import FROM_LPS, Grid, by_plane, parallel, slice_normal
+from calfuse.scans.scan import Metadata, Scan, Series, Source, check_grid, chosen_frame
+
+Stack = list[Header]
+
+GAP = "has a gap"
+_AXIAL = np.array([0.0, 1.0, 0.0]), np.array([1.0, 0.0, 0.0])
+
+
+def find_series(paths: Iterable[Path]) -> list[Series]:
+    """Group single-frame files into volumes. Other files, and second copies in one folder, are left out."""
+    volumes: dict[tuple[str, ...], dict[Path, dict[object, Header]]] = defaultdict(lambda: defaultdict(dict))
+    for header in filter(None, map(_single_frame, paths)):
+        volumes[header.volume][header.path.parent].setdefault((header.uid, header.height()), header)
+    stacks = []
+    for folders in volumes.values():
+        parts = [
+            part for files in folders.values() for plane in _by_plane([*files.values()]) for part in _by_time(plane)
+        ]
+        stacks += _joined(parts)
+    return [stack_files(sorted(stack, key=lambda one: (one.height() or 0.0, one.instance))) for stack in stacks]
+
+
+def is_damaged(path: Path) -> bool:
+    """Whether a file may be a slice whose header is lost, and not a report or another sound DICOM object."""
+    try:
+        header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+        return "Rows" not in header and ("SOPClassUID" not in header or "Image" in header.SOPClassUID.name)
+    except Exception:  # pydicom fails in many ways on a damaged file.
+        return True
+
+
+def _single_frame(path: Path) -> Header | None:
+    try:
+        with explain_read_errors():
+            header = read_header(path)
+    except CalfuseError:  # Reading the file alone fails the same way, and reports it.
+        return None
+    return header if len(header.positions) == 1 else None
+
+
+def _by_plane(files: Stack) -> list[Stack]:
+    return [[files[index] for index in plane] for plane in by_plane([file.axes for file in files])]
+
+
+def _by_time(files: Stack) -> list[Stack]:
+    """Where positions repeat, the first image at each makes the first volume, and so on."""
+    visits: Counter[float | None] = Counter()
+    stacks = defaultdict(list)
+    for file in sorted(files, key=lambda file: (file.instance, file.path)):
+        stacks[visits[file.height()]].append(file)
+        visits[file.height()] += file.height() is not None
+    return list(stacks.values())
+
+
+def _joined(parts: list[Stack]) -> list[Stack]:
+    """A series may be spread over folders. Parts join where they add slices, and never put two images in one place."""
+    wholes: list[dict[float | None, Header]] = []
+    unplaced = [part for part in parts if any(file.height() is None for file in part)]
+    for part in (part for part in parts if part not in unplaced):
+        files = {file.height(): file for file in part}
+        if whole := next((whole for whole in wholes if _completes(files, whole)), None):
+            whole |= files
+        else:
+            wholes.append(files)
+    return [list(whole.values()) for whole in wholes] + unplaced
+
+
+def _completes(part: dict[float | None, Header], whole: dict[float | None, Header]) -> bool:
+    ours, theirs = next(iter(part.values())), next(iter(whole.values()))
+    shared = part.keys() & whole.keys()
+    same_images = all(part[height].uid == whole[height].uid for height in shared)
+    return bool(ours.metadata.study) and parallel(ours.axes, theirs.axes) and same_images and len(shared) < len(part)
+
+
+@dataclass(frozen=True)
+class _Frame:
+    source: Source
+    position: np.ndarray | None
+    height: float | None
+
+
+def stack_files(headers: Sequence[Header]) -> Series:
+    """Single-frame files in order of position, which also numbers them."""
+    frames = [_Frame(Source(k, one.path), one.positions[0], one.height()) for k, one in enumerate(headers)]
+    return _series(replace(headers[0], rescales=set().union(*(one.rescales for one in headers))), frames)
+
+
+def stack_frames(header: Header, volume: int | None) -> Series:
+    """One file's frames, numbered as stored. Where positions repeat, the first frame at each makes volume 0."""
+    visits: Counter[float | None] = Counter()
+    volumes = defaultdict(list)
+    for k in header.in_plane:
+        height = header.height(k)
+        volumes[visits[height]].append(_Frame(Source(k, header.path, k), header.positions[k], height))
+        visits[height] += height is not None
+    stacks = [sorted(frames, key=lambda frame: frame.height or 0.0) for frames in volumes.values()]
+    # A 4D file is refused only once it is read, since most are passed over.
+    return replace(_series(header, stacks[0]), read=partial(_read_volume, header, stacks, volume))
+
+
+def even_places(heights: np.ndarray) -> np.ndarray:
+    """Each slice's index on an even grid that is as fine as the closest two. A missing slice leaves its index out."""
+    steps = np.diff(heights)
+    places = np.concatenate([[0], np.rint(steps / steps.min()).cumsum()])
+    misplaced = np.abs(np.interp(places, places[[0, -1]], heights[[0, -1]]) - heights).max()
+    return (places if misplaced < steps.min() / 2 else np.rint((heights - heights[0]) / steps.min())).astype(int)
+
+
+def _series(header: Header, frames: list[_Frame]) -> Series:
+    down, right = header.axes or _AXIAL
+    first, last, metadata = frames[0].position, frames[-1].position, header.metadata
+    places, step = np.arange(len(frames)), slice_normal(down, right) * (header.thickness or 1)
+    measured = all(frame.height is not None for frame in frames)
+    if measured and first is not None and last is not None and len(frames) > 1:
+        heights = np.array([frame.height for frame in frames])
+        places = even_places(heights)
+        step = (last - first) / places[-1]
+        if places[-1] >= len(frames):
+            widest, usual = np.diff(heights).max(), np.diff(heights).min()
+            metadata = replace(
+                metadata, warning=f"{GAP} of {widest:.3g} mm between slices that are else {usual:.3g} mm apart"
+            )
+    rows, columns = header.spacing or (1, 1)
+    sized = bool(header.spacing and (measured or header.thickness))
+    axes = [right * columns, down * rows, step, np.zeros(3) if first is None else first]
+    affine = FROM_LPS @ np.vstack([np.column_stack(axes), [0, 0, 0, 1]])
+    grid = Grid((*header.size[::-1], int(places[-1]) + 1), affine, acquired=2, placed=measured, sized=sized)
+    sources = dict(zip(places.tolist(), (frame.source for frame in frames), strict=True))
+    files = tuple(dict.fromkeys(source.path for source in sources.values() if source.path))
+    return Series(files, grid, metadata, partial(_read, sources, grid, metadata, header), dicom=True)
+
+
+def _read_volume(header: Header, stacks: list[list[_Frame]], volume: int | None) -> Scan:
+    return _series(header, stacks[chosen_frame(volume, len(stacks))]).read()
+
+
+def _read(sources: dict[int, Source], grid: Grid, metadata: Metadata, header: Header) -> Scan:
+    """A file that cannot be decoded leaves a gap, unless all do."""
+    rescale = len(header.rescales) > 1
+    check_grid(grid, 4 if rescale else header.pixel_bytes)
+    by_file: dict[Path, list[int]] = defaultdict(list)
+    for place, source in sources.items():
+        by_file[source.path or Path()].append(place)
+    planes: dict[int, np.ndarray] = {}
+    unreadable = {}
+    for path, places in by_file.items():
+        try:
+            with explain_read_errors():
+                frames, screenshot = read_frames(path, [sources[place].frame for place in places], rescale)
+        except CalfuseError as error:
+            unreadable[path] = str(error)
+            continue
+        planes.update(zip(places, frames, strict=True))
+        metadata = replace(metadata, sequence="screenshot") if screenshot and not metadata.sequence else metadata
+    if not planes:
+        raise CalfuseError(next(iter(unreadable.values())))
+    read = np.array(sorted(planes))
+    voxels = np.stack([planes[read[np.abs(read - place).argmin()]] for place in range(grid.depth)]).T
+    return Scan(
+        voxels, grid, metadata, tuple(sources[k] if k in planes else None for k in range(grid.depth)), unreadable
+    )

@@ -1,0 +1,1 @@
+"""Masks: which scan each belongs to, what its values mean, and where its voxels lie."""

@@ -1,0 +1,151 @@
+"""What a mask's values mean, and which of them `mask_labels` asks for."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from calfuse.errors import CalfuseError
+from calfuse.scans.formats.sidecars import read_json, stem
+from calfuse.scans.masks.segments import WHITE, Segments, read_segments
+from calfuse.scans.sequences import has_word, words_of
+
+MEANINGS = ("core", "whole", "enhancing")
+# Values, or one of the meanings. With neither, everything that may be tumor.
+Labels = tuple[int, ...] | str
+# The values under each name. nnU-Net's regions have several.
+Legend = Mapping[str, tuple[int, ...]]
+
+# A name's role is the first that fits.
+_ROLES = {
+    "ignore": ["ignored?"],
+    "other": ["background", "cavity", "rc", "resection"],
+    "edema": ["o?edema", "ed", "snfh", "flair", r"infiltrat\w+", "peritumou?ral"],
+    "core": [r"necro\w+", "ncr", "netc?", r"non ?enhancing", "core", "tc", r"cyst\w*"],
+    "enhancing": ["enhancing", "enhancement", "et"],
+    "whole": ["whole", "wt"],
+    "tumor": ["tumou?r", "lesion", "neoplasm", "mass", "gtv", r"\w+oma", r"metastas\w+"],
+    "anatomy": ["brain", "cerebrum", "ventricles?", "skull"],
+}
+_COUNTED = {"enhancing": ("enhancing",), "core": ("enhancing", "core")}
+_UNTIL_2021 = {"necrotic or non-enhancing core": (1,), "edema": (2,), "enhancing tumor": (4,)}
+_SINCE_2023 = _UNTIL_2021 | {"enhancing tumor": (3,), "resection cavity": (4,)}
+_EDITIONS = {r"BraTS(1[789]|20|2021)_|UPENN-GBM-|UCSF-PDGM-": _UNTIL_2021, r"BraTS-(GLI|SSA|MEN|MET)-\d": _SINCE_2023}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The values that were asked for, those of the whole lesion, and those that no score may count."""
+
+    asked: set[int]
+    whole: set[int]
+    ignored: set[int]
+    legend: Legend
+
+
+def as_labels(given: Sequence[int] | str | None) -> Labels:
+    return given if isinstance(given, str) else tuple(given or ())
+
+
+def select_labels(segments: Segments, labels: Labels = ()) -> Selection:
+    present, legend = segments.values, {} if segments.own else _legend(segments)
+    ignored = _with_role(legend, "ignore")
+    whole = present - ignored - _with_role(legend, "other", "anatomy")
+    if segments.own or present == {WHITE} or labels in ((), "whole"):
+        asked = whole
+    elif isinstance(labels, str):
+        asked = _by_meaning(labels, whole, legend)
+    else:
+        asked = set(labels)
+    return Selection(asked, whole | asked, ignored - asked, legend)
+
+
+def readable_masks(paths: Iterable[Path]) -> Iterator[Segments]:
+    """Whoever reads a mask for its case reports one that cannot be read."""
+    for path in paths:
+        with contextlib.suppress(CalfuseError):
+            yield read_segments(path)
+
+
+def checked_labels(labels: Labels, masks: Iterable[Segments]) -> Labels:
+    """Numbers, checked against all of one source's masks, since any one may lack a value. Yes-or-no masks need none."""
+    if isinstance(labels, str) or not labels:
+        return labels
+    found, example = set[int](), None
+    for segments in masks:
+        if not segments.own and segments.values - {WHITE}:
+            found, example = found | segments.values, segments.path
+        if found >= set(labels):
+            return labels
+    if found == {1} and 1 not in labels:
+        return ()
+    if len(found - set(labels)) > 1 or (found and found.isdisjoint(labels)):
+        raise CalfuseError(
+            f"mask_labels is {_listed(labels)}, but the masks hold the values {_listed(found)}"
+            f"{f', as {example} does' if example else ''}. "
+            f"Name the right ones, or one of {', '.join(MEANINGS)}."
+        )
+    return labels
+
+
+def _by_meaning(meaning: str, present: set[int], legend: Legend) -> set[int]:
+    parts = _with_role(legend, "enhancing", "core", "edema")
+    if present <= parts | _with_role(legend, "whole") and parts:
+        return _with_role(legend, *_COUNTED[meaning])
+    if len(present) <= 1 and not parts:
+        return present
+    raise CalfuseError(
+        f"has the values {_listed(present)}, and nothing says which of them are {meaning}. Give --mask_labels as "
+        "numbers, or put a dataset.json that names them beside it"
+    )
+
+
+def _legend(segments: Segments) -> Legend:
+    if any(segments.names.values()):
+        names = dict.fromkeys(filter(None, segments.names.values()))
+        return {name: tuple(value for value, own in segments.names.items() if own == name) for name in names}
+    if segments.path is None:
+        return {}
+    above = [folder for folder in segments.path.parents if not re.fullmatch(r"anat|(sub|ses)-.+", folder.name)]
+    for folder in above[:2]:
+        if legend := _of_dataset(read_json(folder / "dataset.json").get("labels")):
+            return legend
+    return _of_edition(segments, segments.path)
+
+
+def _of_dataset(labels: object) -> Legend:
+    """nnU-Net gives each name its values, and the Decathlon each value its name."""
+    legend = {}
+    for key, item in labels.items() if isinstance(labels, dict) else ():
+        name, values = (item, key) if key.isdigit() else (key, item)
+        numbers = [int(one) for one in np.ravel(values) if str(one).isdigit() and int(one)]
+        if numbers:
+            legend[str(name)] = tuple(numbers)
+    return legend
+
+
+def _of_edition(segments: Segments, path: Path) -> Legend:
+    """A tool keeps a case's name and may number its parts anew, so the name counts only if the content agrees."""
+    legend = next((one for start, one in _EDITIONS.items() if re.match(start, path.name, re.IGNORECASE)), {})
+    present = segments.values
+    if present == {1} or not present <= {value for values in legend.values() for value in values}:
+        return {}
+    if 4 in present or re.search(r"[-_](seg|segm)$", stem(path)) or not present:
+        return legend
+    outside = ndimage.binary_dilation(~segments.where(present))
+    return legend if (outside & segments.where({2})).sum() >= (outside & segments.where({1})).sum() else {}
+
+
+def _with_role(legend: Legend, *roles: str) -> set[int]:
+    def role(name: str) -> str:
+        return next((one for one, words in _ROLES.items() if has_word(words_of(name), words)), "")
+
+    return {value for name, values in legend.items() if role(name) in roles for value in values}
+
+
+def _listed(values: Collection[int]) -> str:
+    return ", ".join(map(str, sorted(values)))

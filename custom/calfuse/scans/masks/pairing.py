@@ -1,0 +1,82 @@
+"""Which files are masks, and which image each belongs to."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from calfuse.scans.catalog.bids import is_lesion_mask, outlines
+from calfuse.scans.formats.sidecars import stem
+from calfuse.scans.sequences import sequence_from_name
+
+# The class of a slice whose mask is all that is known of it. class_map renames it.
+UNTYPED_TUMOR = "tumor"
+MASK_FOLDERS = {"images": "masks", "scans": "masks", "imagestr": "labelstr", "imagests": "labelsts"}
+_ENDINGS = tuple(
+    joint + word for word in ("mask", "seg", "segm", "segmentation", "tumor_segmentation") for joint in "_-."
+)
+
+
+def case_of(name: str) -> str:
+    """A file's name without the sequence or the channel that ends it, as in BraTS and nnU-Net. All share one mask."""
+    found = re.fullmatch(r"(.+)[_-]([^_-]+)", name)
+    return found[1] if found and (sequence_from_name(found[2]) or re.fullmatch(r"000\d", found[2])) else name
+
+
+@dataclass
+class MaskFinder:
+    """It lists each folder once."""
+
+    _listings: dict[Path, dict[str, Path]] = field(default_factory=dict)
+    _names: dict[Path, set[str]] = field(default_factory=dict)
+    _of_bids: dict[Path, list[Path]] = field(default_factory=dict)
+
+    def is_mask(self, path: Path) -> bool:
+        """A folder of masks beside its images, or a NAME_mask file beside NAME or NAME_t1ce."""
+        if os.path.isdir(path):
+            siblings = self._listing(path.parent)
+            if path.name == "segmentation_task":
+                return "classification_task" in siblings
+            return any(masks == path.name.casefold() and images in siblings for images, masks in MASK_FOLDERS.items())
+        name = stem(path)
+        if is_lesion_mask(path):
+            return any(outlines(path, other) for other in self._listing(path.parent).values())
+        return any(name.endswith(end) and name.removesuffix(end) in self._outlined(path.parent) for end in _ENDINGS)
+
+    def mask_of(self, image: Path) -> Path | None:
+        plain = list(dict.fromkeys([stem(image), case_of(stem(image))]))
+        marked = [name + ending for name in plain for ending in _ENDINGS]
+        places = [(folder, [plain[0], *marked, plain[-1]]) for folder in self._mask_folders(image)]
+        for folder, names in [(image.parent, marked), *places]:
+            if found := next(filter(None, map(self._listing(folder).get, names)), None):
+                return found
+        beside = [one for one in self._bids_masks(image.parent) if outlines(one, image)]
+        return beside[0] if len(beside) == 1 else None
+
+    def _bids_masks(self, folder: Path) -> list[Path]:
+        if folder not in self._of_bids:
+            self._of_bids[folder] = [path for path in self._listing(folder).values() if is_lesion_mask(path)]
+        return self._of_bids[folder]
+
+    def _mask_folders(self, image: Path) -> list[Path]:
+        for above in image.parents:
+            if above.name == "classification_task":
+                return [above.parent / "segmentation_task" / split / "masks" for split in ("train", "test")]
+            if (name := MASK_FOLDERS.get(above.name.casefold())) and (masks := self._listing(above.parent).get(name)):
+                return [masks / image.parent.relative_to(above), masks]
+        return []
+
+    def _outlined(self, folder: Path) -> set[str]:
+        """The names that a mask in this folder could belong to."""
+        if folder not in self._names:
+            images = [name for name in self._listing(folder) if not name.endswith(_ENDINGS)]
+            self._names[folder] = {*images, *map(case_of, images)}
+        return self._names[folder]
+
+    def _listing(self, folder: Path) -> dict[str, Path]:
+        """Files by their stem, and folders by their name in lower case."""
+        if folder not in self._listings:
+            readable = os.path.isdir(folder) and os.access(folder, os.R_OK)
+            children = [child for child in sorted(folder.iterdir()) if child.suffix != ".json"] if readable else []
+            self._listings[folder] = {c.name.casefold() if os.path.isdir(c) else stem(c): c for c in children}
+        return self._listings[folder]

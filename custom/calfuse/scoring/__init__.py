@@ -1,1 +1,0 @@
-"""The one scorer: a finding, or any mask, against the truth."""

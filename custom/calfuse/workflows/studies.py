@@ -1,0 +1,101 @@
+"""What `predict` and `evaluate` share: checking the studies, and writing each one's answer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from calfuse.calibration.scans import TEMPERATURE_BOUNDS
+from calfuse.calibration.sets import check_coverage
+from calfuse.errors import TOO_LARGE, is_out_of_memory
+from calfuse.inference.description import Description
+from calfuse.inference.network import Network
+from calfuse.inference.predictor import Predictor
+from calfuse.inference.studies import JudgedStudy
+from calfuse.locations import ROOT
+from calfuse.measuring.atlas import Atlas
+from calfuse.report.pictures import Gallery, short_path
+from calfuse.report.viewer_files import write_pictures
+from calfuse.results.records import Results
+from calfuse.results.writing import remove_files, write_findings
+from calfuse.runs.runtime import open_network
+from calfuse.scans.catalog.columns import check_column
+from calfuse.scans.catalog.entries import Entry
+from calfuse.scans.catalog.series_selection import check_series_setting
+from calfuse.scans.catalog.sources import log_unreadable
+from calfuse.scans.catalog.studies import Acquisition, Study, find_studies
+from calfuse.scans.catalog.studies_table import listed_rows
+from calfuse.settings.records import EvaluateSettings, InferenceSettings, PredictSettings
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Every study in the input's order, and those that are `pending`."""
+
+    studies: Sequence[Study]
+    pending: Sequence[Study]
+
+
+def checked_studies(
+    entries: Sequence[Entry], chosen: InferenceSettings, description: Description, source: Path
+) -> list[Study]:
+    check_column(chosen.by, (dict(entry.extra) for entry in entries))
+    if chosen.coverage:
+        check_coverage(description.set_scores, chosen.coverage)
+    studies = find_studies(entries, source if source.is_dir() else source.parent)
+    check_series_setting(studies, chosen.series)
+    return studies
+
+
+def predictor_with(network: Network, chosen: InferenceSettings) -> Predictor:
+    atlas = Atlas(chosen.atlas)
+    if chosen.atlas:
+        atlas.region(np.zeros((1, 3)))  # A mistake in it must show now, and not at the first tumor.
+    return Predictor(network, batch_size=chosen.batch_size, coverage=chosen.coverage, atlas=atlas)
+
+
+def write_study(
+    judged: JudgedStudy,
+    chosen: InferenceSettings,
+    description: Description,
+    score: Callable[[Results, JudgedStudy], Results] | None = None,
+) -> Results:
+    folder = chosen.output_dir
+    try:
+        results = write_findings(judged, description, folder)
+        if chosen.show_images and not (score and judged.study.is_slice):
+            results.files.extend(path for case in judged.cases for path in write_pictures(case, folder))
+        results = score(results, judged) if score else results
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        remove_files(judged.study.key, folder)
+        results = Results.of(replace(judged, cases=[], failed={case.acquisition: TOO_LARGE for case in judged.cases}))
+    log_unreadable(results.problems)
+    return replace(results, studies=listed_rows(judged.study, chosen.series, description.sequences))
+
+
+def gallery_for(
+    chosen: InferenceSettings, predictor: Predictor, outlined: Sequence[Acquisition] = ()
+) -> Gallery | None:
+    can_mark = predictor.locates or find_spec("torch")  # Grad-CAM needs PyTorch.
+    return Gallery(predictor=predictor if can_mark else None, outlined=outlined) if chosen.show_images else None
+
+
+def subtitle(description: Description, chosen: PredictSettings | EvaluateSettings) -> str:
+    text = f"Model: {description.architecture} at {description.image_size} px, epoch {description.epoch}"
+    if description.temperature != 1:
+        text += f", temperature {description.temperature:g}"
+        text += " (at its bound)" if description.temperature in TEMPERATURE_BOUNDS else ""
+    return (
+        f"{text}. Data: {short_path(str(chosen.dataset_dir))}."
+        if chosen.dataset_dir and chosen.show_images
+        else f"{text}."
+    )
+
+
+def network_for(chosen: InferenceSettings, bundle_root: Path = ROOT) -> Network:
+    names = ("checkpoint", "device", "precision", "runtime", "trust_code", "cache_dir")
+    return open_network(**{name: getattr(chosen, name) for name in names}, bundle_root=bundle_root)

@@ -1,0 +1,149 @@
+"""Masks as tools save them, and what their values mean."""
+
+import json
+
+import highdicom
+import nibabel
+import numpy as np
+import pytest
+import SimpleITK
+from pydicom.sr.codedict import codes
+
+from calfuse import CalfuseError
+from calfuse.results.dicom_headers import read_source
+from calfuse.scans.catalog.sources import find_unlabelled
+from calfuse.scans.formats.reader import read_scan
+from calfuse.scans.masks.labels import checked_labels, readable_masks
+from calfuse.scans.masks.mask import mask_for
+from calfuse.scans.masks.pairing import MaskFinder
+from generated import AFFINE, dicom, lesion_stack, save, write_nifti, write_series
+
+VALUES = lesion_stack()[0]
+# Three boxes, each inside the last.
+WHOLE, CORE, DEAD = (np.zeros(VALUES.shape, bool) for _ in range(3))
+WHOLE[2:9, 14:36, 10:30], CORE[3:8, 18:32, 14:26], DEAD[5, 22:28, 17:23] = True, True, True
+ENHANCING = CORE & ~DEAD
+EXPECTED = {"whole": WHOLE, "core": CORE, "enhancing": ENHANCING}
+
+
+def graded(dead, edema, enhancing):
+    return np.select([DEAD, CORE, WHOLE], [dead, enhancing, edema]).astype(np.uint8)
+
+
+@pytest.fixture
+def scan(tmp_path):
+    return read_scan(write_nifti(tmp_path / "scan.nii", VALUES))
+
+
+def outline(scan, path, labels=()):
+    return scan.grid.stack(mask_for(scan, [path], checked_labels(labels, readable_masks([path]))).outline)
+
+
+NNUNET = {"background": 0, "whole tumor": [1, 2, 3], "tumor core": [2, 3], "enhancing tumor": 3}
+DECATHLON = {"0": "background", "1": "edema", "2": "non-enhancing tumor", "3": "enhancing tumour"}
+
+
+@pytest.mark.parametrize("meaning", EXPECTED)
+@pytest.mark.parametrize(
+    "name, values, legend",
+    [
+        ("Brats18_TCIA_1_1_seg", (1, 2, 4), None),
+        ("BraTS-GLI-00001-000-seg", (1, 2, 3), None),
+        ("BraTS-GLI-00001-000", (1, 2, 3), None),
+        ("BraTS-GLI-00001-000", (2, 1, 3), NNUNET),
+        ("case", (2, 1, 3), DECATHLON),
+    ],
+)
+def test_a_meaning_is_resolved_for_each_source(tmp_path, scan, meaning, name, values, legend):
+    if legend:
+        (tmp_path / "dataset.json").write_text(json.dumps({"labels": legend}))
+    path = write_nifti(tmp_path / f"{name}.nii", graded(*values))
+    np.testing.assert_array_equal(outline(scan, path, meaning), EXPECTED[meaning])
+
+
+@pytest.mark.parametrize(
+    "name, values, labels",
+    [
+        ("case", (1, 2, 3), "core"),
+        ("BraTS-GLI-00001-000", (2, 1, 3), "core"),  # nnU-Net's numbers, under the case's own name.
+        ("case", (1, 2, 3), (1, 4)),
+        ("case", (2, 1, 3), (1, 4)),
+    ],
+)
+def test_labels_that_would_be_a_guess_are_refused_with_the_values_found(tmp_path, scan, name, values, labels):
+    with pytest.raises(CalfuseError, match="the values 1, 2, 3"):
+        outline(scan, write_nifti(tmp_path / f"{name}.nii", graded(*values)), labels)
+
+
+def test_one_mask_may_lack_a_value_that_another_of_its_source_has(tmp_path):
+    paths = [write_nifti(tmp_path / f"{k}.nii", graded(1, 2, last)) for k, last in enumerate((1, 4))]
+    assert checked_labels((4,), readable_masks(paths)) == (4,)
+
+
+@pytest.mark.parametrize("white, labels", [(255, (1, 4)), (1, (2, 3)), (255, "core"), (1, "enhancing")])
+def test_a_mask_of_yes_and_no_is_taken_as_it_is(tmp_path, scan, white, labels):
+    np.testing.assert_array_equal(outline(scan, write_nifti(tmp_path / "m.nii", CORE * np.uint8(white)), labels), CORE)
+
+
+def test_a_probability_map_in_bytes_is_refused(tmp_path, scan):
+    shades = np.random.default_rng(0).integers(256, size=VALUES.shape, dtype=np.uint8)
+    with pytest.raises(CalfuseError, match="map of probabilities"):
+        outline(scan, write_nifti(tmp_path / "m.nii", shades))
+
+
+@pytest.mark.parametrize("background", [[], [~WHOLE]])
+def test_one_hot_channels_are_numbered_from_the_first_that_is_no_background(tmp_path, scan, background):
+    channels = np.stack([*background, WHOLE & ~CORE, CORE])[..., ::-1, ::-1].T
+    nibabel.save(nibabel.Nifti1Image(channels.astype("f4"), AFFINE), tmp_path / "m.nii")
+    np.testing.assert_array_equal(outline(scan, tmp_path / "m.nii"), WHOLE)
+    np.testing.assert_array_equal(outline(scan, tmp_path / "m.nii", (2,)), CORE)
+
+
+def test_slicers_layers_may_overlap_and_are_known_by_name(tmp_path, scan):
+    layers = [SimpleITK.ReadImage(write_nifti(tmp_path / "l.nii", one.astype("u1"))) for one in (WHOLE, CORE)]
+    image = SimpleITK.Compose(layers)[20:50, 20:55, 1:10]  # Slicer crops to the segments.
+    for number, name in enumerate(["Whole tumor", "Tumor core"]):
+        for key, value in {"ID": f"s{number}", "Name": name, "Layer": number, "LabelValue": 1}.items():
+            image.SetMetaData(f"Segment{number}_{key}", str(value))
+    SimpleITK.WriteImage(image, path := tmp_path / "scan.seg.nrrd")
+    assert MaskFinder().mask_of(tmp_path / "scan.nii") == path
+    for meaning in ("core", "whole"):
+        np.testing.assert_array_equal(outline(scan, path, meaning), EXPECTED[meaning])
+
+
+def write_seg(files, segments, path):
+    described = [
+        highdicom.seg.SegmentDescription(k, name, codes.SCT.Tissue, codes.SCT.Neoplasm, "MANUAL")
+        for k, name in enumerate(segments, 1)
+    ]
+    made = [highdicom.UID(), 2, highdicom.UID(), 1, "lab", "tool", "1", "1"]
+    pixels = np.stack([*segments.values()], -1)
+    highdicom.seg.Segmentation([*map(read_source, files)], pixels, "BINARY", described, *made).save_as(path)
+    return path
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dicom_seg_keeps_its_gaps_and_leaves_a_cavity_out(tmp_path):
+    files = write_series(tmp_path / "series", VALUES)
+    scan, apart = find_unlabelled(tmp_path / "series")[0].series.read(), ENHANCING.copy()
+    apart[4:7] = False
+    path = write_seg(files, {"Resection cavity": DEAD, "Enhancing tumor": apart}, tmp_path / "seg.dcm")
+    mask = mask_for(scan, [path])
+    np.testing.assert_array_equal(scan.grid.stack(mask.outline), apart)
+    assert [(part.name, round(part.volume_ml / scan.grid.voxel_ml), part.counted) for part in mask.parts] == [
+        ("Resection cavity", DEAD.sum(), False),
+        ("Enhancing tumor", apart.sum(), True),
+    ]
+    np.testing.assert_array_equal(outline(scan, write_seg(files, {"Tumor": DEAD}, tmp_path / "one.dcm")), DEAD)
+
+
+def test_an_rtstruct_gets_the_way_to_convert_it(tmp_path, scan):
+    with pytest.raises(CalfuseError, match="RTSTRUCT.*plastimatch"):
+        outline(scan, save(dicom(VALUES[0], Modality="RTSTRUCT"), tmp_path / "rt.dcm"))
+
+
+def test_bids_names_a_tumors_mask_apart_from_the_brains(tmp_path):
+    names = ["ce-gad_T1w", "label-tumor_mask", "desc-brain_mask", "space-MNI_label-tumor_mask"]
+    paths = [write_nifti(tmp_path / f"sub-1_ses-2_{name}.nii", VALUES) for name in names]
+    assert MaskFinder().mask_of(paths[0]) == paths[1]
+    assert MaskFinder().mask_of(tmp_path / "sub-1_ses-3_T1w.nii") is None
