@@ -59,6 +59,14 @@ def train(work: Path, precision: str) -> Path:
     return work / "shipped"
 
 
+def calibration_table(outside: Path, work: Path) -> Path:
+    """The whole volumes, and the tumor-free contrast slices that set the threshold for a lone slice."""
+    slices = decathlon_rows(outside, work / "decathlon", "validation").query("label == 'no_tumor'")
+    rows = [pd.read_csv(volume_table(outside, work)), slices[["path", "label", "patient", "split"]]]
+    pd.concat(rows).to_csv(work / "calibration.csv", index=False)
+    return work / "calibration.csv"
+
+
 def once(command: str, folder: Path, **settings: Any) -> Path:
     if not (folder / "report.html").exists():
         shutil.rmtree(folder, ignore_errors=True)
@@ -73,7 +81,7 @@ def step_train(arguments: argparse.Namespace) -> None:
     lesions = {"dataset_dir": lesion_table(arguments.outside, work), "types_only": True, "target_error": TYPE_ERROR}
     typed = once("calibrate", work / "typed", checkpoint=trained, **lesions)
     store(pd.read_csv(typed / "scans.csv"), arguments.results / "validation_types.csv", arguments.outside)
-    volumes = {"dataset_dir": volume_table(arguments.outside, work), "mask_labels": MASK_LABELS}
+    volumes = {"dataset_dir": calibration_table(arguments.outside, work), "mask_labels": MASK_LABELS}
     fitting = {"scans_only": True, "target_error": TARGET_ERROR, "cache_dir": work / "cache"}
     calibrated = once("calibrate", work / "calibrated", checkpoint=typed, **volumes, **fitting)
     store_description(calibrated, arguments.results / "run.json")

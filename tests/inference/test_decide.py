@@ -43,7 +43,7 @@ def finding(rule, *spots, count=24, thickness=5.0, cores=None, description=DESCR
     core = None if cores is None else np.full_like(tumor, -8)
     for place in cores or ():
         core[place] = 6
-    evidence = Evidence(tumor, tumor, types, thickness, grid.voxel_ml, core, voted=thickness < 2.5)
+    evidence = Evidence(tumor, tumor, types, thickness, grid.voxel_ml, core, {} if thickness < 2.5 else None)
     rows, flags = pd.DataFrame({"estimated": [False] * count, "reason": ""}), pd.DataFrame({"reason": [""]})
     inference = Inference(evidence, grid, np.tile(np.eye(2, 3), (count, 1, 1)), grid.from_stack, rows, flags)
     inference = replace(inference, alignment=alignment)

@@ -110,8 +110,8 @@ def test_copies_of_the_last_releases_configs_still_run(tmp_path, made, phantoms)
     configs = shutil.copytree(made("0.4.0") / "configs", tmp_path / "configs")
     runs = [
         ("training", "train.yaml", TINY | {"output_dir": tmp_path / "run"}),
-        ("evaluating", "evaluate.yaml", {"checkpoint": tmp_path / "run", "output_dir": tmp_path / "scores"}),
-        ("predicting", "inference.yaml", {"checkpoint": tmp_path / "run", "output_dir": tmp_path / "out"}),
+        ("evaluation", "evaluate.yaml", {"checkpoint": tmp_path / "run", "output_dir": tmp_path / "scores"}),
+        ("inference", "inference.yaml", {"checkpoint": tmp_path / "run", "output_dir": tmp_path / "out"}),
     ]
     for name, config, settings in runs:
         settings |= {"config_file": configs / config, "dataset_dir": phantoms, "bundle_root": ROOT}

@@ -1,5 +1,6 @@
 """Size, side and region, on drawn heads whose answers are known."""
 
+from dataclasses import fields
 from types import SimpleNamespace
 
 import nibabel
@@ -28,7 +29,9 @@ def place(image, numbers, atlas=LOBES):
     lesions = [Lesion(number, "glioma", 1, 1, 0) for number in range(1, numbers.max() + 1)]
     inference = SimpleNamespace(alignment=align(scan.voxels, scan.grid))
     known = {"lesions": lesions, "candidates": [], "doubts": (), "notes": (), "mask": numbers, "grid": scan.grid}
-    return localize(Finding(**dict.fromkeys(Finding.__annotations__) | known | {"inference": inference}), atlas)
+    return localize(
+        Finding(**dict.fromkeys(one.name for one in fields(Finding)) | known | {"inference": inference}), atlas
+    )
 
 
 @pytest.mark.parametrize("spacing", [(1, 1, 1), (0.5, 0.8, 5)])

@@ -12,6 +12,7 @@ MIN_CONFIDENCE = 0.8
 _STIFFNESS = (0.1, 1.0)
 _ORDINARY_SHARE, _ROOM = 0.95, 1.05
 _MIN_REPEATS, _MIN_FREE = 3, 20
+_SLICE_FALSE_POSITIVES = 0.1
 # The bounds of `possible_above`.
 _POSSIBLE = (0.02, 0.2)
 
@@ -37,6 +38,14 @@ def fit_possible(likeliest: np.ndarray, own: float) -> float:
     if len(likeliest) < _MIN_FREE:
         return own
     return round(float(np.clip(_ROOM * np.quantile(likeliest, _ORDINARY_SHARE), *_POSSIBLE)), 3)
+
+
+def fit_slice_threshold(tumor_free: np.ndarray) -> float | None:
+    """The logit from which a lone slice is called a tumor. It is the one that a tenth of tumor-free slices reach."""
+    if len(tumor_free) < _MIN_FREE:
+        return None
+    probability = np.quantile(tumor_free, 1 - _SLICE_FALSE_POSITIVES, method="higher")
+    return round(float(special.logit(np.clip(probability, 0.5, 0.99))), 3)
 
 
 def fit_scan_deferral(confidence: np.ndarray, right: np.ndarray, target_error: float) -> float:

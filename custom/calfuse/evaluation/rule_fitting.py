@@ -50,6 +50,7 @@ class Volume:
     shifted a little.
     """
 
+    path: str
     scan: Scan
     inference: Inference
     label: str
@@ -67,13 +68,14 @@ class Volume:
         samples = _samples(case, description.rule)
         samples += [row for _, one in small for row in _samples(one, description.rule) if row["tumor"]]
         return cls(
+            path=str(case.acquisition.entry.path),
             scan=replace(case.scan, voxels=np.empty(0)),
-            inference=replace(inference, unvoted=None),
+            inference=inference,
             label=label_of(case, description.absent),
             truth=case.reference.nonzero(),
             whole=None if case.whole_reference is None else case.whole_reference.nonzero(),
             samples=samples,
-            again=again and replace(again, unvoted=None),
+            again=again,
         )
 
     def row(self, description: Description, rule: Rule) -> Row:
@@ -83,8 +85,17 @@ class Volume:
         scores = outline_scores(finding, self._mask(self.truth), whole, distances=False)
         names = ("presence", "tumor_probability", "prediction", "confidence", "volume_ml", "measured")
         answer = {"label": self.label} | {name: getattr(finding, name) for name in names}
-        answer |= {"p_label": finding.probabilities.get(self.label, 0.0), "dice": scores.get("dice")}
-        return answer | {name: scores[name] for name in ("found", "false", "whole_dice") if name in scores}
+        answer |= {
+            "p_label": finding.probabilities.get(self.label, finding.tumor_probability),
+            "dice": scores.get("dice"),
+        }
+        answer |= {name: scores[name] for name in ("found", "false", "whole_dice", "reference_ml") if name in scores}
+        # How likely the likeliest candidate is that lies on no slice of the tumor.
+        slices = {
+            number for number, plane in self.scan.by_number(self._mask(self.whole or self.truth)).items() if plane.any()
+        }
+        away = [one.presence for one in finding.candidates if one.key_slice not in slices]
+        return answer | {"false_candidate": max(away, default=0.0), "defer": finding.defer}
 
     def _mask(self, indices: Indices) -> np.ndarray:
         mask = np.zeros(self.scan.grid.shape, bool)
@@ -110,7 +121,8 @@ def _samples(case: Case, rule: Rule) -> list[Row]:
     cells = np.rint(apply_affine(np.linalg.inv(inference.from_cells), np.argwhere(whole_of(case)))).astype(int)  # type: ignore[arg-type]
     true = np.zeros(inference.evidence.map.shape, bool)
     true[tuple(cells.clip(0, np.array(true.shape) - 1).T)] = True
-    for evidence in filter(None, [inference.evidence, inference.unvoted]):
+    unvoted = [replace(inference.evidence, confirmations=None)] if inference.evidence.voted else []
+    for evidence in [inference.evidence, *unvoted]:
         regions = reversed(find_regions(evidence, rule))
         best = {bool(one.strength[true[one.start : one.start + len(one.strength)]].any()): one.score for one in regions}
         thick = rule.sampling.other_planes and not evidence.voted
@@ -129,7 +141,7 @@ def fit_rule(volumes: Sequence[Volume], description: Description, target_error: 
 
     rules = {fold: fitted(patients != fold) for fold in set(patients)}
     table = pd.DataFrame(
-        {"patient": one.scan.metadata.patient, "stage": stage}
+        {"path": one.path, "patient": one.scan.metadata.patient, "stage": stage}
         | one.row(description, used)
         | _moved(one, description, used)
         for one, fold in zip(volumes, patients, strict=True)

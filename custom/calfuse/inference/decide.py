@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 from nibabel.affines import apply_affine
+from scipy import special
 
 from calfuse.calibration.scans import MIN_CONFIDENCE
 from calfuse.inference.description import Description
@@ -111,12 +112,13 @@ def _sort_scan_regions(
 def _sort_slice_regions(
     regions: list[Region], own: dict[str, float], description: Description, rule: Rule
 ) -> tuple[list[Region], list[Region], list[Region]]:
-    """All regions, the tumors and the weak one, for a lone slice, whose verdict is the network's own answer."""
+    """All regions, the tumors and the weak one, for a lone slice, whose probabilities are the network's own."""
     types, presence = np.array([own[name] for name in description.types]) + 1e-300, 1 - own.get(description.absent, 0)
     strong = max(1, sum(one.presence >= 0.5 for one in regions))
     regions = [replace(one, presence=presence, types=types / types.sum()) for one in regions[:strong]]
     if max(own, key=own.__getitem__) != description.absent:
-        return regions, regions, []
+        is_sure = presence >= special.expit(rule.detection.threshold)
+        return (regions, regions, []) if is_sure else (regions, [], regions[:1])
     deferred = 1 - presence < (description.defer_below or 0) - 1e-6
     return regions, [], regions[:1] if presence >= (rule.detection.possible_above if deferred else 0.5) else []
 

@@ -1,25 +1,27 @@
-"""The second step of `judge`: which slices the network reads, and what it sees there."""
+"""Which slices the network reads, and what it sees there."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
+from nibabel.affines import apply_affine
 from scipy import ndimage, special
 
 from calfuse.inference.network import peaks
 from calfuse.inference.planes import CORE, MAP, TUMOR, TYPES, Plane, PreparedScan, is_thin, read_slices
 from calfuse.inference.predictor import Predictor
-from calfuse.inference.regions import Evidence
+from calfuse.inference.regions import NOTHING, Evidence, Region, find_regions
 from calfuse.inference.rule import Rule
 from calfuse.measuring.coverage import Extent
 from calfuse.measuring.registration import Alignment
-from calfuse.scans.grid import Grid
+from calfuse.scans.grid import PLANES, Grid
 from calfuse.scans.sequences import sequence_from_pixels
 
-# A slice gets a closer look from the first logit, and a region the other planes from the second.
-_SUSPECT, _LIKELY = special.logit(0.1), 0.0
-_MARGIN_MM = 6
+# A slice whose map reaches this logit has its neighbours read too.
+_SUSPECT = special.logit(0.1)
+# So many regions are sought in the other planes, each on slices this far from its centre.
+_MAX_CONFIRMED, _OFFSETS_MM = 10, (-2.5, 2.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,7 @@ class Inference:
 
     `affines` lead from the network's square to each slice, and `from_cells` from the evidence to the voxels. `slices`
     has a row for each of the scan's own slices, by position. `flags` and `features` have one for each slice read that
-    shows a head. `unvoted` is the evidence of the first plane alone, where there was a vote.
+    shows a head.
     """
 
     evidence: Evidence
@@ -39,7 +41,6 @@ class Inference:
     flags: pd.DataFrame
     features: np.ndarray = field(default_factory=lambda: np.empty(0))
     extent: Extent = Extent()
-    unvoted: Evidence | None = None
     alignment: Alignment | None = None
 
 
@@ -54,25 +55,22 @@ def _infer(prepared: PreparedScan, predictor: Predictor) -> Inference:
     _read(main, rule)
     logits = main.logits()
     from_cells = main.from_cells(logits.shape[3])
-    cell_ml, two_maps = abs(np.linalg.det(from_cells)) * scan.grid.voxel_ml, "core" in main.outputs
-
-    def evidence_of(logits: np.ndarray, voted: bool) -> Evidence:
-        core = logits[:, CORE] if two_maps else None
-        return Evidence(logits[:, MAP], logits[:, TUMOR], logits[:, TYPES:], view.thickness, cell_ml, core, voted)
-
-    evidence, unvoted = evidence_of(logits, False), None
+    evidence = Evidence(
+        map=logits[:, MAP],
+        tumor=logits[:, TUMOR],
+        types=logits[:, TYPES:],
+        thickness=view.thickness,
+        cell_ml=abs(np.linalg.det(from_cells)) * scan.grid.voxel_ml,
+        core=logits[:, CORE] if "core" in main.outputs else None,
+    )
     if rule.sampling.other_planes and is_thin(scan.grid) and predictor.locates:
-        others = [Plane(prepared.voxels, view.cut(plane), predictor) for plane in ("coronal", "sagittal")]
-        evidence, unvoted = evidence_of(_with_other_planes(logits, from_cells, others, rule), True), evidence
-
+        evidence = replace(evidence, confirmations=_confirm(evidence, from_cells, prepared, predictor))
     sequence, features = scan.metadata.sequence or sequence_from_pixels(own.survey.sample), main.outputs["features"]
     flags = predictor.familiarity(main.outputs, [sequence] * len(features)).set_axis(main.positions)
     slices = _slice_answers(own, evidence, from_cells, predictor).join(flags if main is own else flags.iloc[:0])
     nearest = main.positions[np.abs(main.positions - np.arange(view.depth)[:, None]).argmin(1)]
     affines, shown = np.stack([main.affines[position] for position in nearest]), main.head[main.positions]
-    return Inference(
-        evidence, view, affines, from_cells, slices, flags[shown], features[shown], prepared.extent, unvoted
-    )
+    return Inference(evidence, view, affines, from_cells, slices, flags[shown], features[shown], prepared.extent)
 
 
 def _read(plane: Plane, rule: Rule) -> None:
@@ -90,39 +88,28 @@ def _judged_by(rule: Rule) -> int:
     return MAP if rule.scoring.by_peak else TUMOR
 
 
-def _with_other_planes(logits: np.ndarray, from_cells: np.ndarray, others: list[Plane], rule: Rule) -> np.ndarray:
-    """Where a tumor is likely, the mean of what all three planes see. A vessel seldom looks like one in all three."""
-    likely = np.argwhere(logits[:, _judged_by(rule)] >= _LIKELY)
-    if not len(likely):
-        return logits
-    total, votes = _votes(logits), np.ones_like(logits[:, :1])
-    for plane in others:
-        to_stack = np.linalg.inv(plane.grid.from_stack) @ from_cells
-        wanted = np.zeros(plane.grid.depth, bool)
-        wanted[np.rint(likely @ to_stack[0, :3] + to_stack[0, 3]).astype(int).clip(0, len(wanted) - 1)] = True
-        wanted = ndimage.binary_dilation(wanted, iterations=plane.every(_MARGIN_MM))
-        plane.read(
-            position for position in np.flatnonzero(wanted).tolist() if position % plane.every(rule.sampling.step) == 0
-        )
-        if not plane.affines:
-            continue
-        theirs = plane.logits()
-        to_cells = np.linalg.inv(plane.from_cells(theirs.shape[3])) @ from_cells
-        seen = np.broadcast_to((wanted & plane.head)[:, None, None], theirs[:, 0].shape).astype(np.float32)
-        covered = ndimage.affine_transform(seen, to_cells, output_shape=logits[:, 0].shape, order=0)[:, None]
-        moved = [
-            ndimage.affine_transform(channel, to_cells, output_shape=logits[:, 0].shape, order=1, mode="nearest")
-            for channel in theirs.swapaxes(0, 1)
-        ]
-        total, votes = total + covered * _votes(np.stack(moved, 1)), votes + covered
-    mean = total / votes
-    mean[:, :TYPES] = special.logit(mean[:, :TYPES].clip(1e-7, 1 - 1e-7))
-    return mean
+def _confirm(
+    evidence: Evidence, from_cells: np.ndarray, prepared: PreparedScan, predictor: Predictor
+) -> dict[tuple[int, ...], list[float]]:
+    """By the centre of each likely region, its peak in the other two planes. A vessel seldom is round in all three."""
+    regions = find_regions(evidence, predictor.description.rule.updated(size_weight=0))
+    regions = [region for region in regions[:_MAX_CONFIRMED] if region.strength.max() >= 0.5]
+    view = prepared.main.grid
+    others = [view.cut(name) for name in PLANES if view.cut(name).axis != view.axis] if regions else []
+    planes = [Plane(prepared.voxels, grid, predictor) for grid in others]
+    return {region.centre: [_peak_in(plane, region, from_cells) for plane in planes] for region in regions}
 
 
-def _votes(logits: np.ndarray) -> np.ndarray:
-    """Probabilities of a tumor, so that two planes outvote one however sure it is, and logits of its type."""
-    return np.concatenate([special.expit(logits[:, :TYPES]), logits[:, TYPES:]], 1)
+def _peak_in(plane: Plane, region: Region, from_cells: np.ndarray) -> float:
+    """The highest logit that slices of this plane through the region's centre give any part of the region."""
+    to_stack = np.linalg.inv(plane.grid.from_stack) @ from_cells
+    middle = apply_affine(to_stack, region.centre)[0]
+    positions = np.rint(middle + np.array(_OFFSETS_MM) / plane.grid.thickness).astype(int).clip(0, plane.grid.depth - 1)
+    plane.read(positions)
+    maps = [plane.answers[position]["map"][0, 0] for position in positions]
+    cells = apply_affine(np.linalg.inv(plane.from_cells(len(maps[0]))) @ from_cells, region.cells)
+    near = cells[np.abs(cells[:, 0] - middle) <= np.abs(positions - middle).max() + 1]
+    return max(float(ndimage.map_coordinates(one, near[:, 1:].T, order=1, cval=NOTHING).max()) for one in maps)
 
 
 def _slice_answers(own: Plane, evidence: Evidence, from_cells: np.ndarray, predictor: Predictor) -> pd.DataFrame:

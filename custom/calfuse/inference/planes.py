@@ -16,7 +16,7 @@ from calfuse.inference.rule import Rule
 from calfuse.measuring.coverage import Extent, measure_extent
 from calfuse.scans.grid import Grid
 from calfuse.scans.preprocessing.cleaning import clean
-from calfuse.scans.preprocessing.head import Survey
+from calfuse.scans.preprocessing.head import Survey, sharpness
 from calfuse.scans.preprocessing.pipeline import cells_to_slice
 from calfuse.scans.scan import Scan
 
@@ -25,6 +25,8 @@ MAP, TUMOR, CORE, TYPES = range(4)
 
 # Voxels up to this size in every direction can be cut in any plane.
 _THIN_MM = 2.5
+# An axis is blurred if it keeps less than this share of the fine detail of the next sharpest.
+_BLURRED = 0.8
 
 
 class Plane:
@@ -140,7 +142,7 @@ def preprocess(scan: Scan, predictor: Predictor) -> PreparedScan:
     rule, present = predictor.rule_for(scan.grid), np.array([source is not None for source in scan.sources])
     voxels = clean(scan.voxels, scan.grid) if rule.sampling.clean else scan.voxels
     own = Plane(voxels, scan.grid, predictor, present, scan.context)
-    view = _best_view(scan.grid) if rule.sampling.step else scan.grid
+    view = _best_view(voxels, scan.grid) if rule.sampling.step else scan.grid
     main = own if view.axis == scan.grid.axis else Plane(voxels, view, predictor)
     if not (main.head & main.present).any():
         raise NoHead("no slice shows a head")
@@ -151,8 +153,10 @@ def is_thin(grid: Grid) -> bool:
     return grid.placed and grid.steps.max() <= _THIN_MM and min(grid.steps * grid.shape) > 10 * _THIN_MM
 
 
-def _best_view(grid: Grid) -> Grid:
-    """Axial where the voxels allow it, and else across the thick axis. The acquired plane is no matter."""
-    if is_thin(grid):
-        return grid.cut("axial")
-    return replace(grid, acquired=None) if grid.steps.max() > 1.5 * grid.steps[grid.axis] else grid
+def _best_view(voxels: np.ndarray, grid: Grid) -> Grid:
+    """The plane in which the scan is sharp. A header does not show that its slices were resampled from thicker ones."""
+    if not is_thin(grid):
+        return replace(grid, acquired=None) if grid.steps.max() > 1.5 * grid.steps[grid.axis] else grid
+    by_axis = sharpness(voxels, grid.steps)
+    lowest, second, _ = np.sort(by_axis)
+    return replace(grid, acquired=int(by_axis.argmin())) if lowest < _BLURRED * second else grid.cut("axial")

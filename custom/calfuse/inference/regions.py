@@ -1,4 +1,4 @@
-"""The third step of `judge`: the regions of the evidence that may be tumors. Pure functions of small arrays."""
+"""The regions of the evidence that may be tumors. Pure functions of small arrays."""
 
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,6 @@ _FAINT = -3.0
 # A smaller core stays part of the lesion in whose edema it lies.
 _OWN_CORE_ML = 0.5
 _MAX_REGIONS = 50
-_TOUCHING = np.ones((3, 3, 3))
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,8 @@ class Evidence:
     """Logits on the cells of a stack's maps, by position: (K, h, w), and (K, types, h, w) for the type.
 
     `map` is the network's own, and `core` its second if it draws two. `tumor` is `map`, moved to the height of each
-    slice's calibrated answer. A network with no map has one cell for each slice. `voted` is for three planes' mean.
+    slice's calibrated answer. A network with no map has one cell for each slice. For a scan that was read in three
+    planes, `confirmations` has the other two's peak logits, by the centre of each likely region.
     """
 
     map: np.ndarray
@@ -33,7 +33,11 @@ class Evidence:
     thickness: float
     cell_ml: float
     core: np.ndarray | None = None
-    voted: bool = False
+    confirmations: dict[tuple[int, ...], list[float]] | None = None
+
+    @property
+    def voted(self) -> bool:
+        return self.confirmations is not None
 
 
 @dataclass(frozen=True)
@@ -63,36 +67,55 @@ class Region:
         inside = values >= values.max() / 2
         return (np.argwhere(inside) + [self.start, 0, 0])[np.argsort(-values[inside], kind="stable")]
 
+    @property
+    def centre(self) -> tuple[int, ...]:
+        """The index of the strong cell that lies nearest to the middle of them all."""
+        cells = self.cells
+        return tuple(cells[np.linalg.norm(cells - cells.mean(0), axis=1).argmin()].tolist())
+
 
 def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
     """Highest score first. There is always one, since even a scan with no tumor has its likeliest place."""
-    if rule.scoring.by_peak:
+    scoring = rule.scoring
+    if scoring.by_peak:
         logits, labels = evidence.map, _pieces_of_map(evidence)
     else:
-        logits = join_slices(evidence.tumor, evidence.thickness, rule.scoring.span)
-        edge = max(rule.detection.threshold, 0) - 1 if rule.scoring.span else special.logit(rule.outlining.level)
+        logits = join_slices(evidence.tumor, evidence.thickness, scoring.span)
+        edge = max(rule.detection.threshold, 0) - 1 if scoring.span else special.logit(rule.outlining.level)
         labels = ndimage.label(logits >= min(edge, logits.max() - 1))[0]
     boxes, regions = ndimage.find_objects(labels), []
     peaks = ndimage.maximum(logits[labels > 0], labels[labels > 0], range(1, len(boxes) + 1))
-    for number in np.argsort(peaks)[::-1][:_MAX_REGIONS]:
-        slices = slice(max(0, boxes[number][0].start - 1), boxes[number][0].stop + 1)
-        own = labels[slices] == number + 1
-        around = ndimage.binary_dilation(own, _TOUCHING) & (own | (labels[slices] == 0) | rule.scoring.by_peak)
+    for index in np.argsort(peaks)[::-1][:_MAX_REGIONS]:
+        slices = slice(max(0, boxes[index][0].start - 1), boxes[index][0].stop + 1)
+        own = labels[slices] == index + 1
+        around = _with_neighbours(own) & (own | (labels[slices] == 0) | scoring.by_peak)
         # With no span, a region ends where its outline does, and the cells around it say where between cells that is.
-        inside = own if rule.scoring.span and not rule.scoring.by_peak else around
+        inside = own if scoring.span and not scoring.by_peak else around
         strength = special.expit(evidence.map[slices]) * inside
         core = None if evidence.core is None else special.expit(evidence.core[slices]) * inside
-        if rule.scoring.by_peak:
-            # Where nothing stands out, the likeliest place may be as wide as the head, which is no evidence.
-            millilitres = min(own.sum() * evidence.cell_ml, np.inf if peaks[number] >= _FAINT else 1)
-            score = peaks[number] + (0 if evidence.voted else rule.scoring.size_weight * np.log(millilitres))
-        else:
-            score = core_score(logits[slices][around], rule.scoring.core_ml / evidence.cell_ml)
-        types = type_under(strength if core is None else core + EDEMA_WEIGHT * strength, evidence.types[slices])
-        regions.append(
-            Region(score, rule.detection.probability(score, evidence.voted), slices.start, strength, core, types)
+        score = (
+            peaks[index] if scoring.by_peak else core_score(logits[slices][around], scoring.core_ml / evidence.cell_ml)
         )
+        if evidence.confirmations is not None:
+            votes = [peaks for cell, peaks in evidence.confirmations.items() if labels[cell] == index + 1]
+            score = _vote([score, *votes[0]]) if votes else score
+        elif scoring.by_peak:
+            # Where nothing stands out, the likeliest place may be as wide as the head, which is no evidence.
+            volume_ml = min(own.sum() * evidence.cell_ml, np.inf if score >= _FAINT else 1)
+            score += scoring.size_weight * np.log(volume_ml)
+        types = type_under(strength if core is None else core + EDEMA_WEIGHT * strength, evidence.types[slices])
+        probability = rule.detection.probability(score, evidence.voted)
+        regions.append(Region(score, probability, slices.start, strength, core, types))
     return sorted(regions, key=lambda region: -region.score)
+
+
+def _vote(logits: list[float]) -> float:
+    """One score from a region's peaks in three planes."""
+    return float(np.mean(logits))
+
+
+def _with_neighbours(cells: np.ndarray) -> np.ndarray:
+    return ndimage.maximum_filter(cells, 3)
 
 
 def weak_regions(regions: list[Region], evidence: Evidence, rule: Rule) -> list[Region]:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from calfuse.calibration.scans import fit_slice_threshold
 from calfuse.calibration.tumor_types import fit_type_deferral, fit_types, soften_types
 from calfuse.errors import CalfuseError
 from calfuse.evaluation.rule_fitting import FOLDS, Volume, fit_rule, starting_rule
@@ -51,6 +52,17 @@ def with_fitted_rule(model: Model, volumes: Sequence[Volume], target: float) -> 
     return model.described_as(replace(model.describe(), rule=rule)), table
 
 
+def with_slice_threshold(studies: Sequence[Study], model: Model, chosen: CalibrateSettings) -> Model:
+    """Fitted on the sample's tumor-free slices, if it has enough of them."""
+    description = model.describe()
+    free = [one for one in studies if one.is_slice and one.acquisitions[0].entry.label == description.absent]
+    judged = answers_of(free, predictor_for(model, chosen), chosen.series) if free else ()
+    threshold = fit_slice_threshold(np.array([case.finding.tumor_probability for one in judged for case in one.cases]))
+    if threshold is None:
+        return model
+    return model.described_as(replace(description, slice_rule=description.slice_rule.updated(threshold=threshold)))
+
+
 def with_fitted_types(
     studies: Sequence[Study], model: Model, chosen: CalibrateSettings, target: float
 ) -> tuple[Model, pd.DataFrame]:
@@ -85,5 +97,5 @@ def with_fitted_types(
         table.loc[held, "after"] = after = soften_types(shares[held], temperature, doubt).max(1)
         table.loc[held, "defer"] = after < least
     typing = Typing(*fitted(folds >= 0))
-    rule, slice_rule = replace(description.rule, typing=typing), replace(ONE_SLICE, typing=typing)
+    rule, slice_rule = replace(description.rule, typing=typing), replace(description.slice_rule, typing=typing)
     return model.described_as(replace(description, rule=rule, slice_rule=slice_rule)), table

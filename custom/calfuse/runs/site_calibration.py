@@ -44,7 +44,7 @@ class _BySlice:
     after: Predictions
 
 
-def _fit_scans(
+def fit_scans(
     chosen: CalibrateSettings, studies: list[Study], model: Model, target: float
 ) -> tuple[Model, pd.DataFrame | None]:
     volumes = read_volumes(studies, model, chosen)
@@ -62,7 +62,7 @@ def _fit_scans(
     return model, None
 
 
-def _fit_slices(
+def fit_slices(
     chosen: CalibrateSettings, studies: list[Study], parent: Model, checkpoint: Path, target: float
 ) -> tuple[Model, _BySlice]:
     description = parent.describe().with_own_rule()

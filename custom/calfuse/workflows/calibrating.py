@@ -6,6 +6,7 @@ from pathlib import Path
 from calfuse.calibration.tumor_types import UNNAMED
 from calfuse.datasets.slices import check_labelled
 from calfuse.errors import CalfuseError
+from calfuse.evaluation.predictions import with_unknown_type
 from calfuse.evaluation.summary import METRICS
 from calfuse.report.calibration import write_calibration_report
 from calfuse.report.page import REPORT
@@ -14,8 +15,8 @@ from calfuse.runs import lineage
 from calfuse.runs.checkpoint import load_model, save_model
 from calfuse.runs.onnx_export import add_graph
 from calfuse.runs.paths import find_checkpoint
-from calfuse.runs.scan_calibration import with_fitted_types
-from calfuse.runs.site_calibration import _fit_scans, _fit_slices
+from calfuse.runs.scan_calibration import with_fitted_types, with_slice_threshold
+from calfuse.runs.site_calibration import fit_scans, fit_slices
 from calfuse.scans.catalog.series_selection import check_series_setting
 from calfuse.scans.catalog.sources import find_labelled
 from calfuse.scans.catalog.studies import find_studies
@@ -36,11 +37,13 @@ def calibrate(chosen: CalibrateSettings, bundle_root: Path) -> None:
     if chosen.dataset_dir is None:
         raise CalfuseError("Nothing to calibrate on. Pass --dataset_dir with labelled scans or slices from your site.")
     split = chosen.split.replace("auto", "validation")
+    # The rule for scans needs no types, so there a label may say only that there is a tumor.
+    labels = with_unknown_type(description.classes, description.absent) if chosen.scans_only else description.classes
     entries = find_labelled(
         chosen.dataset_dir,
         split,
         chosen.class_map,
-        [*description.classes, UNNAMED] if chosen.types_only else description.classes,
+        [*description.classes, UNNAMED] if chosen.types_only else labels,
         encoding=chosen.encoding,
         mask_labels=chosen.mask_labels,
     )
@@ -53,8 +56,9 @@ def calibrate(chosen: CalibrateSettings, bundle_root: Path) -> None:
     else:
         check_labelled(studies, description.absent if description.absent in description.classes else None)
         if not chosen.scans_only:
-            model, by_slice = _fit_slices(chosen, studies, parent, checkpoint, target)
-        model, by_scan = _fit_scans(chosen, [study for study in studies if not study.is_slice], model, target)
+            model, by_slice = fit_slices(chosen, studies, parent, checkpoint, target)
+        model, by_scan = fit_scans(chosen, [study for study in studies if not study.is_slice], model, target)
+        model = with_slice_threshold(studies, model, chosen)
 
     with run.claim(folder, outputs):
         if by_slice:

@@ -98,6 +98,17 @@ def head_levels(values: np.ndarray) -> tuple[float, float]:
     return background, background + threshold
 
 
+def sharpness(voxels: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Along each axis, the mean curvature over about 2 mm, as a share of that over 6 mm. Blur lowers it."""
+    middle = finite(voxels[tuple(slice(side // 4, -(side // 4)) for side in voxels.shape)])
+    shares = []
+    for axis, step in enumerate(steps):
+        lags = max(1, round(1 / step)) * np.array([1, 3])
+        fine, coarse = (np.abs(np.diff(np.moveaxis(middle, axis, 0)[::lag], 2, 0)).mean() for lag in lags)
+        shares.append(fine / max(coarse, 1e-9))
+    return np.array(shares)
+
+
 def finite(values: np.ndarray) -> np.ndarray:
     """As float32, with NaN and infinity at the lowest other value."""
     values = values.astype(np.float32)
