@@ -1,4 +1,4 @@
-# Find unreadable files, duplicates and conflicting labels in a set, and its links to a reference set.
+# Find leaks from training to test data, and duplicates, conflicting labels and unreadable files.
 
 # Any folder, table or JSON list. Unset: BT-MRI against BRISC2025, both from Kaggle.
 dataset_dir: null

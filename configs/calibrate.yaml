@@ -10,7 +10,7 @@ encoding: null
 class_map: null
 # Which part of a mask counts: core, whole, enhancing, or its values, such as 1,4. Unset: the whole lesion.
 mask_labels: null
-# Which series to use: auto for each study's contrast T1; all; or text that their names hold.
+# Which series to use: auto for each study's contrast T1, all, a sequence, or a part of a name.
 series: auto
 # A model.pt or its run folder. To predict or evaluate, several make an ensemble. Unset: the shipped model.
 checkpoint: null
@@ -18,15 +18,15 @@ checkpoint: null
 trust_code: false
 # Where the network runs. It is auto, cpu, mps, cuda or cuda:N.
 device: auto
-# A folder that keeps a frozen context's tokens, and training's slices, for later runs.
+# A folder that caches the training slices and a frozen transformer's outputs.
 cache_dir: null
 # Which split to fit on; auto means validation. It is one of auto, train, validation, test, all.
 split: auto
 # Fit only the rule for scans, and leave the slices' calibration as it is.
 scans_only: false
-# Fit only how far to trust a type. The label `other` has no right type.
+# Fit only the confidence in a type. Label a tumor of any other type `other`.
 types_only: false
-# The error rate that what is not deferred must meet. Unset: the checkpoint's. It is a number from 0 to 1.
+# The error rate allowed among answers with no flag. Unset: the checkpoint's. It is a number from 0 to 1.
 target_error: null
 
 # Wiring

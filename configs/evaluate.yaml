@@ -10,7 +10,7 @@ encoding: null
 class_map: null
 # Which part of a mask counts: core, whole, enhancing, or its values, such as 1,4. Unset: the whole lesion.
 mask_labels: null
-# Which series to use: auto for each study's contrast T1; all; or text that their names hold.
+# Which series to use: auto for each study's contrast T1, all, a sequence, or a part of a name.
 series: auto
 # A model.pt or its run folder. To predict or evaluate, several make an ensemble. Unset: the shipped model.
 checkpoint: null
@@ -18,7 +18,7 @@ checkpoint: null
 trust_code: false
 # Where the network runs. It is auto, cpu, mps, cuda or cuda:N.
 device: auto
-# A folder that keeps a frozen context's tokens, and training's slices, for later runs.
+# A folder that caches the training slices and a frozen transformer's outputs.
 cache_dir: null
 # false leaves every patient's image and name out of the report.
 show_images: true
@@ -26,7 +26,7 @@ show_images: true
 by: null
 # A volume of regions in MNI space, beside its table of index and name. Unset: the lobes.
 atlas: null
-# Add a `set` column that holds the true class this often. It is a number from 0.5 to 0.999.
+# Add conformal prediction sets, which hold the true class this often. It is a number from 0.5 to 0.999.
 coverage: null
 # Slices in each step. It is a whole number from 1 to 65536.
 batch_size: 16
@@ -36,7 +36,7 @@ precision: float32
 runtime: auto
 # Repeat each test under five simulated changes of acquisition.
 shift: false
-# Shrink each tumor in its own head, and report the share found at each size.
+# Shrink each tumor in its own head, and report the sensitivity at each size.
 shrink: false
 # Which split to score; auto means test. With no dataset_dir, the run's own. It is one of auto, train, validation, test, all.
 split: auto

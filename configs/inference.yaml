@@ -6,7 +6,7 @@ dataset_dir: null
 output_dir: null
 # A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
 encoding: null
-# Which series to use: auto for each study's contrast T1; all; or text that their names hold.
+# Which series to use: auto for each study's contrast T1, all, a sequence, or a part of a name.
 series: auto
 # Which volume of a 4D file, counting from 0. It is a whole number from 0 to 100000.
 frame: null
@@ -16,7 +16,7 @@ checkpoint: null
 trust_code: false
 # Where the network runs. It is auto, cpu, mps, cuda or cuda:N.
 device: auto
-# A folder that keeps a frozen context's tokens, and training's slices, for later runs.
+# A folder that caches the training slices and a frozen transformer's outputs.
 cache_dir: null
 # false leaves every patient's image and name out of the report.
 show_images: true
@@ -24,7 +24,7 @@ show_images: true
 by: null
 # A volume of regions in MNI space, beside its table of index and name. Unset: the lobes.
 atlas: null
-# Add a `set` column that holds the true class this often. It is a number from 0.5 to 0.999.
+# Add conformal prediction sets, which hold the true class this often. It is a number from 0.5 to 0.999.
 coverage: null
 # Slices in each step. It is a whole number from 1 to 65536.
 batch_size: 16
@@ -34,11 +34,11 @@ precision: float32
 runtime: auto
 # Which part of a mask counts: core, whole, enhancing, or its values, such as 1,4. Unset: the whole lesion.
 mask_labels: null
-# Continue the run in output_dir, and take up what is new or has changed.
+# Continue the run in output_dir, with the inputs that are new or have changed.
 resume: false
 # Another tool's masks to measure and check: a folder, a table or a file. With no value, those in dataset_dir.
 masks: null
-# By what share two volumes of an unchanged tumor may differ. Unset: the model's own, and none for other masks. It is a number from 0 to 10.
+# The share by which an unchanged tumor's volumes may differ. Unset: the model's own, and 0 for your masks. It is a number from 0 to 10.
 change_margin: null
 
 # Wiring

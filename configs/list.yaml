@@ -6,7 +6,7 @@ dataset_dir: null
 output_dir: null
 # A table's text encoding, such as cp1251 or shift_jis. Unset: UTF-8, UTF-16 or Windows-1252.
 encoding: null
-# Which series to use: auto for each study's contrast T1; all; or text that their names hold.
+# Which series to use: auto for each study's contrast T1, all, a sequence, or a part of a name.
 series: auto
 # Which volume of a 4D file, counting from 0. It is a whole number from 0 to 100000.
 frame: null

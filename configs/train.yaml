@@ -10,7 +10,7 @@ encoding: null
 class_map: null
 # Which part of a mask counts: core, whole, enhancing, or its values, such as 1,4. Unset: the whole lesion.
 mask_labels: null
-# Which series to use: auto for each study's contrast T1; all; or text that their names hold.
+# Which series to use: auto for each study's contrast T1, all, a sequence, or a part of a name.
 series: auto
 # Fine-tune this model.pt, run folder or `shipped`. Its network, preprocessing and settings left at auto stay.
 checkpoint: null
@@ -18,7 +18,7 @@ checkpoint: null
 trust_code: false
 # Where the network runs. It is auto, cpu, mps, cuda or cuda:N.
 device: auto
-# A folder that keeps a frozen context's tokens, and training's slices, for later runs.
+# A folder that caches the training slices and a frozen transformer's outputs.
 cache_dir: null
 # Which split to train on; all pools them and splits anew. It is one of auto, train, validation, test, all.
 split: train
@@ -26,6 +26,8 @@ split: train
 resume: false
 # When fine-tuning, train only the head.
 head_only: false
+# When fine-tuning, own drops the model's classes that the data lacks. It is one of auto, own.
+classes: auto
 # Cross-validate: a number of folds by patient, or a column to leave out value by value.
 folds: null
 # fusion, fusion_cnn_only, swin_t, any timm model, or two to fuse: convnext_tiny+swin_t.
@@ -52,13 +54,13 @@ balance_classes: false
 absent_class: auto
 # Read the masks, for a loss that uses them, as locate.yaml's does.
 use_masks: false
-# Tell the core, which is what mask_labels names, from the whole lesion.
+# Outline both the whole lesion and its core, which mask_labels names.
 two_maps: false
 # Seeds the new weights, the order of slices and the augmentation. It is a whole number from 0 to 4294967295.
 seed: 43
 # Seeds the splits. Runs to be compared or ensembled share it. It is a whole number from 0 to 4294967295.
 split_seed: 43
-# What stays whole in a split, with its copies. It is one of patient, image.
+# Keep each patient, or only each image and its copies, in one split. It is one of patient, image.
 split_by: patient
 # The share that chooses the epoch and calibrates. It is a number from 0.001 to 0.5.
 validation_fraction: 0.1
@@ -70,7 +72,7 @@ select_by: accuracy
 mirror_average: auto
 # Fit a temperature on validation; auto means false.
 temperature_scaling: auto
-# The error rate that validation slices not deferred must meet; auto means 0.01. It is a number from 0 to 1.
+# The error rate allowed among validation slices with no flag; auto means 0.01. It is a number from 0 to 1.
 target_error: auto
 # Store model.pt's weights in half precision.
 half_precision: false
@@ -78,7 +80,7 @@ half_precision: false
 data_name: ''
 # A sentence for this model's reports and model card.
 note: ''
-# Of the training steps; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16.
+# The precision of training; auto is bfloat16 on a GPU that has it. It is one of auto, float32, bfloat16.
 precision: auto
 # Compile the network with torch.compile.
 compile: false

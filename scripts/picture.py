@@ -15,7 +15,7 @@ from calfuse.example import example
 def screenshot(page: Path, png: Path) -> None:
     options = webdriver.ChromeOptions()
     flags = ["headless", "disable-background-networking", "hide-scrollbars", "window-size=1280,940"]
-    flags += ["use-angle=swiftshader", "enable-unsafe-swiftshader", *(["no-sandbox"] if os.geteuid() == 0 else [])]
+    flags += ["no-sandbox"] if os.geteuid() == 0 else []
     for flag in flags:
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:

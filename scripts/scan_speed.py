@@ -8,11 +8,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import nibabel
-import numpy as np
-
-from calfuse.scans.phantoms import phantom
-
 HERE = Path(__file__).parents[1]
 
 
@@ -24,16 +19,6 @@ def measure(*words: object) -> str:
         sys.exit(f"Failed: {child.args!r}")
     seconds, busy = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
     return f"{seconds:6.1f} s {busy:6.1f} s of CPU {usage.ru_maxrss * 1024 / 1e9:5.1f} GB"
-
-
-def write_scans(folder: Path, count: int) -> Path:
-    """Of 256 x 256 x 8 voxels, each with a tumor."""
-    folder.mkdir()
-    free, tumor = (phantom(label, 1, size=256).T.astype(np.int16) * 8 for label in ("no_tumor", "glioma"))
-    image = nibabel.Nifti1Image(np.stack([free] * 3 + [tumor] * 2 + [free] * 3, -1), np.diag([-0.9, -0.9, 18, 1]))
-    for number in range(count):
-        nibabel.save(image, folder / f"{number}.nii.gz")
-    return folder
 
 
 def predict(title: str, source: Path, checkout: Path = HERE) -> None:
@@ -58,19 +43,17 @@ def main() -> None:
         help="The other checkout, which runs its own model. Install what it needs too.",
     )
     parser.add_argument("--study", type=Path, required=True, help="The folder of one study.")
-    parser.add_argument("--scans", type=Path, required=True, help="A folder of volumes, of which the first 20 count.")
-    parser.add_argument("--rounds", type=int, default=3, help="For the study.")
+    parser.add_argument("--scans", type=Path, required=True, help="A folder of volumes, of which the first 5 count.")
+    parser.add_argument("--rounds", type=int, default=2, help="For the study.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         predict("The other checkout, first run", arguments.study, arguments.against)
         in_turns("The study", arguments.study, arguments.against, arguments.rounds)
         (work / "scans").mkdir()
-        for path in sorted(arguments.scans.absolute().iterdir())[:20]:
+        for path in sorted(arguments.scans.absolute().iterdir())[:5]:
             (work / "scans" / path.name).symlink_to(path)
-        in_turns("20 scans", work / "scans", arguments.against, 1)
-        for count in (20, 200):
-            predict(f"{count} generated scans", write_scans(work / str(count), count))
+        in_turns("5 scans", work / "scans", arguments.against, 1)
 
 
 if __name__ == "__main__":

@@ -12,13 +12,14 @@ from outside import MASK_LABELS, volume_table
 from scipy import ndimage
 from storing import store
 
-from calfuse.inference.external_mask import DISPUTED_BELOW, agreement, lesions_outside
+from calfuse.calibration.scans import MIN_CONFIDENCE
+from calfuse.inference.external_mask import DISPUTED_BELOW, Overlay
 from calfuse.inference.planes import is_thin
 from calfuse.scans.formats.reader import read_scan
 from calfuse.scans.masks.mask import mask_for
 from calfuse.scans.scan import Scan
 
-GOOD, SHIFT_MM, MAX_DISPUTED = "whole", 10, 0.2
+GOOD, SHIFT_MM, MAX_DISPUTED = "whole", 10, 0.1
 
 
 def damaged(mask: np.ndarray, scan: Scan, another: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
@@ -37,30 +38,25 @@ def damaged(mask: np.ndarray, scan: Scan, another: np.ndarray) -> Iterator[tuple
 
 def opinions(scans: pd.DataFrame, folder: Path) -> Iterator[dict[str, object]]:
     """From the model's own outlines, which no given mask changes."""
+    lesions = pd.read_csv(folder / "lesions.csv")
+    sure = lesions[lesions["tumor_probability"] >= MIN_CONFIDENCE]
     for _, own in scans.groupby("source"):
         last = own.iloc[-1]
         another = mask_for(read_scan(Path(last["path"])), [Path(last["reference"])], tuple(MASK_LABELS)).outline
         for row in own.itertuples():
             scan, around = read_scan(Path(row.path)), folder / f"whole_{row.mask}"
-            true, core = (
-                mask_for(scan, [Path(row.reference)], tuple(MASK_LABELS)).outline,
-                read_scan(folder / row.mask).voxels,
-            )
-            whole = read_scan(around).voxels if around.exists() else core
+            true = mask_for(scan, [Path(row.reference)], tuple(MASK_LABELS)).outline
+            cores, whole = read_scan(folder / row.mask).voxels, read_scan(around).voxels if around.exists() else None
             for kind, mask in damaged(true, scan, another):
-                # These dispute a mask under any threshold.
-                plain = (
-                    row.presence != "none_seen"
-                    if not mask.any()
-                    else row.presence != "tumor" or lesions_outside(mask, whole)
-                )
+                overlay = Overlay.of(mask, mask, cores, whole)
+                lacks = sure["lesion"][sure["path"] == row.path].isin(overlay.untouched).any()
                 known = {"patient": row.patient, "source": row.source, "thin": is_thin(scan.grid), "mask": kind}
-                yield known | {"agreement": agreement(mask, core, whole), "plain": bool(plain), "empty": not mask.any()}
+                yield known | {"dice": overlay.dice, "lacks_a_lesion": lacks, "seen": row.presence == "tumor"}
             another = true
 
 
 def is_disputed(rows: pd.DataFrame, below: float | pd.Series) -> pd.Series:
-    return rows["plain"] | (~rows["empty"] & (rows["agreement"] < below))
+    return rows["lacks_a_lesion"] | (rows["dice"] < below)
 
 
 def main() -> None:
@@ -69,19 +65,22 @@ def main() -> None:
     parser.add_argument("--split", choices=["validation", "test"], required=True)
     parser.add_argument("--work", type=Path, default="runs/second_opinion", help="A stopped run continues there.")
     parser.add_argument("--results", type=Path, default=Path(__file__).parents[1] / "results" / "second_opinion")
+    parser.add_argument("--cache_dir", help="The frozen transformer's tokens, as scripts/ship.py left them.")
     arguments = parser.parse_args()
     work, volumes = arguments.work, pd.read_csv(volume_table(arguments.outside.absolute(), arguments.work))
     volumes = volumes[(volumes["split"] == arguments.split) & volumes["mask"].notna()]
+    volumes = volumes[volumes["source"] != "proteas"]  # Half of its masks are only balls.
     volumes[["path", "source"]].to_csv(table := work / f"{arguments.split}.csv", index=False)
     if not (judged := work / arguments.split / "scans.csv").exists():
         places = ["--dataset_dir", table, "--output_dir", judged.parent, "--resume", "--show_images", "false"]
+        places += ["--cache_dir", arguments.cache_dir] if arguments.cache_dir else []
         subprocess.run([sys.executable, "-m", "calfuse", "predict", *places], check=True)
     scans = volumes.rename(columns={"mask": "reference"}).merge(pd.read_csv(judged)[["path", "presence", "mask"]])
     rows = pd.DataFrame(opinions(scans, judged.parent))
     if arguments.split == "validation":
         for thin, own in rows[rows["mask"] == GOOD].groupby("thin"):
             allowed = [below for below in np.arange(20) / 20 if is_disputed(own, below).mean() <= MAX_DISPUTED]
-            print(f"Thin: {thin}. The highest threshold that disputes a fifth at most: {max(allowed, default=None)}")
+            print(f"Thin: {thin}. The highest threshold that disputes a tenth at most: {max(allowed, default=None)}")
     rows["disputed"] = is_disputed(rows, rows["thin"].map(DISPUTED_BELOW))
     store(rows, arguments.results / f"{arguments.split}.csv")
     print(rows.pivot_table("disputed", "mask", "source", lambda one: f"{one.sum()} of {len(one)}", sort=False))

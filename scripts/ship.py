@@ -9,10 +9,12 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 import yaml
 from outside import MASK_LABELS, lesion_table, slice_rows, volume_table
+from PIL import Image
 from storing import read_predictions, store, store_description
 from training_table import decathlon_rows, write_training_table
 
@@ -85,7 +87,7 @@ def step_train(arguments: argparse.Namespace) -> None:
     fitting = {"scans_only": True, "target_error": TARGET_ERROR, "cache_dir": work / "cache"}
     calibrated = once("calibrate", work / "calibrated", checkpoint=typed, **volumes, **fitting)
     store_description(calibrated, arguments.results / "run.json")
-    store(pd.read_csv(calibrated / "scans.csv"), arguments.results / "validation_scans.csv")
+    store(pd.read_csv(calibrated / "scans.csv"), arguments.results / "validation_scans.csv", arguments.outside)
     held_out = pd.read_csv(trained / "split.csv", low_memory=False).query("split == 'test'")
     store(held_out[["path", "label", "patient"]], models / "test_set.csv", arguments.brisc)
     for name in ("model.pt", "model.onnx"):
@@ -118,8 +120,11 @@ def step_test_slices(arguments: argparse.Namespace) -> None:
     for name, (table, root) in sets.items():
         folder = _test(name, arguments, dataset_dir=table)
         rows = read_predictions(folder).rename(columns={"shown": "sequence"})
-        if name != "teaching":
-            rows["dice"] = rows["path"].map(pd.read_csv(folder / "scans.csv", index_col="path")["dice"])
+        scans = pd.read_csv(folder / "scans.csv", index_col="path")
+        for column in ["presence"] if name == "teaching" else ["presence", "dice"]:
+            rows[column] = rows["path"].map(scans[column])
+        if name == "brisc":
+            rows["whole_over_core"] = [_whole_over_core(folder, mask) for mask in rows["path"].map(scans["mask"])]
         store(rows, results / f"{name}.csv", root)
     # These go through `predict`, since `evaluate` refuses a label that the model lacks.
     unnamed = slice_rows(outside, "other").query("split == 'test'")
@@ -127,6 +132,13 @@ def step_test_slices(arguments: argparse.Namespace) -> None:
     folder = once("predict", work / "test" / "other", checkpoint=work / "calibrated", dataset_dir=work / "other.csv")
     answers = pd.read_csv(folder / "scans.csv")[["path", "presence", "prediction", "defer", "unfamiliar"]]
     store(answers.assign(patient=unnamed["patient"].to_numpy()), results / "other.csv", outside / "other")
+
+
+def _whole_over_core(folder: Path, mask: str) -> float | None:
+    if not (folder / f"whole_{mask}").exists():
+        return None
+    core, whole = (np.count_nonzero(Image.open(folder / name)) for name in (mask, f"whole_{mask}"))
+    return whole / core if core else None
 
 
 def _of_volumes(arguments: argparse.Namespace) -> dict[str, Any]:

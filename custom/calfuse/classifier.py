@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from calfuse.inference.judge import judge
 from calfuse.inference.network import Network
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.studies import judge_studies, read_acquisition
-from calfuse.results.records import Results
+from calfuse.results.records import Results, ScanResult, Unreadable
 from calfuse.results.tables import predictions_table, scans_table
 from calfuse.runs.paths import Checkpoints
 from calfuse.runs.runtime import open_network
@@ -79,11 +80,21 @@ class Classifier:
         table.attrs["unreadable"] = results.problems
         return table
 
-    def predict_scans(self, paths: Paths, series: str = "auto") -> pd.DataFrame:
-        """A row for each study, as in `scans.csv`. `mask` is empty, since no file is written; `judge` gives one."""
-        studies = _studies(paths)
-        check_series_setting(studies, series)
-        return scans_table(self._results(studies, series).scans, self.classes)
+    def predict_scans(self, paths: Any, series: str = "auto") -> pd.DataFrame:
+        """A row for each study, as in `scans.csv`. It takes paths, and images in memory as `judge` does.
+
+        An image's `study` is its place in the list. `mask` is empty, since no file is written.
+        """
+        scans: list[ScanResult | Unreadable] = []
+        for are_paths, run in groupby(enumerate(_as_list(paths)), lambda pair: _is_path(pair[1])):
+            if are_paths:
+                studies = _studies([path for _, path in run])
+                check_series_setting(studies, series)
+                scans += self._results(studies, series).scans
+            else:
+                verdicts = {f"image {place}": self.judge(image).without_arrays() for place, image in run}
+                scans += [ScanResult(path="", study=name, name=name, verdict=one) for name, one in verdicts.items()]
+        return scans_table(scans, self.classes)
 
     def _results(self, studies: list[Study], series: str) -> Results:
         by_study = {judged.study: Results.of(judged) for judged in judge_studies(studies, self._predictor, series)}
@@ -107,11 +118,21 @@ def _has_scan(study: Study) -> bool:
     return any(one.series for one in study.acquisitions)
 
 
-def _studies(paths: Any) -> list[Study]:
-    given = [paths] if isinstance(paths, str | os.PathLike) or hasattr(paths, "affine") else paths
-    sources: list[Any] = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", 1) == 1 else [given]
+def _is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _as_list(given: Any) -> list[Any]:
+    """An image or an array can be iterated too, and is still one input."""
+    is_image = hasattr(given, "affine") or hasattr(given, "GetSize") or getattr(given, "ndim", 1) > 1
+    sources = [given] if is_image or _is_path(given) or not isinstance(given, Iterable) else list(given)
     if not sources:
         raise CalfuseError("predict was given no paths.")
-    if others := [source for source in sources if not isinstance(source, str | os.PathLike)]:
+    return sources
+
+
+def _studies(paths: Any) -> list[Study]:
+    sources = _as_list(paths)
+    if others := [source for source in sources if not _is_path(source)]:
         raise CalfuseError(f"This takes paths, and was given a {type(others[0]).__name__}. Use judge for an image.")
     return find_studies([entry for source in sources for entry in find_unlabelled(Path(source), must_exist=False)])

@@ -1,6 +1,7 @@
-"""The `calfuse` command. `list` and `predict` run directly, and every other command runs its MONAI config."""
+"""The `calfuse` command. It runs a MONAI config, except for `list` and `predict` in one process with no overlay."""
 
 import argparse
+import logging
 import os
 import sys
 import warnings
@@ -20,11 +21,11 @@ _OVERLAY = Setting(None, PATH, "A config to lay over this command's own, such as
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    logging.raiseExceptions = False  # A reader of the output, such as `head`, may stop before the work is done.
     try:
         command, settings = _parse(sys.argv[1:] if arguments is None else arguments)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            _run(command, settings)
+        warnings.simplefilter("ignore", FutureWarning)
+        _run(command, settings)
     except KeyboardInterrupt:
         print("calfuse: Interrupted.", file=sys.stderr)
         return 130
@@ -33,7 +34,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(printable(f"calfuse: {mistake}"), file=sys.stderr)
         return 2
+    finally:
+        _flush_output()
     return 0
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except BrokenPipeError:  # Python would try again as it exits, and print a traceback.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _run(command: str, settings: dict[str, Any]) -> None:

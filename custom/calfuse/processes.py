@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import joblib
+
 T = TypeVar("T")
 
 
@@ -62,7 +64,6 @@ def finish() -> None:
 
 
 def cores() -> int:
-    """How many this process may use. As for PyTorch, OMP_NUM_THREADS lowers that."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "")
+    """How many this process may use, within a container's quota. As for PyTorch, OMP_NUM_THREADS lowers that."""
+    allowed, asked = joblib.cpu_count(), os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(allowed, int(asked))) if asked.isdigit() else allowed

@@ -240,3 +240,13 @@ def test_a_scan_with_no_pixel_spacing_gets_no_millilitres_and_the_reason(tmp_pat
     (scan,) = write_findings(*judge_studies([study], predictor), predictor.description, tmp_path).scans
     assert scan.verdict.volume_ml is None and scan.verdict.defer and "spacing" in scan.reason()
     assert "ml" not in describe_answer(scan, predictor.description).split()
+
+
+def test_images_in_memory_get_rows_among_paths_and_a_mask_with_their_geometry(tmp_path, locator):
+    classifier, path = Classifier.load(locator), write_nifti(tmp_path / "scan.nii", VALUES)
+    table = classifier.predict_scans([nibabel.load(path), path, SimpleITK.ReadImage(path)])
+    assert table["study"][[0, 2]].tolist() == ["image 0", "image 2"] and table["volume_ml"].nunique() == 1
+    assert len(classifier.predict_scans(SimpleITK.ReadImage(path))) == 1
+    nibabel.save(classifier.judge(nibabel.load(path)).mask_image, tmp_path / "mask.nii")
+    assert in_itk(tmp_path / "mask.nii")[1] == pytest.approx(table["volume_ml"][0], abs=0.01)
+    np.testing.assert_allclose(nibabel.load(tmp_path / "mask.nii").affine, nibabel.load(path).affine)

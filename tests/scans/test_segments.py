@@ -5,6 +5,7 @@ import json
 import highdicom
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 import SimpleITK
 from pydicom.sr.codedict import codes
@@ -147,3 +148,78 @@ def test_bids_names_a_tumors_mask_apart_from_the_brains(tmp_path):
     paths = [write_nifti(tmp_path / f"sub-1_ses-2_{name}.nii", VALUES) for name in names]
     assert MaskFinder().mask_of(paths[0]) == paths[1]
     assert MaskFinder().mask_of(tmp_path / "sub-1_ses-3_T1w.nii") is None
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "names, expected",
+    [
+        (["Brain Mets"], DEAD),
+        (["Metastasis in the brainstem"], DEAD),
+        (["GTV", "Brainstem"], DEAD),
+        (["Segment 1", "Segment 2"], CORE),
+        (["Brainstem"], None),
+        (["Resection cavity"], None),
+        (["GTV", "Parotid"], None),
+    ],
+)
+def test_a_name_leaves_a_label_out_only_if_all_of_it_means_something_else(tmp_path, names, expected):
+    files = write_series(tmp_path / "series", VALUES)
+    scan = find_unlabelled(tmp_path / "series")[0].series.read()
+    path = write_seg(files, dict(zip(names, [DEAD, ENHANCING], strict=False)), tmp_path / "seg.dcm")
+    if expected is None:
+        with pytest.raises(CalfuseError, match=f"{names[-1]}.*--mask_labels"):
+            outline(scan, path)
+    np.testing.assert_array_equal(
+        outline(scan, path, (1,) if expected is None else ()), DEAD if expected is None else expected
+    )
+
+
+@pytest.mark.parametrize("meaning", EXPECTED)
+@pytest.mark.parametrize("folder, values", [("labelsTr", (1, 2, 4)), ("fold_0/validation", (2, 1, 3))])
+def test_nnunets_predictions_have_the_values_of_regions_class_order(tmp_path, scan, meaning, folder, values):
+    labels = {"background": 0, "whole tumor": [1, 2, 4], "tumor core": [1, 4], "enhancing tumor": 4}
+    (tmp_path / "dataset.json").write_text(json.dumps({"labels": labels, "regions_class_order": [1, 2, 3]}))
+    (tmp_path / folder).mkdir(parents=True)
+    path = write_nifti(tmp_path / folder / "BraTS-GLI-00001-000.nii", graded(*values))
+    np.testing.assert_array_equal(outline(scan, path, meaning), EXPECTED[meaning])
+
+
+def test_bids_names_the_values_of_a_dseg_in_a_table(tmp_path, scan):
+    (folder := tmp_path / "sub-1" / "anat").mkdir(parents=True)
+    (tmp_path / "dseg.tsv").write_text("index\tname\n5\tNecrosis\n6\tWhite matter\n7\tEnhancing tumor\n")
+    path = write_nifti(folder / "sub-1_dseg.nii", graded(5, 6, 7))
+    assert MaskFinder().mask_of(write_nifti(folder / "sub-1_T1w.nii", VALUES)) == path
+    np.testing.assert_array_equal(outline(scan, path), CORE)
+
+
+def test_a_name_that_ends_in_gtv_is_a_mask(tmp_path):
+    image, mask = write_nifti(tmp_path / "p1_t1c.nii", VALUES), write_nifti(tmp_path / "p1_gtv.nii", CORE.astype("u1"))
+    assert [entry.path for entry in find_unlabelled(tmp_path)] == [image] and MaskFinder().mask_of(image) == mask
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dicom_seg_is_placed_by_its_positions_and_only_in_its_own_frame_of_reference(tmp_path):
+    values, apart = np.tile(VALUES, (3, 1, 1)), np.zeros((33, *VALUES.shape[1:]), bool)
+    apart[[1, 2, 20, 21, 22, 30], 20:30, 20:30] = True
+    files = write_series(tmp_path / "series", values, [3.2 * k for k in range(33)], SliceThickness=3)
+    scan, path = (
+        find_unlabelled(tmp_path / "series")[0].series.read(),
+        write_seg(files, {"Tumor": apart}, tmp_path / "s"),
+    )
+    seg = pydicom.dcmread(path)
+    seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = 3
+    seg.save_as(path)
+    np.testing.assert_array_equal(outline(scan, path), apart)
+    seg.FrameOfReferenceUID = "1.2.5"
+    seg.save_as(path)
+    with pytest.raises(CalfuseError, match="FrameOfReferenceUID"):
+        outline(scan, path)
+
+
+def test_slicers_cropped_mask_may_have_one_slice(tmp_path, scan):
+    image = SimpleITK.ReadImage(write_nifti(tmp_path / "l.nii", DEAD.astype("u1")))[20:50, 20:55, 5:6]
+    for key, value in {"ID": "s", "Name": "Tumor", "LabelValue": "1"}.items():
+        image.SetMetaData(f"Segment0_{key}", value)
+    SimpleITK.WriteImage(image, path := tmp_path / "scan.seg.nrrd")
+    np.testing.assert_array_equal(outline(scan, path), DEAD)

@@ -111,7 +111,7 @@ def test_calfuses_own_seg_of_two_lesions_comes_back_and_its_flag_is_in_the_names
     settings = {"dataset_dir": tmp_path / "in", "masks": tmp_path / "m.nii", "output_dir": tmp_path / "half"}
     calfuse("predict", checkpoint=locator, **settings, show_images=False)
     (segment,) = pydicom.dcmread(*tmp_path.glob("half/dicom/*-seg.dcm")).SegmentSequence
-    assert "(disputed, defer" in segment.SegmentLabel
+    assert "(disputed, needs review" in segment.SegmentLabel
 
 
 def test_classifier_takes_a_mask_as_a_file_or_an_image(tmp_path, locator):
@@ -150,3 +150,22 @@ def test_each_tool_has_its_own_labels_side_and_diameter_against_a_calfuse_run(tm
     )
     assert (own.side, case.side, case.dice) == ("right", "left", 0) and not hasattr(case, "region")
     assert case.longest_diameter_mm == pytest.approx(42, abs=2.5)
+
+
+def test_a_lesion_that_the_model_does_not_see_is_not_disputed_and_gets_no_type(tmp_path, locator):
+    said = calfuse("predict", checkpoint=locator, **write_cases(tmp_path, {"a1": MASK}, lesion_stack(())[0]))
+    (scan,), (lesion,) = table(tmp_path).itertuples(), table(tmp_path, "lesions.csv").itertuples()
+    assert (scan.presence, scan.prediction, lesion.prediction) == ("tumor",) * 3 and pd.isna(scan.type_confidence)
+    assert not scan.disputed and not scan.confirmed and "not confirmed" in scan.reason and "glioma" not in said
+
+
+def test_a_tumor_outside_the_mask_keeps_its_probability(tmp_path, locator):
+    calfuse("predict", checkpoint=locator, **write_cases(tmp_path, {"a1": ELSEWHERE}))
+    assert table(tmp_path)["tumor_probability"][0] > 0.8 > 0.5 > table(tmp_path, "lesions.csv")["tumor_probability"][0]
+
+
+def test_two_masks_of_one_scan_cost_only_that_study(tmp_path, locator):
+    settings = write_cases(tmp_path, {"a1": MASK, "a2": MASK})
+    write_nifti(tmp_path / "tool" / "a2_seg.nii", MASK), write_nifti(tmp_path / "tool" / "a2_mask.nii", MASK)
+    calfuse("predict", checkpoint=locator, **settings)
+    assert table(tmp_path)["presence"].notna().tolist() == [True, False] and "two masks" in table(tmp_path)["reason"][1]

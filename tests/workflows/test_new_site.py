@@ -151,3 +151,13 @@ def test_an_overlay_in_a_folder_that_does_not_exist_is_an_error(tmp_path, phanto
     assert "Cannot read the overlay" in refusal(
         "train", dataset_dir=phantoms, overlay=tmp_path / "nowhere" / "calibrated.yaml"
     )
+
+
+def test_fine_tuning_on_two_classes_can_keep_only_those(tmp_path, trained, phantoms):
+    rows = pd.read_csv(phantoms).query("label in ['glioma', 'no_tumor']")
+    rows.assign(path=[phantoms.parent / path for path in rows["path"]]).to_csv(tmp_path / "two.csv")
+    settings = {"checkpoint": trained, "dataset_dir": tmp_path / "two.csv", "epochs": 1}
+    assert "--classes own" in calfuse("train", **settings, output_dir=tmp_path / "all")
+    calfuse("train", **settings, output_dir=tmp_path / "own", classes="own")
+    assert len(Classifier.load(tmp_path / "all").classes) == 4
+    assert Classifier.load(tmp_path / "own").classes == ["glioma", "no_tumor"]

@@ -10,6 +10,7 @@ from sklearn.metrics import log_loss
 
 from calfuse import CalfuseError, Classifier
 from calfuse.runs import load_model
+from calfuse.runs.bundle import write_bundle
 from calfuse.transforms.steps import normalise
 from commands import ROOT, TINY, calfuse, refusal
 
@@ -168,3 +169,24 @@ def test_evaluate_runs_the_parts_that_its_config_shows(tmp_path, trained, other_
     np.testing.assert_allclose(found.filter(regex="^p_").iloc[0], expected / expected.sum(), atol=1e-4)
     if power != 2:
         assert "config's own" in refusal("evaluate", **settings, output_dir=tmp_path / "onnx", runtime="onnx")
+
+
+def test_a_monai_transform_among_the_batch_augmentations_gets_the_right_id(tmp_path, phantoms):
+    text = "+train#augmentations: [{_target_: RandAffined, keys: image, prob: 1}]"
+    said = refusal("train", **TINY, dataset_dir=phantoms, output_dir=tmp_path / "run", overlay=overlay(tmp_path, text))
+    assert "RandAffined" in said and "train#dataset#transform" in said and len(said.strip().splitlines()) == 1
+
+
+def test_the_packaged_recipe_has_the_overlay_and_no_path(tmp_path, phantoms):
+    text = f"""
+loss: {{_target_: FocalLoss, to_onehot_y: false, gamma: 3}}
+train#trainer#loss_function: "$lambda logits, label: @loss(logits, torch.eye(logits.shape[1])[label])"
+handlers#private: {{_target_: StatsHandler, name: "{tmp_path}/Smith"}}
+"""
+    calfuse("train", **TINY, dataset_dir=phantoms, output_dir=tmp_path / "run", overlay=overlay(tmp_path, text))
+    model = load_model(tmp_path / "run")
+    write_bundle(tmp_path / "run" / "model.pt", model.describe(), tmp_path / "bundle")
+    recipe = tmp_path / "bundle" / "configs" / "train_settings.yaml"
+    assert "FocalLoss" in recipe.read_text() and "Smith" not in recipe.read_text() + repr(model.describe())
+    calfuse("train", dataset_dir=phantoms, output_dir=tmp_path / "again", overlay=recipe)
+    torch.testing.assert_close(load_model(tmp_path / "again").network.state_dict(), model.network.state_dict())

@@ -250,3 +250,10 @@ def test_a_kind_with_no_tumors_in_training_is_recognised_and_named(tmp_path, pha
         [tmp_path / "16.png", tmp_path / "scan_t2.png", other_phantoms]
     )["reason"]
     assert [reason.partition(": ")[2] for reason in reasons] == ["looks like FLAIR", "T2"] + [""] * 16
+
+
+def test_a_run_that_crashed_before_its_first_model_is_tried_again_in_its_folder(tmp_path, recipe):
+    refusal("train", **recipe | {"learning_rate": 1e6}, output_dir=tmp_path / "run")
+    assert (tmp_path / "run" / "config.yaml").exists() and not (tmp_path / "run" / "model.pt").exists()
+    calfuse("train", **recipe, output_dir=tmp_path / "run")
+    assert (tmp_path / "run" / "model.pt").exists()

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, DistributedSampler, default_collate
 
 from calfuse import processes
 from calfuse.datasets.slices import SliceSet, as_float
-from calfuse.transforms.augment import Batch, augmented, brain_level
+from calfuse.transforms.augment import Batch, augmented, brain_level, check_augmentations
 from calfuse.transforms.steps import normalise
 
 Item = dict[str, Any]
@@ -96,6 +96,7 @@ class PrepareSlices(PrepareBatch):
     """
 
     def __init__(self, augmentations: Sequence[Any] = (), masks: bool = False) -> None:
+        check_augmentations(augmentations)
         self.augmentations, self.masks = augmentations, masks
 
     def __call__(self, batchdata: Item, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:

@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from filelock import FileLock
 from tqdm import tqdm
 
 from calfuse import processes
 from calfuse.datasets.decoding import DecodedScan, Decoder, Request
 from calfuse.errors import CalfuseError
-from calfuse.scans.files import atomic_file
+from calfuse.scans.files import atomic_file, locked
 from calfuse.scans.formats.reader import voxel_files
 from calfuse.scans.formats.sidecars import stem
 
@@ -48,7 +47,7 @@ def _kept(requests: Sequence[Request], decoder: Decoder, cache_dir: Path) -> tup
     made_by = _VERSION, decoder.pipeline.key, decoder.record, decoder.two_maps
     name = hashlib.sha256(ascii((made_by, stamps)).encode()).hexdigest()[:24]
     index, pixels = (Path(cache_dir, name + suffix) for suffix in (".json", ".slices"))
-    with FileLock(index.with_suffix(".lock")):
+    with locked(index.with_suffix(".lock")):
         checksum, _, listing = index.read_bytes().partition(b"\n") if index.exists() else (b"", b"", b"")
         if not pixels.exists() or checksum != _checksum(listing, pixels):
             if pixels.exists() and checksum:

@@ -33,7 +33,7 @@ from calfuse.transforms.shifts import moved
 
 MIN_OF_EACH = 3
 FOLDS = 10
-_LEVELS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
+_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.7)
 # Another level must gain this much mean Dice over the checkpoint's own.
 _WORTH = 0.005
 # Real samples hold few small tumors, and the odds matter most for those.

@@ -14,7 +14,7 @@ from scipy import ndimage
 
 from calfuse.datasets.decoding import digests_of, thumbnail
 from calfuse.evaluation.audit.fingerprints import Fingerprints
-from calfuse.inference.finding import Finding
+from calfuse.inference.finding import INDETERMINATE, Finding
 from calfuse.inference.studies import Case
 from calfuse.measuring.lesions import MIN_DICE, connected_lesions, match_lesions
 from calfuse.results.records import Results, Row, ScanResult
@@ -22,6 +22,8 @@ from calfuse.scans.grid import Grid
 from calfuse.scans.scan import to_8_bit
 
 SURFACE_TOLERANCE_MM = 2.0
+
+warnings.filterwarnings("ignore", ".*always_return_as_numpy")  # MONAI warns of its own use of an old argument.
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,10 @@ def score_mask(mask: np.ndarray, reference: np.ndarray, grid: Grid, distances: b
     if mask.any() and reference.any():
         ours, true = (torch.from_numpy(np.pad(one, 1))[None, None] for one in (mask, reference))
         options: dict[str, Any] = {"include_background": True, "spacing": grid.steps.tolist()}
-        with warnings.catch_warnings(action="ignore"):  # MONAI warns of its own use of an old argument.
-            dice = float(compute_dice(ours, true))
-            if distances and grid.sized:
-                hd95 = float(compute_hausdorff_distance(ours, true, percentile=95, **options))
-                surface_dice = float(compute_surface_dice(ours, true, [SURFACE_TOLERANCE_MM], **options))
+        dice = float(compute_dice(ours, true))
+        if distances and grid.sized:
+            hd95 = float(compute_hausdorff_distance(ours, true, percentile=95, **options))
+            surface_dice = float(compute_surface_dice(ours, true, [SURFACE_TOLERANCE_MM], **options))
     ml, true_ml = (float(one.sum()) * grid.voxel_ml for one in (mask, reference))
     if not grid.sized:
         hd95 = surface_dice = ml = true_ml = math.nan
@@ -106,10 +107,15 @@ def outline_scores(finding: Finding, reference: np.ndarray, whole: np.ndarray | 
     return scores
 
 
+def is_called(scans: pd.DataFrame, absent: str) -> pd.Series:
+    """Whether a tumor is reported. A possible one is not."""
+    return ~scans["prediction"].isin([absent, INDETERMINATE])
+
+
 def is_found(scans: pd.DataFrame, absent: str) -> pd.Series:
     """Where the model outlines, a tumor is found only if a true lesion is, by its core or as a whole."""
     if "found" not in scans:
-        return scans["prediction"] != absent
+        return is_called(scans, absent)
     return scans["found"].gt(0).astype(bool) | (scans.reindex(columns=["whole_dice"])["whole_dice"] >= MIN_DICE)
 
 
@@ -119,8 +125,8 @@ def is_negative(scans: pd.DataFrame, absent: str) -> pd.Series:
 
 
 def is_right(scans: pd.DataFrame, classes: Sequence[str], absent: str) -> pd.Series:
-    """A tumor must be found, and get its type if the label gives one. A scan with none must be called free."""
-    present = is_found(scans, absent).where(scans["label"] != absent, scans["prediction"] == absent)
+    """A tumor must be found, and get its type if the label gives one. A scan with none must not be called a tumor."""
+    present = is_found(scans, absent).where(scans["label"] != absent, ~is_called(scans, absent))
     return present & (~scans["label"].isin(classes) | (scans["label"] == scans["prediction"]))
 
 
@@ -150,7 +156,9 @@ def _scored(scan: ScanResult, case: Case, absent: str) -> ScanResult:
     if reference.any() or label == absent:
         scores |= outline_scores(finding, reference, case.whole_reference)
         scan = replace(scan, **_lesion_probabilities(finding, reference))
-    return replace(scan, scores=scores)
+    masks, labels = case.acquisition.entry.masks, case.acquisition.entry.mask_labels
+    named = labels if isinstance(labels, str) else " ".join(map(str, labels))
+    return replace(scan, scores=scores, reference_mask=str(masks[0]) if len(masks) == 1 else "", reference_labels=named)
 
 
 def _slice_truths(case: Case, absent: str) -> list[Row]:

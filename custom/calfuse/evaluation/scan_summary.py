@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from calfuse.evaluation.predictions import Predictions
-from calfuse.evaluation.scan_scores import is_found, is_negative, is_right
+from calfuse.evaluation.scan_scores import is_called, is_found, is_negative, is_right
 from calfuse.evaluation.summary import Summary, headline, noise_floor, proportion, rows_by_value, summarise
 from calfuse.inference.description import Description
 from calfuse.metrics.intervals import headline_intervals, statistic_interval
@@ -37,7 +37,7 @@ def summarise_results(results: Results, predictions: Predictions, model: Descrip
 
 def summarise_scans(scans: pd.DataFrame, classes: Sequence[str], absent: str, by: str | None = None) -> Summary:
     """From `evaluate`'s scans table."""
-    groups, tumor, called = patient_groups(scans), scans["label"] != absent, scans["prediction"] != absent
+    groups, tumor, called = patient_groups(scans), scans["label"] != absent, is_called(scans, absent)
     found, right = is_found(scans, absent), is_right(scans, classes, absent)
     typed = tumor & scans["label"].isin(classes)
     unflagged = ~(scans["defer"] | scans["unfamiliar"]).astype(bool)

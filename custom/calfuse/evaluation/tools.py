@@ -46,6 +46,17 @@ class Lead:
     losses: int
 
 
+@dataclass(frozen=True, eq=False)
+class WorstCase:
+    """A tool's lowest Dice, with the slice in which its outline and the reference differ most."""
+
+    tool: str
+    case: str
+    dice: float
+    outline: np.ndarray
+    reference: np.ndarray
+
+
 @dataclass(frozen=True)
 class ToolComparison:
     """`cases` has a row for each tool and case. `leads` set the tool with the highest mean Dice against each other."""
@@ -56,6 +67,7 @@ class ToolComparison:
     differences: pd.DataFrame
     leads: list[Lead]
     reference_labels: set[Labels]
+    worst: list[WorstCase]
 
 
 def compare_tools(
@@ -85,7 +97,29 @@ def compare_tools(
             lead(best, other, *_paired(by_tool[best], by_tool[other], "dice")) for other in by_tool if other != best
         ],
         reference_labels={case.labels for case in reference.values() if case.mask},
+        worst=[
+            _worst(name, rows, tools[name], reference) for name, rows in by_tool.items() if rows["dice"].notna().any()
+        ],
     )
+
+
+def _worst(
+    tool: str, rows: pd.DataFrame, masks: Mapping[str, CaseMask], reference: Mapping[str, CaseMask]
+) -> WorstCase:
+    case, dice = rows.sort_values("dice")[["case", "dice"]].iloc[0]
+    onto, outline, true = _on_one_grid(masks[case], reference[case], _segments(reference[case]))
+    ours, theirs = onto.grid.stack(outline), onto.grid.stack(true.outline)
+    key = (ours != theirs).sum((1, 2)).argmax() if dice < 1 else theirs.sum((1, 2)).argmax()
+    return WorstCase(tool, case, dice, ours[key], theirs[key])
+
+
+def _on_one_grid(theirs: CaseMask, truth: CaseMask, reference: Segments | None) -> tuple[Scan, np.ndarray, Mask]:
+    """An empty scan on that grid, the tool's outline, and the reference."""
+    segments = _segments(theirs)
+    onto = segments.scan if reference is None else _holding(reference, segments)
+    outline = _placed(theirs, segments, onto).outline
+    true = _placed(truth, reference, onto) if reference else Mask(np.zeros_like(outline), np.zeros_like(outline))
+    return onto, outline, true
 
 
 def lead(first: str, second: str, gaps: pd.Series, mean: Summary) -> Lead:
@@ -126,8 +160,8 @@ def _score_cases(
     return cases, pd.DataFrame(unmatched, columns=["model", "case", "problem"])
 
 
-def with_checked_labels(cases: Mapping[str, CaseMask], users_column: Labels) -> dict[str, CaseMask]:
-    asked = {name: case.labels or users_column for name, case in cases.items()}
+def with_checked_labels(cases: Mapping[str, CaseMask], given: Labels) -> dict[str, CaseMask]:
+    asked = {name: case.labels or given for name, case in cases.items()}
     masks = {
         one: [case.mask for name, case in cases.items() if case.mask and asked[name] == one]
         for one in {*asked.values()}
@@ -165,10 +199,7 @@ def _score_case(
 def _scores(
     theirs: CaseMask, truth: CaseMask, reference: Segments | None, midline: Midline | None
 ) -> dict[str, object]:
-    segments = _segments(theirs)
-    onto = segments.scan if reference is None else _holding(reference, segments)
-    outline = _placed(theirs, segments, onto).outline
-    true = _placed(truth, reference, onto) if reference else Mask(np.zeros_like(outline), np.zeros_like(outline))
+    onto, outline, true = _on_one_grid(theirs, truth, reference)
     if truth.label and class_key(truth.label) != "no_tumor" and not true.whole.any():
         raise CalfuseError(f"the reference is labelled {truth.label}, but its mask is empty")
     outline = outline if true.ignored is None else outline & ~true.ignored

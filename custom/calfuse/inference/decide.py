@@ -9,7 +9,7 @@ from scipy import special
 
 from calfuse.calibration.scans import MIN_CONFIDENCE
 from calfuse.inference.description import Description
-from calfuse.inference.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN, Candidate, Doubt, Finding
+from calfuse.inference.finding import INDETERMINATE, NONE_SEEN, POSSIBLE, TUMOR_SEEN, Candidate, Doubt, Finding
 from calfuse.inference.infer import Inference
 from calfuse.inference.localize import exclude_pituitary_outside_sella, may_be_normal_gland
 from calfuse.inference.outlines import Outlines, draw_outlines
@@ -59,7 +59,7 @@ def decide(scan: Scan, inference: Inference, description: Description, rule: Rul
     finding = Finding(
         presence=TUMOR_SEEN if tumors else POSSIBLE if candidates else NONE_SEEN,
         tumor_probability=leading.presence,
-        prediction=typed.name if tumors else description.absent,
+        prediction=typed.name if tumors else INDETERMINATE if candidates else description.absent,
         probabilities=slice_probabilities if is_slice else typed.probabilities,
         type_confidence=typed.confidence if tumors else None,
         unfamiliar_reason=unfamiliar,
@@ -82,8 +82,7 @@ def _doubts_of_answer(
 ) -> list[Doubt]:
     doubts, confidence = [], finding.confidence
     if finding.presence == POSSIBLE:
-        where = "it" if scan.grid.depth == 1 else f"slice {finding.candidates[0].key_slice}"
-        return [Doubt(f"{where} shows what may be a tumor, too faint or small to be sure of")]
+        return []
     if finding.presence == TUMOR_SEEN:
         doubts += doubts_of_type(finding.prediction, leading, scan, finding.inference, rule.typing)
         doubts += doubts_of_candidates(finding.candidates)
@@ -91,7 +90,7 @@ def _doubts_of_answer(
             confidence = finding.tumor_probability
     threshold = rule.flagging.defer_below
     if confidence < (description.defer_below or 0 if threshold is None else threshold) - 1e-6:
-        doubts.append(Doubt(""))
+        doubts.append(Doubt(f"the confidence of {confidence:.1%} is too low"))
     return doubts
 
 

@@ -9,17 +9,20 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from calfuse.errors import CalfuseError
-from calfuse.processes import is_main
+from calfuse.errors import CalfuseError, first_line
+from calfuse.processes import cores, is_main
 
 # The others wait while the first process downloads, audits or writes a report. torchrun ends them all if one dies.
 _PATIENCE = timedelta(hours=24)
+_MIN_FREE_BYTES = 2**29
+
+logger = logging.getLogger(__name__)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
     """Turn the `device` setting into this process's device."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() and _gpu_works() else "cpu"
     device = torch.device(name)
     if device.type == "cuda":
         # One named GPU cannot be meant for several processes.
@@ -32,6 +35,18 @@ def choose_device(name: str | torch.device) -> torch.device:
     return device
 
 
+def _gpu_works() -> bool:
+    """A GPU may be too old for this PyTorch, or be filled by another program."""
+    if "WORLD_SIZE" in os.environ:  # Several processes must all take the same kind of device.
+        return True
+    try:
+        torch.ones(_MIN_FREE_BYTES, dtype=torch.uint8, device="cuda")[:8].sum().item()
+    except RuntimeError as error:
+        logger.warning("Warning: using the CPU, as the GPU cannot be used: %s", first_line(error))
+        return False
+    return True
+
+
 def choose_precision(name: str, device: torch.device) -> str:
     if name != "auto":
         return name
@@ -42,6 +57,7 @@ def choose_precision(name: str, device: torch.device) -> str:
 
 def start(device: torch.device) -> None:
     """Ready this process for work on `device`, and join the others if torchrun started it."""
+    torch.set_num_threads(min(torch.get_num_threads(), cores()))
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True

@@ -4,11 +4,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from nibabel.affines import apply_affine
-from scipy import special
+from scipy import ndimage, special
 
+from calfuse.calibration.scans import MIN_CONFIDENCE
 from calfuse.calibration.tumor_types import EDEMA_WEIGHT
 from calfuse.inference.description import Description
-from calfuse.inference.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN, Candidate, Doubt, Finding, SecondOpinion
+from calfuse.inference.finding import (
+    INDETERMINATE,
+    NONE_SEEN,
+    POSSIBLE,
+    TUMOR_SEEN,
+    Candidate,
+    Doubt,
+    Finding,
+    SecondOpinion,
+)
 from calfuse.inference.localize import exclude_pituitary_outside_sella
 from calfuse.inference.regions import Region, find_regions, type_under
 from calfuse.inference.rule import Rule
@@ -22,11 +32,13 @@ from calfuse.measuring.lesions import Lesion, dice, number_lesions, with_sizes
 from calfuse.scans.masks.external import OUTLINED_BY_MASK
 from calfuse.scans.masks.labels import Labels
 from calfuse.scans.masks.mask import Mask
+from calfuse.scans.masks.pairing import UNTYPED_TUMOR
 from calfuse.scans.scan import Scan
 
-# The agreement under which a mask is disputed, where the model read three planes and where it read one.
-# scripts/second_opinion.py chooses them.
-DISPUTED_BELOW = {True: 0.75, False: 0.55}
+# Where the model outlines the same lesion, the Dice under which the mask is disputed: for a scan that was read in three
+# planes, and in one. scripts/second_opinion.py chooses them.
+DISPUTED_BELOW = {True: 0.4, False: 0.3}
+_SEEN = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,33 +57,47 @@ class ExternalMask:
         return cls(mask, *number_lesions(mask.outline, mask.whole, scan.grid), measured, tool)
 
 
-def agreement(mask: np.ndarray, core: np.ndarray, whole: np.ndarray | None) -> float:
-    """A mask may be of the core or of the whole lesion, so the outline that it fits better counts."""
-    return max(dice(mask, own) for own in (core, whole) if own is not None)
+@dataclass(frozen=True)
+class Overlay:
+    """A mask against the model's lesions. `dice` is with those that it touches, and None if it touches none."""
 
+    untouched: list[int]
+    dice: float | None
 
-def lesions_outside(mask: np.ndarray, lesions: np.ndarray) -> list[int]:
-    """The numbers of the lesions that the mask does not touch."""
-    return np.setdiff1d(lesions[lesions > 0], lesions[mask]).tolist()
+    @classmethod
+    def of(
+        cls, outline: np.ndarray, whole: np.ndarray, own_cores: np.ndarray, own_whole: np.ndarray | None
+    ) -> "Overlay":
+        """A mask may be of the core or of the whole lesion, so the better fit counts."""
+        own_whole = own_cores if own_whole is None else own_whole
+        touched = np.setdiff1d(own_whole[whole], [0])
+        untouched = np.setdiff1d(own_whole[own_whole > 0], touched).tolist()
+        if not len(touched):
+            return cls(untouched, None)
+        pieces, near = ndimage.label(whole)[0], np.isin(own_whole, touched)
+        same = np.isin(pieces, np.setdiff1d(pieces[near], [0]))
+        return cls(
+            untouched, max(dice(one & same, own) for one in (outline, whole) for own in (near, near & (own_cores > 0)))
+        )
 
 
 def with_external_mask(own: Finding, given: ExternalMask, scan: Scan, description: Description, rule: Rule) -> Finding:
-    """The mask says whether there is a tumor, and where. The model says how likely that is, and suggests its type."""
+    """The mask says whether there is a tumor, and where. The model suggests a type for each lesion that it sees too."""
     scan, inference, mask = replace(scan, grid=own.grid), own.inference, given.mask
     whole = None if mask.whole is mask.outline else given.around
     drawn = given.numbers if given.numbers.any() else given.around
-    seen = find_regions(inference.evidence, rule)
-    regions = [_region(drawn == number, own, seen) for number in range(1, drawn.max() + 1)]
+    own_regions = find_regions(inference.evidence, rule)
+    regions = [_region(drawn == number, own, own_regions) for number in range(1, drawn.max() + 1)]
     regions = [exclude_pituitary_outside_sella(region, scan, inference, description) for region in regions]
-    lesions = []
-    for number, region in enumerate(regions[: given.numbers.max()], 1):
-        typed = RegionType.of(region, description, rule.typing)
-        lesion = Lesion(number, typed.name, region.presence * typed.confidence, region.presence, 0)
-        lesions.append(with_sizes(replace(lesion, measured=given.measured), given.numbers, whole, scan))
+    lesions = [
+        with_sizes(_lesion(number, region, given.measured, description, rule), given.numbers, whole, scan)
+        for number, region in enumerate(regions[: given.numbers.max()], 1)
+    ]
 
-    missed = _missed(own, mask.whole)
+    missed, disputes = _disputes(own, mask)
     outside = [one for one in own.candidates if not (one.voxel and mask.whole[one.voxel])]
-    opinion, disputes = _opinion(own, given, missed)
+    seen = [place for place, region in enumerate(regions) if region.presence >= _SEEN]
+    confirmed = len(seen) == len(regions) and not disputes
     finding = replace(
         own,
         doubts=(*(Doubt(text, affects_size=False) for text in disputes), *doubts_of_scan(scan, inference)),
@@ -81,22 +107,37 @@ def with_external_mask(own: Finding, given: ExternalMask, scan: Scan, descriptio
         candidates=[replace(one, number=number) for number, one in enumerate(missed + outside, len(lesions) + 1)],
         mask=given.numbers,
         whole=whole,
-        opinion=opinion,
+        opinion=SecondOpinion(given.tool, _agreement(own, mask), bool(disputes), mask.parts, own.mask, confirmed),
     ).with_volumes()
     if not regions:
-        presence = NONE_SEEN if own.presence == NONE_SEEN else POSSIBLE
-        return replace(finding, presence=presence, prediction=description.absent, type_confidence=None)
+        presence, prediction = (
+            (NONE_SEEN, description.absent) if own.presence == NONE_SEEN else (POSSIBLE, INDETERMINATE)
+        )
+        return replace(finding, presence=presence, prediction=prediction, type_confidence=None)
 
-    typed = RegionType.of(regions[0], description, rule.typing)
-    doubts = doubts_of_type(typed.name, regions[0], scan, inference, rule.typing) + doubts_of_candidates(outside)
-    return replace(
-        finding.with_doubts(*(replace(doubt, affects_size=False) for doubt in doubts)),
-        presence=TUMOR_SEEN,
-        prediction=typed.name,
-        tumor_probability=regions[0].presence,
-        probabilities=typed.probabilities,
-        type_confidence=typed.confidence,
-    )
+    finding = replace(finding, presence=TUMOR_SEEN, prediction=UNTYPED_TUMOR, type_confidence=None)
+    if len(seen) < len(regions):
+        unseen = f"{len(regions) - len(seen)} of the mask's {len(regions)} lesions" if seen else "a tumor in the mask"
+        finding = finding.with_note(f"not confirmed: the model does not see {unseen}")
+    doubts = doubts_of_candidates(outside)
+    if seen:
+        leading = regions[seen[0]]
+        typed = RegionType.of(leading, description, rule.typing)
+        doubts += doubts_of_type(typed.name, leading, scan, inference, rule.typing)
+        finding = replace(
+            finding,
+            prediction=typed.name,
+            tumor_probability=leading.presence,
+            probabilities=typed.probabilities,
+            type_confidence=typed.confidence,
+        )
+    return finding.with_doubts(*(replace(doubt, affects_size=False) for doubt in doubts))
+
+
+def _lesion(number: int, region: Region, measured: str, description: Description, rule: Rule) -> Lesion:
+    typed = RegionType.of(region, description, rule.typing)
+    name, confidence = (typed.name, typed.confidence) if region.presence >= _SEEN else (UNTYPED_TUMOR, 1)
+    return Lesion(number, name, region.presence * confidence, region.presence, key_slice=0, measured=measured)
 
 
 def _region(inside: np.ndarray, own: Finding, seen: list[Region]) -> Region:
@@ -112,28 +153,26 @@ def _region(inside: np.ndarray, own: Finding, seen: list[Region]) -> Region:
     return Region(0.0, max(presence, 1e-9), 0, under, None, type_under(strength, evidence.types))
 
 
-def _missed(own: Finding, mask: np.ndarray) -> list[Candidate]:
-    """The model's lesions that the mask lacks."""
-    missed, lesions = [], own.mask if own.whole is None else own.whole
-    for number in lesions_outside(mask, lesions) if lesions is not None else ():
+def _disputes(own: Finding, mask: Mask) -> tuple[list[Candidate], list[str]]:
+    """The model's lesions that the mask lacks, and its evidence against the mask. Seeing nothing is no evidence."""
+    if own.mask is None:
+        is_sure = own.presence == TUMOR_SEEN and own.tumor_probability >= MIN_CONFIDENCE
+        return [], ["the mask is empty, and the model sees a tumor"] if is_sure and not mask.whole.any() else []
+    overlay, missed = Overlay.of(mask.outline, mask.whole, own.mask, own.whole), []
+    for number in overlay.untouched:
         lesion, voxels = own.lesions[number - 1], np.argwhere(own.mask == number)
         middle = voxels[np.linalg.norm(voxels - voxels.mean(0), axis=1).argmin()]
         missed.append(Candidate(0, lesion.presence, lesion.key_slice, tuple(middle.tolist())))
-    return missed
+    sure = [one for one in missed if one.presence >= MIN_CONFIDENCE]
+    disputes = [f"slice {one.key_slice} shows a lesion that the mask lacks" for one in sure[:1]]
+    if overlay.dice is not None and overlay.dice < DISPUTED_BELOW[own.inference.evidence.voted]:
+        disputes.append(f"the model outlines the same lesion very differently, with a Dice of {overlay.dice:.2f}")
+    return missed, disputes
 
 
-def _opinion(own: Finding, given: ExternalMask, missed: list[Candidate]) -> tuple[SecondOpinion, list[str]]:
-    mask = given.mask
-    disputes = [f"slice {missed[0].key_slice} shows a lesion that the mask lacks"] if missed else []
+def _agreement(own: Finding, mask: Mask) -> float:
+    """The Dice with all of the model's cores or whole lesions, whichever fit better."""
     if own.mask is None:
-        agreed = float(mask.whole.any() == (own.presence == TUMOR_SEEN))
-    else:
-        agreed = agreement(mask.outline if mask.outline.any() else mask.whole, own.mask, own.whole)
-    if not mask.whole.any():
-        if own.presence != NONE_SEEN and not disputes:
-            disputes.append(f"the mask is empty, and slice {own.key_slice} shows what may be a tumor")
-    elif own.presence != TUMOR_SEEN:
-        disputes.append("the model outlines no tumor")
-    elif agreed < DISPUTED_BELOW[own.inference.evidence.voted]:
-        disputes.append(f"the mask and the model's outline differ, with a Dice of {agreed:.2f}")
-    return SecondOpinion(given.tool, agreed, bool(disputes), mask.parts, own.mask), disputes
+        return float(mask.whole.any() == (own.presence == TUMOR_SEEN))
+    outline = mask.outline if mask.outline.any() else mask.whole
+    return max(dice(outline, one) for one in (own.mask, own.whole) if one is not None)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
+import nibabel
 import numpy as np
 import pandas as pd
 
@@ -11,15 +12,17 @@ from calfuse.measuring.coverage import Extent
 from calfuse.measuring.lesions import Lesion
 from calfuse.scans.grid import Grid
 from calfuse.scans.masks.mask import MaskLabel
+from calfuse.scans.masks.pairing import UNTYPED_TUMOR
 
-# The values of `presence`. Only the last clears a scan.
+# The values of `presence`. Only the last can be a negative result.
 TUMOR_SEEN, POSSIBLE, NONE_SEEN = "tumor", "possible", "none_seen"
-_SMALL = dict(enumerate(["two", "three", "four", "five", "six"], 2))
+# The `prediction` of a scan with a possible tumor.
+INDETERMINATE = "indeterminate"
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A place that is too weak to outline and too strong to clear. Its `number` follows those of the lesions.
+    """A place that is too weak to outline and too strong to ignore. Its `number` follows those of the lesions.
 
     `voxel` is its strongest point's index on the scan's grid. A model that draws no map gives the slice alone.
     """
@@ -32,16 +35,24 @@ class Candidate:
     region: str = ""
     mni: tuple[float, ...] = ()
 
+    @property
+    def place(self) -> str:
+        return f"{self.side} {self.region}".strip()
+
 
 @dataclass(frozen=True, eq=False)
 class SecondOpinion:
-    """The model's view of an external mask. `agreement` is its Dice with the model's outline, which is `own`."""
+    """The model's view of an external mask. `agreement` is its Dice with the model's outline, which is `own`.
+
+    The mask is `disputed` if the model has evidence against it, and `confirmed` if the model sees each of its lesions.
+    """
 
     outlined_by: str
     agreement: float
     disputed: bool
     parts: list[MaskLabel]
     own: np.ndarray | None = field(default=None, repr=False)
+    confirmed: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,9 @@ class Doubt:
 
     text: str
     affects_size: bool = True
+
+    def __post_init__(self) -> None:
+        assert self.text, "A flag needs its reason."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,21 +98,48 @@ class Verdict:
     opinion: SecondOpinion | None = None
 
     @property
+    def all_doubts(self) -> tuple[Doubt, ...]:
+        """A possible tumor is a doubt in itself."""
+        if self.presence != POSSIBLE:
+            return self.doubts
+        text = f"it may show a tumor, with a probability of {self.tumor_probability:.0%}"
+        for first in self.candidates[:1]:
+            is_picture = self.coverage is None and not first.key_slice
+            place = ["" if is_picture else f"slice {first.key_slice}", first.place]
+            text += f" ({', '.join(filter(None, place))})" if any(place) else ""
+        return Doubt(text, affects_size=not self.opinion), *self.doubts
+
+    @property
     def defer(self) -> bool:
-        return bool(self.doubts)
+        return bool(self.all_doubts)
 
     @property
     def unfamiliar(self) -> bool:
         return bool(self.unfamiliar_reason)
 
     @property
+    def flags(self) -> list[str]:
+        """Those that are raised, in words."""
+        raised = {
+            "disputed": self.opinion and self.opinion.disputed,
+            "needs review": self.defer,
+            "unlike the training data": self.unfamiliar,
+        }
+        return [name for name, is_raised in raised.items() if is_raised]
+
+    @property
     def reasons(self) -> tuple[str, ...]:
-        texts = [self.unfamiliar_reason, *(doubt.text for doubt in self.doubts), *self.notes]
+        texts = [self.unfamiliar_reason, *(doubt.text for doubt in self.all_doubts), *self.notes]
         return tuple(dict.fromkeys(filter(None, texts)))
 
     @property
     def confidence(self) -> float:
-        return self.probabilities[self.prediction]
+        """The probability of the `prediction`. That of an indeterminate scan is the probability of no tumor."""
+        if self.prediction in self.probabilities:
+            return self.probabilities[self.prediction]
+        if self.presence == POSSIBLE:
+            return 1 - self.tumor_probability
+        return self.lesions[self.leading].presence if self.lesions else self.tumor_probability
 
     @property
     def measured(self) -> str:
@@ -128,6 +169,11 @@ class Finding(Verdict):
     inference: Inference = field(repr=False)
 
     @property
+    def mask_image(self) -> nibabel.Nifti1Image | None:
+        """The mask with its scan's geometry, ready for `nibabel.save`."""
+        return None if self.mask is None else nibabel.Nifti1Image(self.mask, self.grid.affine, dtype=self.mask.dtype)
+
+    @property
     def extent(self) -> Extent:
         return self.inference.extent
 
@@ -144,9 +190,8 @@ class Finding(Verdict):
         return replace(verdict, opinion=self.opinion and replace(self.opinion, own=None))
 
 
-def describe_type(name: str, types: int, confidence: float | None = None) -> str:
-    """A lesion may be of a type that the model has no name for, so it can only say which of its own comes nearest."""
-    if types == 1:
-        return f"most like {name}, the only type that it knows"
-    share = "" if confidence is None else f" ({confidence:.0%})"
-    return f"most like {name}{share}, of the {_SMALL.get(types, types)} types that it knows"
+def describe_type(name: str, confidence: float | None = None) -> str:
+    """A type is only suggested, since a lesion may be of one that the model does not know."""
+    if name == UNTYPED_TUMOR:
+        return "no type suggested"
+    return f"suggested type: {name}" + ("" if confidence is None else f" ({confidence:.0%})")

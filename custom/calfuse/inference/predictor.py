@@ -16,7 +16,7 @@ from calfuse.inference.rule import Rule
 from calfuse.measuring.atlas import Atlas
 from calfuse.scans.grid import Grid
 
-FAR_FROM_TRAINING = "unlike the images that it was calibrated on"
+FAR_FROM_TRAINING = "it is unlike the images that the model was calibrated on"
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,9 @@ class Predictor:
         recognised, reasons = [self.network.info.sequences[index] for index in outputs["sequence"]], []
         for stated, seen, apart in zip(sequences, recognised, distance, strict=True):
             if description.is_foreign_sequence(stated):
-                reasons.append(f"not the model's kind of image: {stated}")
+                reasons.append(f"the model was not trained on its sequence, {stated}")
             elif description.is_foreign_sequence(seen):
-                reasons.append(f"not the model's kind of image: looks like {seen}")
+                reasons.append(f"it looks like {seen}, which the model was not trained on")
             else:
                 reasons.append(
                     FAR_FROM_TRAINING

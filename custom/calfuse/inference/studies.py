@@ -16,13 +16,13 @@ from calfuse.inference.planes import NoHead
 from calfuse.inference.predictor import Predictor
 from calfuse.inference.prefetch import batches
 from calfuse.inference.verdict import study_finding
-from calfuse.scans.catalog.series_selection import select_series
+from calfuse.scans.catalog.series_selection import describe_sequence, is_never_judged, select_series
 from calfuse.scans.catalog.studies import Acquisition, Study, short_key
 from calfuse.scans.formats.reader import read_scan
 from calfuse.scans.masks.mask import Mask, check_outlined, mask_for
 from calfuse.scans.preprocessing.head import Survey
 from calfuse.scans.scan import Scan
-from calfuse.scans.sequences import NOT_SCANS, Contrast, sequence_from_pixels
+from calfuse.scans.sequences import Contrast, sequence_from_pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,8 +123,12 @@ def _judge(
             except CalfuseError as error:
                 judged.failed[one] = str(error)
                 continue
-            if wanted == "auto" and not (one.is_slice or one.entry.forced) and (sequence := _no_scan(one, scan)):
-                judged.passed_over[one] = f"it is a {sequence}"
+            if (
+                wanted == "auto"
+                and not (one.is_slice or one.entry.forced)
+                and (reason := _no_scan(one, scan, predictor))
+            ):
+                judged.passed_over[one] = reason
             else:
                 ready.append(_Ready(judged, one, scan, masks, given))
         findings = judge_together([one.scan for one in ready], predictor, [one.given for one in ready])
@@ -169,11 +173,12 @@ def _given(one: Acquisition, scan: Scan) -> ExternalMask:
     return ExternalMask.of(_mask(one, scan), scan, one.entry.mask_labels, one.entry.outlined_by)
 
 
-def _no_scan(one: Acquisition, scan: Scan) -> str:
-    """What its pixels show it to be, if that is no scan. A name that says so is not enough."""
-    guessed = one.sequence in NOT_SCANS and one.identity.sequence.guessed
-    sequence = sequence_from_pixels(Survey(list(scan.slices.values())).sample) if guessed else scan.metadata.sequence
-    return sequence if sequence in NOT_SCANS else ""
+def _no_scan(one: Acquisition, scan: Scan, predictor: Predictor) -> str:
+    """Why its pixels rule it out, if they do. A name alone does not."""
+    known, sequence = predictor.description.sequences or (), scan.metadata.sequence
+    if is_never_judged(one.sequence, known) and one.identity.sequence.guessed:
+        sequence = sequence_from_pixels(Survey(list(scan.slices.values())).sample)
+    return describe_sequence(sequence) if is_never_judged(sequence, known) else ""
 
 
 def _one_verdict(judged: JudgedStudy) -> JudgedStudy:

@@ -1,7 +1,7 @@
 """The one home of a verdict's parts: its probabilities, its flags, and a study's choice among its series."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -44,7 +44,7 @@ def doubts_of_scan(scan: Scan, inference: Inference) -> list[Doubt]:
     if scan.unreadable:
         texts.append(f"{len(scan.unreadable)} of its files could not be read")
     if not scan.grid.sized:
-        texts.append("states no voxel spacing, so nothing in it can be measured")
+        texts.append("it states no voxel spacing, so nothing in it can be measured")
     if scan.metadata.warning.startswith(GAP):
         texts.append(scan.metadata.warning)
     return [Doubt(text) for text in texts]
@@ -102,7 +102,15 @@ def study_finding(findings: Sequence[Finding], has_contrast: bool, lost_series: 
 
     doubts = []
     if lost_series:
-        doubts.append(Doubt("a series that could be the contrast T1 could not be read"))
-    if tumors and has_contrast and ranked[0] not in tumors:
+        doubts.append(Doubt("a series that could be the contrast T1 could not be read", affects_size=False))
+    if tumors and has_contrast and findings[0] not in tumors:
         doubts.append(Doubt("another series with contrast shows no tumor"))
-    return findings.index(kept), kept.with_doubts(*doubts)
+    # A series that is recognised as another sequence is not the contrast T1. Any other unfamiliar one may be.
+    rivals = [
+        one for one in findings if one.unfamiliar_reason == FAR_FROM_TRAINING or (has_contrast and one is findings[0])
+    ]
+    reasons = [
+        f"another series may be the contrast T1, and {one.unfamiliar_reason}" for one in rivals if one.unfamiliar
+    ]
+    unfamiliar = kept.unfamiliar_reason or next(iter(reasons), "")
+    return findings.index(kept), replace(kept.with_doubts(*doubts), unfamiliar_reason=unfamiliar)

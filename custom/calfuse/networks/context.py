@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from filelock import FileLock
 from torch import Tensor, nn
 
 from calfuse.networks import backbones
 from calfuse.networks.backbones import use_pointwise_linear
-from calfuse.scans.files import atomic_file
+from calfuse.scans.files import atomic_file, locked
 
 TOKENS = "tokens"
 
@@ -91,7 +90,7 @@ class TokenCache:
     def _keep(self, tokens: np.ndarray, path: Path) -> None:
         buffer = io.BytesIO()
         np.save(buffer, tokens)
-        with FileLock(self.folder / ".lock"), atomic_file(path) as file:  # Several runs may share the folder.
+        with locked(self.folder / ".lock"), atomic_file(path) as file:  # Several runs may share the folder.
             file.write(buffer.getbuffer())
 
 

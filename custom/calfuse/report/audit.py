@@ -23,20 +23,35 @@ def link_counts(table: pd.DataFrame) -> pd.DataFrame:
     return counts.rename_axis(columns=None)
 
 
-def audit_findings(table: pd.DataFrame, has_reference: bool) -> list[str]:
-    readable = table[table["link"] != ""]
-    copies, patients, similar = ((readable["link"] == link).sum() for link in LINKS[:3])
-    others = "the reference" if has_reference else "the rest of the set"
+def audit_findings(table: pd.DataFrame) -> list[str]:
+    readable, leaks = table[table["link"] != ""], table["leak"].dropna()
+    copies, patients, similar = ((leaks == link).sum() for link in LINKS[:3])
     duplicates, conflicts = (readable["kinds"].str.contains(kind).sum() for kind in ("duplicate", "label"))
-    return [
-        f"{copies + patients + similar:,} of {count(len(readable), 'image')} are linked to {others}: {copies:,} are "
-        f"copies, {patients:,} more share a patient, and {similar:,} more look nearly the same as one there.",
-        f"The images form {count(readable['group'].nunique(), 'independent group')}. Duplicates of an earlier image: "
-        f"{duplicates:,}. Copies with conflicting labels: {conflicts:,}. "
+    if not len(leaks):
+        answer = (
+            "The set has no test split, so it was not checked for leaks. "
+            "When you split it, keep each `group` of audit.csv on one side."
+        )
+    elif leaked := copies + patients + similar:
+        answer = (
+            f"{leaked:,} of {count(len(leaks), 'test image')} leak from the training data: {copies:,} are copies, "
+            f"{patients:,} more share a patient, and {similar:,} more look nearly the same. Score only the rows of "
+            "audit.csv whose `leak` is none, or split the data again by patient."
+        )
+    else:
+        answer = f"None of {count(len(leaks), 'test image')} was found in the training data."
+    sentences = [
+        answer,
+        f"The {count(len(readable), 'image')} form {count(readable['group'].nunique(), 'independent group')}. "
+        f"Duplicates of another image: {duplicates:,}. Copies with conflicting labels: {conflicts:,}. "
         f"Unreadable files: {len(table) - len(readable)}.",
-        f"For {count((readable['patient'] == '').sum(), 'image')} with no patient number, only pixels were compared. "
-        "No link found does not prove that an image is new.",
     ]
+    if unnumbered := (readable["patient"] == "").sum():
+        sentences.append(
+            f"For {count(unnumbered, 'image')} with no patient number, only the pixels could be compared, "
+            "so a leak may go unseen."
+        )
+    return sentences
 
 
 def write_audit_report(
@@ -60,12 +75,16 @@ def write_audit_report(
         if len(listed) < len(problems)
         else ""
     )
+    linked = table[table["link"].isin(LINKS[:3])]
+    if not has_reference:  # Within one set, an original is linked to its own copies too.
+        linked = linked[(linked["link"] != "copy") | linked["kinds"].str.contains("duplicate")]
+    others = "the reference" if has_reference else "the rest of the set"
     sections = [
-        Section("Links", "Each image counts once, under its strongest link.", [link_counts(table)]),
+        Section("Links", f"Each image, under its strongest link to {others}.", [link_counts(table)], is_open=True),
         Section("Problems", text, [listed]) if len(problems) else None,
-        *_pairs(table[table["link"].isin(LINKS[:3])].sort_values("similarity", ascending=False), gallery),
+        *_pairs(linked.sort_values("similarity", ascending=False), gallery),
     ]
-    return write_report(folder, "Audit", subtitle, audit_findings(table, has_reference), sections)
+    return write_report(folder, "Audit", subtitle, audit_findings(table), sections)
 
 
 def _pairs(linked: pd.DataFrame, gallery: Gallery | None) -> list[Section | None]:

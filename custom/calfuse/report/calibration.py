@@ -1,5 +1,6 @@
 """The report on a model that was calibrated for a new site."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from calfuse.inference.description import Description
 from calfuse.report import figures
 from calfuse.report.methods import methods
 from calfuse.report.page import Plot, Section, write_report
-from calfuse.report.phrases import count, format_interval, format_value
+from calfuse.report.per_class import with_interval
+from calfuse.report.phrases import count, format_interval, format_value, interval_note
+from calfuse.report.scan_conclusions import MIN_PATIENTS
 from calfuse.report.slice_conclusions import NAMES, chance, deferral_sentence, overlap
 
-_ENOUGH_PATIENTS = 10
 _POOR_AUROC = 0.7
 
 
@@ -26,6 +28,8 @@ class _Part:
     sentences: list[str]
     sections: list[Section]
     subtitle: str
+    # None where the sample cannot tell.
+    helped: bool | None
 
 
 def write_calibration_report(
@@ -44,54 +48,72 @@ def write_calibration_report(
     parts += [_by_type(types, model)] if types is not None else []
     write_summary({name: value for part in parts for name, value in part.summary.items()}, folder)
     sentences, sections = ([one for part in parts for one in getattr(part, name)] for name in ("sentences", "sections"))
+    sentences = [_answer(parts), *sentences, _next_step(parts, folder)]
     subtitle = " ".join(part.subtitle for part in parts)
     return sentences, write_report(folder, "Calibration", subtitle, sentences, sections, model.note)
+
+
+def _answer(parts: list[_Part]) -> str:
+    helped = {part.helped for part in parts}
+    if False in helped:
+        return "Calibration helped only in part." if True in helped else "Calibration did not help on this sample."
+    answer = "Calibration helped." if True in helped else "This sample does not show whether calibration helps."
+    return f"{answer} Each patient below is scored with a fit on the other patients."
+
+
+def _next_step(parts: list[_Part], folder: Path) -> str:
+    if any(part.helped for part in parts):
+        return (
+            f"To use the new model, run: calfuse predict --checkpoint {shlex.quote(str(folder))} --dataset_dir STUDIES"
+        )
+    return (
+        "Keep the earlier model. Add patients, or fine-tune with: calfuse train --checkpoint MODEL --dataset_dir DATA"
+    )
 
 
 def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
     rule, summary = model.rule, summarise_rule_fit(scans, model)
     before, after = summary["by_scan"]["before"], summary["by_scan"]["after"]
     sentence = (
-        f"The rule for scans was fitted on {rule.fitted_on} volumes. It takes the right verdicts from "
-        f"{before['right']} to {after['right']}, and their NLL from {before['nll']:.3f} to {after['nll']:.3f}, "
-        f"each patient scored by the others' odds. Of {count(int(after['tumors']), 'tumor')}, none is seen in "
-        f"{after['none_seen']}, and before in {before['none_seen']}."
+        f"On {rule.fitted_on} scans, the right verdicts go from {before['right']} to {after['right']}, and the NLL "
+        f"from {before['nll']:.3f} to {after['nll']:.3f}. Of {count(int(after['tumors']), 'tumor')}, those that "
+        f"are not seen go from {before['none_seen']} to {after['none_seen']}."
     )
     fitted = {
-        "Score at which the odds of a tumor are even": rule.detection.threshold,
-        "Change of score that multiplies the odds by e": rule.detection.spread,
-        "The first, for thick slices": rule.detection.thick_threshold,
-        "The second, for thick slices": rule.detection.thick_spread,
-        "A region is possible from a probability of": rule.detection.possible_above,
-        "The whole lesion's outline follows this share of its peak": rule.outlining.whole_level,
-        "The outline follows this share of the peak": rule.outlining.level,
-        "Defer under a confidence of": rule.flagging.defer_below,
-        "Unfamiliar over a median distance of": rule.flagging.unfamiliar_above,
+        "Score at which a region has a probability of 50%": rule.detection.threshold,
+        "Change of score that multiplies its odds by e": rule.detection.spread,
+        "The same score, for thick slices": rule.detection.thick_threshold,
+        "The same change, for thick slices": rule.detection.thick_spread,
+        "Probability from which a region is a candidate": rule.detection.possible_above,
+        "Level of the core's outline, as a share of its peak": rule.outlining.level,
+        "Level of the whole lesion's outline": rule.outlining.whole_level,
+        "Confidence under which a scan needs review": rule.flagging.defer_below,
+        "Distance over which a scan is unlike the training data": rule.flagging.unfamiliar_above,
         "Share by which a moved copy's volume may differ": rule.change_margin,
     }
-    text = "scans.csv has each volume before and after. The outline's level was chosen on these same volumes."
-    return _Part(
-        summary, [sentence], [Section("The rule for scans", text, [_numbers(fitted)])], f"{rule.fitted_on} volumes."
-    )
+    text = "scans.csv has each scan before and after. The outlines' levels were chosen on these same scans."
+    section = Section("The rule for scans", text, [_numbers(fitted)])
+    return _Part(summary, [sentence], [section], f"{rule.fitted_on} scans.", helped=after["nll"] < before["nll"])
 
 
 def _by_type(lesions: pd.DataFrame, model: Description) -> _Part:
     rule, summary = model.rule, summarise_type_fit(lesions, model)
     counts = summary["by_type"]
+    accuracy, before, after = counts["right"] / counts["n"], counts["confidence_before"], counts["confidence_after"]
     sentence = (
-        f"Of {count(len(lesions), 'lesion')} found, "
-        f"{counts['right'] / counts['n']:.0%} get the right type. The mean confidence in it "
-        f"goes from {counts['confidence_before']:.0%} to {counts['confidence_after']:.0%}, "
-        "each patient scored by the "
-        f"others' fit. The type is not flagged in {counts['kept']}, and wrong in {counts['wrong_kept']} of those."
+        f"Of {count(len(lesions), 'detected lesion')}, {accuracy:.0%} get the right type. The mean confidence in it "
+        f"goes from {before:.0%} to {after:.0%}. {counts['kept']} types have no flag, and {counts['wrong_kept']} of "
+        "those are wrong."
     )
     fitted = {
         "Temperature of the types": rule.typing.type_temperature,
         "Share that is spread evenly over them": rule.typing.type_doubt,
-        "Defer under a type confidence of": rule.typing.type_defer_below,
+        "Confidence under which a type needs review": rule.typing.type_defer_below,
     }
     section = Section("The types", "scans.csv has each lesion's confidence before and after.", [_numbers(fitted)])
-    return _Part(summary, [sentence], [section], f"{len(lesions)} lesions.")
+    return _Part(
+        summary, [sentence], [section], f"{len(lesions)} lesions.", abs(after - accuracy) < abs(before - accuracy)
+    )
 
 
 def _numbers(fitted: dict[str, float | None]) -> pd.DataFrame:
@@ -101,46 +123,49 @@ def _numbers(fitted: dict[str, float | None]) -> pd.DataFrame:
 
 def _by_slice(before: Predictions, after: Predictions, model: Description) -> _Part:
     summary = summarise_slice_fit(before, after, model)
-    old, new = summary["before"], summary
+    old, new, gain = summary["before"], summary, summary["nll_gain"]
     changes = [
         f"{NAMES[name]} from {format_value(name, old[name])} to {format_value(name, new[name])}"
         for name in ("ece", "nll", "accuracy")
     ]
     sentences = [
-        f"Calibration takes {', '.join(changes).replace('Acc', 'acc')}, each patient scored by the others' fit.",
-        _gain(summary["nll_gain"]),
+        f"Calibration takes {', '.join(changes).replace('Acc', 'acc')}. {_gain(gain)}",
         *_warnings(old, new, after),
-        chance(new),
-        deferral_sentence(new["deferral"]),
-        overlap(after.table),
     ]
+    further = Section(
+        "Further findings", " ".join([chance(new), deferral_sentence(new["deferral"]), overlap(after.table)])
+    )
     rows = [
         (
             title,
-            *(
-                f"{format_value(name, one[name])} ({format_interval(name, one['intervals'].get(name))})"
-                for one in (old, new)
-            ),
+            *(with_interval(name, {"value": one[name], "interval": one["intervals"].get(name)}) for one in (old, new)),
         )
         for name, title in NAMES.items()
     ]
     rows.append(("ECE's noise floor", *(format_value("ece", one["ece_noise_floor"]["mean"]) for one in (old, new))))
     fitted = pd.DataFrame({"Class": model.classes, "Added to its logit": model.class_shifts})
     plots = [
-        Plot(f"reliability_{name}", figures.reliability(one.probabilities, one.labels), f"Reliability {name}.")
-        for name, one in (("before", before), ("after", after))
+        Plot(
+            f"reliability_{name}",
+            figures.reliability(one.probabilities, one.labels),
+            f"Reliability {name} calibration.",
+        )
+        for name, one in (("after", after), ("before", before))
     ]
     sections = [
         Section(
             "Before and after",
-            "With 95% intervals by patient.",
+            interval_note(new["intervals"]).strip(),
             [pd.DataFrame(rows, columns=["Figure", "Before", "After"])],
             plots,
         ),
+        further,
         Section("What was fitted", f"On the whole sample. The temperature is {model.temperature:g}.", [fitted]),
         Section("Methods", methods(new, model)),
     ]
-    return _Part(summary, sentences, sections, f"{new['n']:,} slices of {new['groups']:,} patients.")
+    low, high = gain["interval"] or (0, 0)
+    helped = True if low > 0 else False if high < 0 else None
+    return _Part(summary, sentences, sections, f"{new['n']:,} slices of {new['groups']:,} patients.", helped)
 
 
 def _gain(gain: Summary) -> str:
@@ -153,9 +178,9 @@ def _gain(gain: Summary) -> str:
 
 def _warnings(old: Summary, new: Summary, after: Predictions) -> list[str]:
     sentences = []
-    if new["groups"] < _ENOUGH_PATIENTS:
+    if new["groups"] < MIN_PATIENTS:
         sentences.append(
-            f"The sample is small: with {new['groups']} patients the fit is uncertain. Aim at {_ENOUGH_PATIENTS} or "
+            f"The sample is small: with {new['groups']} patients the fit is uncertain. Aim at {MIN_PATIENTS} or "
             f"more; sets with a coverage of 0.9 need {patients_needed(0.9)}."
         )
     if old["auroc"] < _POOR_AUROC:

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from calfuse.calibration.tumor_types import UNNAMED
 from calfuse.inference.description import Description
-from calfuse.inference.finding import POSSIBLE, TUMOR_SEEN, Candidate
-from calfuse.locations import THIRD_PARTY
+from calfuse.inference.finding import POSSIBLE, TUMOR_SEEN, Candidate, describe_type
 from calfuse.measuring.follow_up import Change
 from calfuse.measuring.lesions import Lesion
 from calfuse.report.follow_up import describe_change
 from calfuse.report.page import Section
-from calfuse.report.phrases import describe_place, describe_size, describe_verdict, flags_of
+from calfuse.report.phrases import describe_place, describe_size, describe_verdict, format_ml, sentence
 from calfuse.report.pictures import Gallery, image_name, short_path
 from calfuse.report.viewer_files import save_picture
 from calfuse.results.records import ScanResult, Unreadable
-from calfuse.scans.files import atomic_file, write_text
 from calfuse.scans.formats.sidecars import stem
+from calfuse.scans.masks.pairing import UNTYPED_TUMOR
 
 # So many single slices get Grad-CAM.
 _MAX_PICTURES = 100
@@ -43,17 +43,14 @@ def cases_section(
     ]
     if not cases:
         return None
-    if gallery and any(case["volumes"] for case in cases):
-        with atomic_file(folder / "cases" / "niivue.js") as file:
-            file.write((THIRD_PARTY / "niivue.umd.js").read_bytes())
-        write_text(folder / "cases" / "NOTICES.txt", (THIRD_PARTY / "NOTICES.txt").read_text(encoding="utf-8"))
     _link_visits(cases, scans, changes)
     cases.sort(key=_urgency)
     if gallery:
         _explain_singles([case for case in cases if case["picture"]], folder, gallery)
     viewer = {
         "cases": cases,
-        "classes": description.classes,
+        "verdicts": [[name, name.replace("_", " ")] for name in description.classes] + [[UNNAMED, "other tumor"]],
+        "labelled": any(case["label"] for case in cases),
         "absent": description.absent,
         "shown": gallery is not None,
         # A page that is served cannot tell from its address where its masks lie.
@@ -65,38 +62,48 @@ def cases_section(
 
 
 def _spot(spot: Lesion | Candidate, scan: ScanResult, model: Description) -> dict[str, Any]:
-    """A lesion's or a candidate's button."""
+    """A lesion's or a candidate's button. A lesion that is followed through visits goes by its track's number."""
     if isinstance(spot, Candidate):
-        parts = [f"possible {spot.presence:.0%}", f"slice {spot.key_slice}"]
+        name, parts = "Candidate", [describe_place(spot), f"slice {spot.key_slice}", f"probability {spot.presence:.0%}"]
     else:
-        parts = [f"tumor {spot.presence:.1%}"] if model.absent in model.classes else []
-        parts += [f"most like {spot.prediction}", describe_size(spot, bool(scan.verdict.opinion))]
+        name = f"Lesion {scan.tracks.get(spot.number, spot.number)}"
+        parts = [describe_place(spot), describe_size(spot, bool(scan.verdict.opinion))]
         if spot.longest_diameter_mm is not None:
             parts.append(f"{spot.longest_diameter_mm:.0f} × {spot.perpendicular_diameter_mm:.0f} mm")
-    return {"number": spot.number, "text": f"{spot.number}: {', '.join(filter(None, [*parts, describe_place(spot)]))}"}
+        if len(scan.verdict.lesions) > 1:
+            parts += [f"probability {spot.presence:.0%}"] if model.absent in model.classes else []
+            parts.append(describe_type(spot.prediction))
+    text = f"{name}: {', '.join(filter(None, parts))}".removesuffix(": ")
+    return {"number": spot.number, "is_candidate": isinstance(spot, Candidate), "text": text}
 
 
 def _case(scan: ScanResult, anonymous: str, named: bool, model: Description) -> dict[str, Any]:
-    verdict, label = scan.verdict, scan.scores.get("label")
+    """`summary` is its line in the list, and `lines` are its findings."""
+    verdict, label, dice = scan.verdict, scan.scores.get("label"), scan.scores.get("dice")
     spots: list[Lesion | Candidate] = [*verdict.lesions, *verdict.candidates]
+    summary = [verdict.presence.replace("_", " ")]
+    if verdict.presence == TUMOR_SEEN:
+        summary += [verdict.prediction] if verdict.prediction != UNTYPED_TUMOR else []
+        summary += [describe_place(lesion) for lesion in verdict.lesions[verdict.leading :][:1]]
+        summary += [format_ml(verdict.volume_ml)] if verdict.volume_ml else []
+    scored = "" if dice is None else f"Dice {dice:.2f}"
+    lines = [describe_verdict(verdict, model), ": ".join(filter(None, [", ".join(verdict.flags), scan.reason(named)]))]
+    lines += [", ".join(filter(None, [f"the reference is {label}", scored]))] if label else []
     case: dict[str, Any] = {
         "id": scan.name,
         "patient": anonymous,
+        "summary": ", ".join(filter(None, [*summary, scored, *verdict.flags])),
+        "lines": [sentence(line) for line in lines if line],
         "prediction": verdict.prediction,
-        "presence": verdict.presence.replace("_", " "),
-        "type": verdict.prediction if verdict.presence == TUMOR_SEEN else None,
-        "verdict": describe_verdict(verdict, model),
-        "outlined": bool(verdict.lesions),
-        "flags": flags_of(verdict),
-        "reason": scan.reason(named),
+        "presence": verdict.presence,
+        "flags": bool(verdict.flags),
         "volumes": named and not scan.is_slice,
         "picture": named and scan.is_slice,
         "spots": [_spot(spot, scan, model) for spot in spots],
         "confidence": verdict.confidence,
-        "tumor_probability": verdict.tumor_probability,
         "volume_ml": verdict.volume_ml,
         "label": label,
-        "dice": scan.scores.get("dice"),
+        "dice": dice,
         "missed": bool(scan.scores.get("missed"))
         or (label not in (None, model.absent) and verdict.presence != TUMOR_SEEN),
         "wrong": _is_wrong(scan, model),
@@ -104,8 +111,11 @@ def _case(scan: ScanResult, anonymous: str, named: bool, model: Description) -> 
     if named:
         patient = short_path(image_name(vars(scan))) if scan.is_slice else scan.patient or stem(Path(scan.path))
         series = scan.patient if scan.is_slice else scan.series
-        case |= {"patient": patient, "series": series.removeprefix(patient).lstrip("_- "), "date": scan.date}
-        case["source"] = {name: getattr(scan, name) for name in ("path", "patient", "slice", "frame", "mask")}
+        case |= {"patient": patient, "series": series, "date": scan.date or scan.session}
+        # What a review exports. Where there is a label, the mask is the reference and never the model's.
+        mask = scan.reference_mask if label else scan.mask if verdict.lesions else ""
+        case["source"] = {name: getattr(scan, name) for name in ("path", "patient", "slice", "frame")}
+        case["source"] |= {"mask": mask, "mask_labels": scan.reference_labels}
     return case
 
 
@@ -113,9 +123,8 @@ def _unread_case(scan: Unreadable, anonymous: str, named: bool) -> dict[str, Any
     case: dict[str, Any] = {
         "id": hashlib.sha256(ascii(scan.path if named else anonymous).encode()).hexdigest()[:12],
         "patient": short_path(scan.path) if named else anonymous,
-        "presence": "not read",
-        "verdict": "not read",
-        "reason": scan.problem if named else scan.anonymous_problem,
+        "summary": "not read",
+        "lines": [sentence(f"it {scan.problem if named else scan.anonymous_problem}")],
         "spots": [],
         **dict.fromkeys(["confidence", "volumes", "picture", "label"]),
     }
@@ -157,18 +166,6 @@ def _link_visits(
     }
     for change in changes:
         earlier, later = first[change.earlier_study], first[change.later_study]
-        text, forth, back = (
-            f"Between visits: {describe_change(change)}",
-            change.motion.tolist(),
-            np.linalg.inv(change.motion).tolist(),
-        )
-        later["visit"] = {
-            "id": earlier["id"],
-            "which": "Earlier",
-            "text": text,
-            "motion": back,
-            "back": forth,
-        }
-        earlier.setdefault("visit", {"id": later["id"], "which": "Later", "text": text, "motion": forth, "back": back})
-        if "date" in later:
-            earlier["date"], later["date"] = change.earlier, change.later
+        text, back = f"Between visits: {describe_change(change)}.", np.linalg.inv(change.motion)
+        later["visit"] = {"id": earlier["id"], "which": "Earlier", "text": text, "motion": back.tolist()}
+        earlier.setdefault("visit", {"id": later["id"], "which": "Later", "motion": change.motion.tolist()})

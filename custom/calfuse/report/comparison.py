@@ -12,7 +12,7 @@ from calfuse.evaluation.summary import write_summary
 from calfuse.metrics.tally import HEADLINE
 from calfuse.report import figures
 from calfuse.report.page import Plot, Section, write_report
-from calfuse.report.phrases import count, format_interval, format_value
+from calfuse.report.phrases import count, format_interval, format_value, interval_note
 from calfuse.report.slice_conclusions import NAMES, chance_fault, overlap
 from calfuse.scans.tables import write_table
 
@@ -93,5 +93,6 @@ def _paired(differences: pd.DataFrame) -> Section:
     for one, other, metric, difference, low, high in differences.itertuples(index=False):
         text = f"{format_value(metric, difference)} ({format_interval(metric, (low, high))})"
         cells.setdefault(f"{one} minus {other}", {})[NAMES[metric]] = text
-    text = "Differences on the same slices, with 95% intervals. Rank by NLL or Brier, which need no bins."
+    text = "Differences on the same slices. Rank by NLL or Brier, which need no bins."
+    text += interval_note(differences["low"].notna().any())
     return Section("Paired differences", text, [pd.DataFrame(cells).T.reset_index(names="Models")])

@@ -1,6 +1,7 @@
 """The report on one labelled predictions table."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -10,8 +11,15 @@ from calfuse.evaluation.summary import Summary, split_by
 from calfuse.metrics.tally import HEADLINE
 from calfuse.report import figures
 from calfuse.report.page import Plot, Section, write_report
-from calfuse.report.per_class import curves_plot, diagnostic_section, one_against_rest, sets_section, sets_table
-from calfuse.report.phrases import format_interval, format_value
+from calfuse.report.per_class import (
+    curves_plot,
+    diagnostic_section,
+    one_against_rest,
+    sets_section,
+    sets_table,
+    with_interval,
+)
+from calfuse.report.phrases import count, format_interval, format_value
 from calfuse.report.pictures import Gallery, short_path, unreadable_section
 from calfuse.report.slice_conclusions import LINK_NAMES, NAMES, chance, findings
 
@@ -28,19 +36,20 @@ def write_evaluation_report(
     first: Sequence[Section | None] = (),
 ) -> Path:
     """With no `gallery`, the report holds no patient's image and no file's name. `first` opens the page."""
+    answer, further = findings(predictions, summary)
     sections = [
         *first,
+        Section("Further findings", " ".join(further)) if further else None,
         *(_by_slice(predictions, summary, gallery) if summary["n"] else []),
         unreadable_section(unreadable, named=gallery is not None),
         Section("Methods", methods) if methods else None,
     ]
-    return write_report(folder, "Evaluation", subtitle, findings(predictions, summary), sections, note)
+    return write_report(folder, "Evaluation", subtitle, answer, sections, note)
 
 
 def _by_slice(predictions: Predictions, summary: Summary, gallery: Gallery | None) -> list[Section | None]:
     return [
-        _results(summary),
-        _plots(predictions),
+        replace(_results(summary), plots=_plots(predictions)),
         _by_class(summary),
         diagnostic_section(summary),
         sets_section(summary),
@@ -78,7 +87,8 @@ def _results(summary: Summary) -> Section:
         (title, format_value(name, summary[name]), "", "0.5000" if name == "auroc" else "", remark)
         for name, (title, remark) in others.items()
     ]
-    text = f"Intervals come from resampling {summary['groups']:,} groups. A group is one patient, or a set of copies."
+    text = f"The slices form {count(summary['groups'], 'group')}, each of one patient or one set of copies."
+    text += " Intervals resample these groups." if summary["intervals"] else " That is too few for intervals."
     return Section(
         "Results" if "by_scan" not in summary else "By slice",
         text,
@@ -86,16 +96,15 @@ def _results(summary: Summary) -> Section:
     )
 
 
-def _plots(predictions: Predictions, suffix: str = "") -> Section:
+def _plots(predictions: Predictions, suffix: str = "") -> list[Plot]:
     scored = predictions.probabilities, predictions.labels
     reliability = "Reliability. Points under the diagonal are overconfident. Bars treat slices as independent."
     risk = "Risk and coverage: the error rate if only the most confident slices are kept."
-    plots = [
+    return [
         Plot(f"reliability{suffix}", figures.reliability(*scored), reliability),
         Plot(f"confusion{suffix}", figures.confusion(*scored, predictions.classes), "Confusion matrix, shaded by row."),
         Plot(f"risk_coverage{suffix}", figures.risk_coverage({"": scored}), risk),
     ]
-    return Section("Calibration and errors", plots=plots)
 
 
 def _by_column(predictions: Predictions, summary: Summary) -> list[Section]:
@@ -110,7 +119,7 @@ def _by_column(predictions: Predictions, summary: Summary) -> list[Section]:
             "Chance": format_value("share", one["chance"]["accuracy"]),
         }
         | {
-            NAMES[name]: f"{format_value(name, one[name])} ({format_interval(name, one['intervals'].get(name))})"
+            NAMES[name]: with_interval(name, {"value": one[name], "interval": one["intervals"].get(name)})
             for name in ("accuracy", "ece", "nll")
         }
         for value, one in parts.items()
@@ -124,7 +133,7 @@ def _by_column(predictions: Predictions, summary: Summary) -> list[Section]:
             one_against_rest(one),
             *([sets_table(one)] if "sets" in one else []),
         ]
-        plots = [*_plots(part, f"_by_{number}").plots, *curves_plot(one, f"_by_{number}")]
+        plots = [*_plots(part, f"_by_{number}"), *curves_plot(one, f"_by_{number}")]
         sections.append(Section(f"{column}: {value}", chance(one), tables, plots, name=f"by_{number}_{value}"))
     return sections
 
@@ -138,12 +147,11 @@ def _by_class(summary: Summary) -> Section:
         if "deferral" in summary:
             kept = summary["deferral"]["by_class"].get(name, {})
             row |= {
-                "Not deferred": format_value("share", kept.get("coverage")),
+                "Not flagged": format_value("share", kept.get("coverage")),
                 "Errors in those": format_value("share", kept.get("risk")),
             }
         rows.append(row)
-    text = "The deferral threshold was set on validation data. It is a target, not a guarantee."
-    return Section("By class", text if "deferral" in summary else "", [pd.DataFrame(rows)])
+    return Section("By class", tables=[pd.DataFrame(rows)])
 
 
 def _by_link(predictions: Predictions, summary: Summary, gallery: Gallery | None) -> Section | None:

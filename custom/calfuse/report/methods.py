@@ -14,7 +14,7 @@ from calfuse.scans.masks.labels import Labels
 
 _HEADS = {
     "calfuse.networks.build_locator": " under a locating head",
-    "calfuse.networks.Outliner": ", a CNN fused with a frozen context",
+    "calfuse.networks.Outliner": ", a CNN fused with a frozen transformer",
 }
 
 
@@ -28,14 +28,15 @@ _PRETRAINING = {
 _PAPERS = {"fusion": "resnet50+swin_t", "fusion_cnn_only": "resnet50"}
 
 
-def scan_methods(labels: Collection[Labels] = ()) -> str:
-    return _counted(labels) + (
+def scan_methods(labels: Collection[Labels], has_intervals: bool) -> str:
+    text = _counted(labels) + (
         "Outlines were scored on each scan's own grid, in millimetres, with MONAI's Dice, 95th-percentile Hausdorff "
         f"distance and surface Dice at {SURFACE_TOLERANCE_MM:g} mm. Lesions were 26-connected components, those under "
-        f"{SMALLEST_ML} ml aside, and a true one was found if the outlines that touched it reached a Dice of "
-        f"{MIN_DICE} with it. A missed tumor counted as a Dice of 0; tumor-free scans had no Dice. 95% intervals of "
-        f"means and medians are percentiles of {DRAWS:,} resamples of patients, widened for a small sample."
+        f"{SMALLEST_ML} ml aside, and a true one was detected if the outlines that touched it reached a Dice of "
+        f"{MIN_DICE} with it. A missed tumor counted as a Dice of 0; tumor-free scans had no Dice."
     )
+    intervals = f" 95% intervals of means and medians are percentiles of {DRAWS:,} resamples of patients."
+    return text + (f"{intervals} They are widened for a small sample." if has_intervals else "")
 
 
 def _counted(labels: Collection[Labels]) -> str:
@@ -62,7 +63,9 @@ def methods(summary: Summary, model: Description | None = None, labels: Collecti
         if model and model.rule.fitted_on:
             sentences.append(f"The rule that joins slices into a verdict was fitted on {model.rule.fitted_on} volumes.")
         if "mean_dice" in scans:
-            sentences.append(scan_methods(labels))
+            sentences.append(scan_methods(labels, bool(scans["mean_dice"]["interval"])))
+    if not summary["n"]:
+        return " ".join([*sentences, f"The scores are those of calfuse {__version__}."])
     sentences.append(f"Predictions for {summary['n']:,} slices were scored with calfuse {__version__}.")
     if summary.get("intervals"):
         sentences.append(

@@ -33,6 +33,18 @@ _LATEX = str.maketrans(
 _LINES = {r"\small": 68, r"\footnotesize": 76, r"\scriptsize": 82, r"\tiny": 96}
 
 
+class Linked(str):
+    """A finding that links to the section whose title is `section`."""
+
+    section: str
+
+    @classmethod
+    def to(cls, title: str, text: str) -> "Linked":
+        linked = cls(text)
+        linked.section = title
+        return linked
+
+
 @dataclass(frozen=True)
 class Plot:
     """Also saved as figures/NAME.png and .pdf."""
@@ -62,12 +74,17 @@ class Section:
     name: str = ""
     # The data of the page's list and viewer, in viewer/.
     viewer: Mapping[str, Any] = field(default_factory=dict)
+    # The others are folded.
+    is_open: bool = False
 
 
 def write_report(
     folder: Path, title: str, subtitle: str, findings: Sequence[str], sections: Sequence[Section | None], note: str = ""
 ) -> Path:
+    """The page opens with its findings and, unless it starts with a viewer, the first figure of its sections."""
     present = [section for section in sections if section]
+    is_viewer = bool(present and present[0].viewer and present[0].is_open)
+    leading = None if is_viewer else next((plot for section in present for plot in section.plots), None)
     plots = {plot.name: _save(plot, folder / "figures") for section in present for plot in section.plots}
     tables = [_export_tables(section, folder / "tables") for section in present]
     environment = jinja2.Environment(
@@ -85,6 +102,8 @@ def write_report(
         findings=findings,
         sections=present,
         plots=plots,
+        leading=leading,
+        is_viewer=is_viewer,
         tables=tables,
         version=__version__,
     )

@@ -8,7 +8,7 @@ from calfuse.evaluation.summary import Summary
 from calfuse.metrics.binary import GRID, THRESHOLDS
 from calfuse.report.figures import GREY
 from calfuse.report.page import Plot, Section
-from calfuse.report.phrases import format_interval, format_value, literal
+from calfuse.report.phrases import format_interval, format_value, interval_note, literal
 
 _FIGURES = {
     "sensitivity": ("Sensitivity", "share"),
@@ -73,12 +73,14 @@ def curves(summary: Summary) -> Figure | None:
 
 
 def curves_plot(summary: Summary, suffix: str = "") -> list[Plot]:
-    caption = "ROC, precision and recall, and net benefit, with 95% bands by patient. Dotted lines are chance."
+    caption = "ROC, precision and recall, and net benefit. Dotted lines are chance."
+    caption += " The bands are 95% intervals, by patient." if summary["intervals"] else ""
     return [Plot(f"curves{suffix}", figure, caption)] if (figure := curves(summary)) else []
 
 
 def diagnostic_section(summary: Summary) -> Section:
-    text = "With 95% intervals by patient. A slope under 1 is overconfidence; an intercept under 0, too many calls."
+    text = "A calibration slope under 1 means overconfidence, and an intercept under 0 that the class is overestimated."
+    text += interval_note(summary["intervals"])
     return Section("Each class against the rest", text, [one_against_rest(summary)], curves_plot(summary))
 
 

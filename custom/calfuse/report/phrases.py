@@ -29,34 +29,34 @@ def count(number: int, noun: str) -> str:
 
 def describe_verdict(verdict: Verdict, model: Description) -> str:
     """A scan's presence, and then its type."""
-    tumor = f"tumor {verdict.tumor_probability:.1%}"
-    typed = (
-        []
-        if model.types == [UNTYPED_TUMOR]
-        else [describe_type(verdict.prediction, len(model.types), verdict.type_confidence)]
+    probability = f"{verdict.tumor_probability:.1%}"
+    typed = [] if verdict.prediction == UNTYPED_TUMOR else [describe_type(verdict.prediction, verdict.type_confidence)]
+    if verdict.opinion and verdict.presence == TUMOR_SEEN:
+        agreement = [f"Dice with the model's outline {verdict.opinion.agreement:.2f}"] if typed else []
+        return ", ".join(["tumor in the mask", *typed, *agreement])
+    if verdict.presence == TUMOR_SEEN:
+        return ", ".join([f"tumor ({probability})", *typed] if model.absent in model.classes else typed)
+    seen = (
+        f"possible tumor ({probability})"
+        if verdict.presence == POSSIBLE
+        else f"no tumor seen (probability of one {probability})"
     )
-    if verdict.opinion:
-        likely = f"the model gives a {tumor}"
-        if verdict.presence == TUMOR_SEEN:
-            return f"tumor by the mask; {', '.join([likely, *typed])}; agreement {verdict.opinion.agreement:.2f}"
-        return f"{'possible tumor' if verdict.presence == POSSIBLE else 'none seen'}; the mask is empty, and {likely}"
-    if verdict.presence != TUMOR_SEEN:
-        return f"possible {tumor}" if verdict.presence == POSSIBLE else f"none seen ({tumor})"
-    return ", ".join([tumor, *typed] if model.absent in model.classes else typed)
+    return f"the mask is empty; {seen}" if verdict.opinion else seen
 
 
 def describe_size(sized: Verdict | Lesion, is_external: bool) -> str:
     """A scan's or a lesion's millilitres, and what they are of."""
     if sized.volume_ml is None:
         return ""
-    size, whole = f"{sized.volume_ml:.1f} ml", f"{sized.whole_ml or 0:.1f} ml in all"
-    if is_external:
-        part = {"": "", "whole": " of whole lesion", "enhancing": " enhancing"}.get(
-            sized.measured, f" of {sized.measured}"
-        )
-        return size + part + (f" ({whole})" if sized.whole_ml else "")
-    what = {"core": f" of core ({whole})", "whole": " with no core", "mixed": f", partly with no core ({whole})"}
-    return size + what.get(sized.measured, "")
+    size = format_ml(sized.volume_ml)
+    whole = f", {'whole lesion' if is_external else 'with edema'} {format_ml(sized.whole_ml)}" if sized.whole_ml else ""
+    if sized.measured == "whole":
+        return f"whole lesion {size}" + ("" if is_external else ", with no core")
+    return {"": size, "mixed": f"{size}, partly with no core"}.get(sized.measured, f"{sized.measured} {size}") + whole
+
+
+def format_ml(volume_ml: float) -> str:
+    return f"{volume_ml:.{2 if volume_ml < 10 else 1}f} ml"
 
 
 def describe_place(spot: Lesion | Candidate) -> str:
@@ -68,10 +68,10 @@ def literal(name: str) -> str:
     return (name if len(name) <= 28 else name[:27] + "…").replace("$", r"\$")
 
 
-def flags_of(verdict: Verdict) -> str:
-    flags = {
-        "disputed": verdict.opinion and verdict.opinion.disputed,
-        "defer": verdict.defer,
-        "unfamiliar": verdict.unfamiliar,
-    }
-    return ", ".join(name for name, is_set in flags.items() if is_set)
+def sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def interval_note(has_intervals: object) -> str:
+    """What a table's brackets hold, to follow another sentence."""
+    return " Brackets hold 95% intervals, by patient." if has_intervals else " The patients are too few for intervals."

@@ -124,7 +124,7 @@ def _mark(scan: Scan, predictor: Predictor) -> np.ndarray:
         return scan.grid.stack(finding.mask)[0] > 0
     survey = Survey(list((scan.context or scan).slices.values()))
     square, affine = predictor.network.pipeline(scan.stack[0], survey, scan.grid.spacing)
-    heat = predictor.network.heat(square, predictor.description.classes.index(finding.prediction))
+    heat = predictor.network.heat(square, int(np.argmax([*finding.probabilities.values()])))
     return onto_slice(heat, affine, len(square), scan.stack.shape[1:])
 
 

@@ -1,5 +1,6 @@
 """The report on predictions that have no labels."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -29,20 +30,22 @@ def write_prediction_report(
     """With no `gallery`, the page names no file, patient or series either."""
     scans = scans_table(results.volumes, model.classes)
     singles = scans_table([scan for scan in results.judged if scan.is_slice], model.classes)
-    findings = [_counts(table, noun) for table, noun in ((scans, "scan"), (singles, "single slice")) if len(table)]
-    left_out = [f"Passed over: {len(results.passed_over):,} series."] if results.passed_over else []
+    findings = [
+        _counts(table, noun, model) for table, noun in ((scans, "scan"), (singles, "single slice")) if len(table)
+    ]
+    left_out = [f"{len(results.passed_over):,} other series got no verdict."] if results.passed_over else []
     left_out += [f"{count(len(results.unreadable), 'file')} could not be read."] if results.unreadable else []
-    findings.append(
-        " ".join([*left_out, "There are no labels here, so nothing shows whether these answers are right."])
-    )
+    findings[-1:] = [" ".join([*findings[-1:], *left_out])]
     named, notes = gallery is not None, followed.notes
     if "agreement" in scans:
         findings.insert(1, _opinions(scans, named))
     if notes:
-        findings += notes[:10] if named else [f"Not compared: the studies of {count(len(notes), 'patient')}."]
+        findings.append(notes[0] if named and len(notes) == 1 else "Some patients' visits are not compared.")
+    cases = cases_section(results.scans, model, folder, gallery, followed.changes)
     sections = [
-        cases_section(results.scans, model, folder, gallery, followed.changes),
+        cases and replace(cases, is_open=True),
         changes_section(followed, named),
+        Section("Visits that are not compared", " ".join(notes[:MAX_ROWS])) if named and len(notes) > 1 else None,
         _label_volumes(results, named),
         _split(scans if len(scans) else singles, by),
         _passed_over(pd.DataFrame(results.passed_over), named),
@@ -51,25 +54,24 @@ def write_prediction_report(
     return write_report(folder, "Predictions", subtitle, findings, sections, model.note)
 
 
-def _counts(rows: pd.DataFrame, noun: str) -> str:
-    present, types = rows["presence"].value_counts(), rows["prediction"][rows["presence"] == TUMOR_SEEN].value_counts()
-    like = f" (most like {', '.join(f'{name} in {number:,}' for name, number in types.items())})" if len(types) else ""
-    words = {TUMOR_SEEN: f"with a tumor{like}", POSSIBLE: "with a possible one", NONE_SEEN: "with none seen"}
-    totals = ", ".join(f"{present[name]:,} {text}" for name, text in words.items() if name in present)
-    flags = {"defer": "for a person to decide", "unfamiliar": "as unlike what the model learned from"}
-    flagged = "; ".join(f"{rows[flag].eq(True).sum():,} {words}" for flag, words in flags.items() if flag in rows)
-    return f"{count(len(rows), noun)}: {totals}." + (f" Flagged: {flagged}." if flagged else "")
+def _counts(rows: pd.DataFrame, noun: str, model: Description) -> str:
+    present = rows["presence"].value_counts()
+    words = {TUMOR_SEEN: "a tumor", POSSIBLE: "a possible tumor", NONE_SEEN: "no tumor seen"}
+    totals = ", ".join(f"{present[name]:,} with {text}" for name, text in words.items() if name in present)
+    flagged = (rows["defer"].eq(True) | rows["unfamiliar"].eq(True)).sum()
+    types = f" The types that the model can suggest are {', '.join(model.types)}." if TUMOR_SEEN in present else ""
+    return f"{count(len(rows), noun)}: {totals}. Flagged for review: {flagged:,}.{types}"
 
 
 def _opinions(scans: pd.DataFrame, named: bool) -> str:
     given = scans[scans["agreement"].notna()]
     tool = given["outlined_by"].iloc[0] if named else "another tool"
     text = (
-        f"The outlines of {count(len(given), 'scan')} are from {tool}, and the model's are a second opinion. "
-        f"It disputes {int(given['disputed'].sum()):,}. The median Dice is {given['agreement'].median():.2f}."
+        f"The outlines of {count(len(given), 'scan')} are from {tool}. As a second opinion, the model confirms "
+        f"{given['confirmed'].eq(True).sum():,} and disputes {given['disputed'].eq(True).sum():,}."
     )
     own = len(scans) - len(given)
-    return f"{text} For want of a mask, the model outlined {count(own, 'scan')} itself." if own else text
+    return f"{text} It outlined {count(own, 'scan')} that had no mask." if own else text
 
 
 def _label_volumes(results: Results, named: bool) -> Section | None:
@@ -92,5 +94,5 @@ def _passed_over(series: pd.DataFrame, named: bool) -> Section | None:
     if not len(series):
         return None
     shown = series[["patient", "series", "reason"] if named else ["sequence", "reason"]].head(MAX_ROWS)
-    text = "passed_over.csv lists them all, and a corrected studies.csv or --series chooses otherwise."
+    text = "passed_over.csv lists them all. To judge another series, correct studies.csv or use --series."
     return Section("Series passed over", text, [shown.rename(columns=str.capitalize)])

@@ -1,11 +1,13 @@
 """The plain sentences that open an evaluation."""
 
+from collections import defaultdict
+
 import pandas as pd
 
 from calfuse.evaluation.predictions import Predictions
 from calfuse.evaluation.summary import Summary
 from calfuse.report.phrases import count, format_interval
-from calfuse.report.scan_conclusions import best_and_worst, scan_findings
+from calfuse.report.scan_conclusions import best_and_worst, scan_findings, too_small
 
 NAMES = {
     "accuracy": "Accuracy",
@@ -26,37 +28,38 @@ LINK_NAMES = {
 }
 
 
-def findings(predictions: Predictions, summary: Summary) -> list[str]:
-    """Whole scans first, if there are any, and then slices."""
-    scans = summary.get("by_scan")
-    sentences = scan_findings(scans) if scans else []
-    sentences += filter(None, [summary.get("smallest_found")])
+def findings(predictions: Predictions, summary: Summary) -> tuple[list[str], list[str]]:
+    """The answer, which is by scan if there are whole scans, and the further findings by slice."""
+    scans, is_linked = summary.get("by_scan"), set(summary.get("by_link", ())) - {"none", "unknown"}
+    answer = too_small(scans["patients"] if scans else summary["groups"]) + (scan_findings(scans) if scans else [])
+    answer += filter(None, [summary.get("smallest_found")])
+    further = [*filter(None, [summary.get("audited"), predictions.remark])]
     if not summary["n"]:
-        sentences += ["No slice is scored alone, since the network read these scans in another plane than their own."]
-        return [*sentences, overlap(predictions.table), *_unreadable_sentence(summary)]
-    by_slice = _accuracy(predictions, summary)
+        unscored = "No slice is scored alone, since the network read these scans in another plane than their own."
+        return [*answer, overlap(predictions.table), *_unreadable_sentence(summary)], [unscored, *further]
+    (further if scans else answer).extend([_accuracy(predictions, summary), _calibration(summary)])
+    answer += [] if scans else _by_group(summary)
+    (answer if chance_fault(summary) and not scans else further).append(chance(summary))
+    (answer if is_linked or not scans else further).append(overlap(predictions.table))
     if skipped := summary.get("estimated"):
-        by_slice += f" It skipped {skipped:,} more, which are not scored, and read most closely where it saw something."
-    sentences += [by_slice, *([] if scans else _by_group(summary))]
-    sentences += [chance(summary), overlap(predictions.table), _calibration(summary)]
-    sentences += filter(None, [summary.get("audited"), predictions.remark])
+        further.append(f"The network skipped {count(skipped, 'slice')}, which are not scored.")
     if sets := summary.get("sets"):
-        sentences.append(
+        further.append(
             f"The prediction sets hold the label on {sets['coverage']['value']:.1%} of the slices, "
             f"with {sets['size']:.2f} classes on average."
         )
     if deferral := summary.get("deferral"):
-        sentences.append(deferral_sentence(deferral))
+        further.append(deferral_sentence(deferral))
     if peaks := summary.get("peak_in_mask"):
-        sentences.append(
+        further.append(
             f"The map's peak lies in the mask on {peaks['share']:.1%} of {count(peaks['n'], 'outlined slice')}."
         )
     if summary.get("unfamiliar"):
-        sentences.append(
-            f"{summary['unfamiliar'] / summary['n']:.1%} of the slices are flagged as unfamiliar; "
-            "about 3% would be by chance."
+        further.append(
+            f"{summary['unfamiliar'] / summary['n']:.1%} of the slices are flagged as unlike the training data. "
+            "About 3% would be by chance."
         )
-    return sentences + _unreadable_sentence(summary)
+    return answer + _unreadable_sentence(summary), further
 
 
 def _unreadable_sentence(summary: Summary) -> list[str]:
@@ -65,13 +68,17 @@ def _unreadable_sentence(summary: Summary) -> list[str]:
 
 
 def _by_group(summary: Summary) -> list[str]:
+    """Accuracy depends on the classes, so only groups that have the same ones are compared."""
     if not (by := summary.get("by")):
         return []
-    scores = {
-        name: {"value": one["accuracy"], "interval": one["intervals"].get("accuracy")}
-        for name, one in by["values"].items()
-    }
-    return best_and_worst(by["column"], "accuracy", scores)
+    by_classes: dict[tuple[str, ...], dict[str, Summary]] = defaultdict(dict)
+    for name, one in by["values"].items():
+        classes = tuple(label for label, scores in one["per_class"].items() if scores["n"])
+        by_classes[classes][name] = {"value": one["accuracy"], "interval": one["intervals"].get("accuracy")}
+    compared = max(by_classes.values(), key=len)
+    others = [name for name in by["values"] if name not in compared or len(compared) == 1]
+    unlike = f"By {by['column']}, these differ in their classes, and are not ranked: {', '.join(others)}."
+    return best_and_worst(by["column"], "accuracy", compared) + ([unlike] if len(by_classes) > 1 else [])
 
 
 def chance(summary: Summary) -> str:
@@ -144,14 +151,12 @@ def _calibration(summary: Summary) -> str:
     if summary["intervals"].get("ece", [0])[0] == 0:
         return f"{sentence}. This is more, but differences between patients could explain that."
     gap = summary["mean_confidence"] - summary["accuracy"]
-    sequence = "miscalibrated" if abs(gap) < summary["ece"] / 2 else "overconfident" if gap > 0 else "underconfident"
-    return f"{sentence}, so the model is measurably {sequence} here."
+    fault = "miscalibrated" if abs(gap) < summary["ece"] / 2 else "overconfident" if gap > 0 else "underconfident"
+    return f"{sentence}, so the model is measurably {fault} here."
 
 
 def deferral_sentence(deferral: Summary) -> str:
     if deferral["risk"] is None:
-        return "Every slice is flagged to defer to a person."
-    return (
-        f"Deferring the slices flagged as uncertain keeps {deferral['coverage']:.1%} of them, with "
-        f"{deferral['risk']:.1%} errors among those kept."
-    )
+        return "Every slice is flagged for review."
+    flagged, wrong = 1 - deferral["coverage"], deferral["risk"]
+    return f"{flagged:.1%} of the slices are flagged for review. Of the others, {wrong:.1%} are wrong."

@@ -12,7 +12,7 @@ from calfuse.inference.description import Description
 from calfuse.inference.finding import NONE_SEEN
 from calfuse.measuring.follow_up import Change
 from calfuse.report.follow_up import describe_change
-from calfuse.report.phrases import count, describe_place, describe_size, describe_verdict, flags_of
+from calfuse.report.phrases import count, describe_place, describe_size, describe_verdict
 from calfuse.report.pictures import image_name, short_path
 from calfuse.results.records import Results, ScanResult, Unreadable
 
@@ -28,11 +28,10 @@ def describe_answer(scan: ScanResult, model: Description) -> str:
     verdict = scan.verdict
     parts = [describe_verdict(verdict, model)]
     if verdict.lesions:
-        size = " in ".join(
-            filter(None, [describe_size(verdict, bool(verdict.opinion)), count(len(verdict.lesions), "lesion")])
-        )
-        parts.append(", ".join(filter(None, [size, describe_place(verdict.lesions[verdict.leading])])))
-    parts += filter(None, [flags_of(verdict)])
+        place = describe_place(verdict.lesions[verdict.leading])
+        lesions = count(len(verdict.lesions), "lesion") + (f", {place}" if place else "")
+        parts += filter(None, [lesions, describe_size(verdict, bool(verdict.opinion))])
+    parts += [", ".join(verdict.flags)] if verdict.flags else []
     return "; ".join(parts) + (f" ({scan.reason()})" if scan.reason() else "")
 
 
@@ -45,6 +44,8 @@ def closing_lines(results: Results, model: Description, changes: Sequence[Change
     lines += [_scan_line(scan, model) for scan in scans[:_MAX_LINES]]
     if len(scans) > _MAX_LINES:
         lines.append(f"And {len(scans) - _MAX_LINES:,} more, in scans.csv.")
+    if any(scan.verdict.type_confidence for scan in results.judged):
+        lines.append(f"The model suggests only these types, and a tumor may be of another: {', '.join(model.types)}.")
     return lines + [
         f"{one.patient}, {one.earlier} to {one.later}: {describe_change(one)}" for one in changes[:_MAX_LINES]
     ]

@@ -2,24 +2,35 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+from PIL import Image, ImageOps
 
+from calfuse.evaluation.scan_summary import patient_groups
 from calfuse.evaluation.summary import write_summary
-from calfuse.evaluation.tools import ToolComparison
+from calfuse.evaluation.tools import ToolComparison, WorstCase
 from calfuse.report.methods import scan_methods
-from calfuse.report.page import MAX_ROWS, Section, write_report
+from calfuse.report.page import MAX_ROWS, Card, Linked, Section, write_report
 from calfuse.report.per_class import with_interval
-from calfuse.report.phrases import count
-from calfuse.report.scan_conclusions import best_and_worst, better_tool, not_measured, outline_sentence
-from calfuse.report.scans import RULES, figures_table, outline_plots
+from calfuse.report.phrases import count, interval_note
+from calfuse.report.pictures import outlined
+from calfuse.report.scan_conclusions import (
+    best_and_worst,
+    better_tool,
+    not_measured,
+    outline_sentence,
+    too_small,
+    why_better,
+)
+from calfuse.report.scans import figures_section, figures_table, has_intervals, outline_plots
 from calfuse.scans.tables import write_table
 
 _PAIRED = {
     "dice": ("Dice", "thousandths"),
     "surface_dice": ("Surface Dice", "thousandths"),
     "hd95_mm": ("HD95 in mm", "tenths"),
-    "found": ("Lesions found in a scan", "short"),
-    "false": ("False lesions in a scan", "short"),
+    "found": ("Detected lesions per scan", "short"),
+    "false": ("False positives per scan", "short"),
 }
 
 
@@ -27,11 +38,17 @@ def write_tools_report(folder: Path, comparison: ToolComparison, note: str, name
     """Writes `metrics.json` and, for several tools, `differences.csv`. Returns the findings and the page's path."""
     summaries, unmatched = comparison.summaries, comparison.unmatched
     tools = {str(name): rows for name, rows in comparison.cases.groupby("model", sort=False)}
-    sentences = [better_tool(lead) for lead in comparison.leads]
+    sentences = too_small(len(patient_groups(comparison.cases.drop_duplicates("case")).unique()))
+    sentences += [better_tool(lead) + why_better(lead, summaries) for lead in comparison.leads]
     sentences += [
         f"{name}, on {count(len(tools[name]), 'scan')}: {outline_sentence(one)}" for name, one in summaries.items()
     ]
-    sections = [Section("By patient", RULES, [figures_table(summaries)], outline_plots(tools))]
+    sections = [figures_section(summaries, outline_plots(tools))]
+    if named and comparison.worst:
+        worst = ", and ".join(f"{one.case} for {one.tool} (Dice {one.dice:.2f})" for one in comparison.worst)
+        sentences.append(Linked.to("Worst cases", f"The worst case is {worst}."))
+        text = "The slice with the largest difference. The reference is grey, and the tool's outline amber."
+        sections.append(Section("Worst cases", text, cards=[_card(one) for one in comparison.worst]))
     if len(tools) > 1:
         write_table(comparison.differences, folder / "differences.csv")
         sections.append(_paired(comparison.differences))
@@ -49,7 +66,7 @@ def write_tools_report(folder: Path, comparison: ToolComparison, note: str, name
         text = "No figure counts these, which flatters a tool that failed on them."
         sections.append(Section("Cases not scored", text, [unmatched.head(MAX_ROWS).rename(columns=str.capitalize)]))
     write_summary({name: {"by_scan": one} for name, one in summaries.items()}, folder)
-    sections.append(Section("Methods", scan_methods(comparison.reference_labels)))
+    sections.append(Section("Methods", scan_methods(comparison.reference_labels, has_intervals(summaries))))
     subtitle = f"{count(len(tools), 'tool')} against one reference."
     return sentences, write_report(folder, "Outlines", subtitle, sentences, sections, note)
 
@@ -60,5 +77,13 @@ def _paired(differences: pd.DataFrame) -> Section:
         title, style = _PAIRED[metric]
         score = {"value": difference, "interval": (low, high) if pd.notna(low) else None}
         cells.setdefault(f"{first} minus {second}", {})[title] = with_interval(style, score)
-    text = "Mean differences on the cases that both tools have, with 95% intervals by patient."
+    text = "Mean differences on the cases that both tools have." + interval_note(differences["low"].notna().any())
     return Section("Paired differences", text, [pd.DataFrame(cells).reset_index(names="Figure")])
+
+
+def _card(worst: WorstCase) -> Card:
+    reference, outline = (
+        ImageOps.pad(Image.fromarray(one).convert("L"), (320, 320)) for one in (worst.reference, worst.outline)
+    )
+    picture = outlined(reference.point(lambda value: value // 2), np.asarray(outline))
+    return Card([picture], [f"{worst.tool}: {worst.case}, Dice {worst.dice:.2f}"])

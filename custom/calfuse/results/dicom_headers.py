@@ -30,11 +30,19 @@ _OPTIONAL = {
 }
 _MAKER: dict[str, Any] = {"manufacturer": "calfuse", "software_versions": __version__, "instance_number": 1}
 
+# highdicom and pydicom warn of every anonymised value, and quote it. Studies are written from several threads, where
+# `catch_warnings` is not safe.
+warnings.filterwarnings("ignore", module=r"highdicom|pydicom\.(valuerep|charset|config)|calfuse\.results\.dicom_")
+
 
 def source_headers(scan: Scan) -> dict[Path, Dataset]:
     """Of the scan's files, in order of position."""
     paths = dict.fromkeys(source.path for source in scan.sources if source and source.path)
-    return {path: read_source(path) for path in paths}
+    headers = {path: read_source(path) for path in paths}
+    first, *others = headers.values()
+    for header in others if "StudyInstanceUID" in first else ():  # An anonymiser may have given each its own.
+        header.StudyInstanceUID = first.StudyInstanceUID
+    return headers
 
 
 def read_source(path: Path) -> Dataset:
@@ -63,19 +71,16 @@ def save(dataset: Dataset, path: Path) -> None:
 
 
 def _cleaned(source: Dataset) -> Dataset:
-    with warnings.catch_warnings(action="ignore"):
-        for keyword, pattern in (_REQUIRED | _OPTIONAL).items():
-            try:
-                text = str(source.get(keyword) or "")  # As text, a name leaves its character set behind.
-            except ValueError:
-                text = ""
-            if keyword in source:
-                del source[keyword]
-            if (valid := re.fullmatch(pattern, text)) or keyword in _REQUIRED:
-                setattr(source, keyword, text if valid else "")
-        for element in list(source.group_dataset(0x10)) + [
-            source[key] for key in ["StudyDescription"] if key in source
-        ]:
-            element.value = element.value  # Decoded now, while the source's character set is at hand.
-        source.SpecificCharacterSet = "ISO_IR 192"
+    for keyword, pattern in (_REQUIRED | _OPTIONAL).items():
+        try:
+            text = str(source.get(keyword) or "")  # As text, a name leaves its character set behind.
+        except ValueError:
+            text = ""
+        if keyword in source:
+            del source[keyword]
+        if (valid := re.fullmatch(pattern, text)) or keyword in _REQUIRED:
+            setattr(source, keyword, text if valid else "")
+    for element in list(source.group_dataset(0x10)) + [source[key] for key in ["StudyDescription"] if key in source]:
+        element.value = element.value  # Decoded now, while the source's character set is at hand.
+    source.SpecificCharacterSet = "ISO_IR 192"
     return source

@@ -1,6 +1,5 @@
 """A DICOM Segmentation with a segment for each lesion, and a key image for viewers that show none."""
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from calfuse.scans.grid import FROM_LPS, SIDES
 from calfuse.scans.scan import Scan
 
 
-def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset], types: int) -> seg.Segmentation:
+def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset]) -> seg.Segmentation:
     assert finding.mask is not None
     if not (scan.grid.placed and finding.grid.sized):
         raise ValueError(f"its files state no {'sound spacing' if scan.grid.placed else 'positions'}")
@@ -30,16 +29,15 @@ def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset], 
         planes = stored
         _make_one_stack(sources[0], scan)
     _state_true_spacing(sources[0], scan)
-    with warnings.catch_warnings(action="ignore"):  # It warns of a patient's name that has one part.
-        return seg.Segmentation(
-            sources,
-            planes,
-            seg.SegmentationTypeValues.BINARY,
-            [_segment(lesion, finding, types) for lesion in finding.lesions],
-            manufacturer_model_name="calfuse",
-            device_serial_number="none",
-            **new_series(9002, "calfuse outline"),
-        )
+    return seg.Segmentation(
+        sources,
+        planes,
+        seg.SegmentationTypeValues.BINARY,
+        [_segment(lesion, finding) for lesion in finding.lesions],
+        manufacturer_model_name="calfuse",
+        device_serial_number="none",
+        **new_series(9002, "calfuse outline"),
+    )
 
 
 def _make_one_stack(source: Dataset, scan: Scan) -> None:
@@ -66,28 +64,21 @@ def _state_true_spacing(source: Dataset, scan: Scan) -> None:
 
 
 def key_image(source: Dataset, rgb: np.ndarray, plane: str) -> Dataset:
-    with warnings.catch_warnings(action="ignore"):
-        return highdicom.sc.SCImage.from_ref_dataset(
-            source,
-            rgb,
-            "RGB",
-            8,
-            "PATIENT",
-            patient_orientation=SIDES[plane][1:],
-            **new_series(9004, "calfuse key image"),
-        )
-
-
-def _segment(lesion: Lesion, finding: Finding, types: int) -> seg.SegmentDescription:
-    """A viewer shows little more than the name, so that holds the flags."""
-    opinion, typed = finding.opinion, describe_type(lesion.prediction, types)
-    flags = {"disputed": opinion and opinion.disputed, "defer": finding.defer, "unfamiliar": finding.unfamiliar}
-    raised = ", ".join(name for name, is_set in flags.items() if is_set)
-    name = (
-        f"Lesion {lesion.number} ({raised}): most like {lesion.prediction}"
-        if raised
-        else f"Lesion {lesion.number}: {typed}"
+    return highdicom.sc.SCImage.from_ref_dataset(
+        source,
+        rgb,
+        "RGB",
+        8,
+        "PATIENT",
+        patient_orientation=SIDES[plane][1:],
+        **new_series(9004, "calfuse key image"),
     )
+
+
+def _segment(lesion: Lesion, finding: Finding) -> seg.SegmentDescription:
+    """A viewer shows little more than the name, so that holds the flags."""
+    opinion, typed, flags = finding.opinion, describe_type(lesion.prediction), ", ".join(finding.flags)
+    name = f"Lesion {lesion.number} ({flags}), {typed}" if flags else f"Lesion {lesion.number}, {typed}"
     maker = f"{opinion.outlined_by}, numbered by calfuse" if opinion else "calfuse"
     segment = seg.SegmentDescription(
         lesion.number,

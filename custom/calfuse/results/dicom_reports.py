@@ -1,6 +1,5 @@
 """DICOM Structured Reports: measures and slices' answers as TID 1500, and a study's verdict on its own."""
 
-import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -72,24 +71,21 @@ class _Place:
         return group
 
 
-def lesion_report(scans: Sequence[Judged], classes: Sequence[str], types: int) -> Dataset:
-    """A group for each lesion, and nothing else: 3D Slicer expects a segment and the same columns in every group."""
-    scans = [one for one in scans if one.segmentation]
-    groups = [_lesion_group(one, lesion, classes, types) for one in scans for lesion in one.finding.lesions]
-    images = [header for one in scans for header in one.headers.values()]
-    return _report(images, [one.segmentation for one in scans], groups, 9003, "calfuse measures")
+def lesion_report(judged: Judged, classes: Sequence[str]) -> Dataset:
+    """3D Slicer pairs a report with one Segmentation, and each of its groups with a segment, in their order."""
+    groups = [_lesion_group(judged, lesion, classes) for lesion in judged.finding.lesions]
+    return _report([*judged.headers.values()], [judged.segmentation], groups, 9003, "calfuse measures")
 
 
-def verdict_report(scans: Sequence[Judged], classes: Sequence[str], types: int) -> Dataset:
+def verdict_report(scans: Sequence[Judged], classes: Sequence[str]) -> Dataset:
     """A verdict is of a whole series and has no place. So this is no TID 1500, whose readers would look for one."""
     root = sr.ContainerContentItem(_code("VERDICTS", "Verdict of each judged series"), is_content_continuous=False)
-    root.ContentSequence = sr.ContentSequence([_verdict(one, classes, types) for one in scans])
+    root.ContentSequence = sr.ContentSequence([_verdict(one, classes) for one in scans])
     images = [header for one in scans for header in one.headers.values()]
-    with warnings.catch_warnings(action="ignore"):
-        return sr.ComprehensiveSR(images, root, **new_series(9005, "calfuse verdict"))
+    return sr.ComprehensiveSR(images, root, **new_series(9005, "calfuse verdict"))
 
 
-def _verdict(judged: Judged, classes: Sequence[str], types: int) -> sr.ContainerContentItem:
+def _verdict(judged: Judged, classes: Sequence[str]) -> sr.ContainerContentItem:
     finding, contains = judged.finding, sr.RelationshipTypeValues.CONTAINS
     series = next(iter(judged.headers.values())).SeriesInstanceUID
     items: list[Any] = [
@@ -101,7 +97,7 @@ def _verdict(judged: Judged, classes: Sequence[str], types: int) -> sr.Container
         *(_flag(name, getattr(finding, name))[0] for name in ("defer", "unfamiliar")),
     ]
     items += _flag("disputed", finding.opinion.disputed) if finding.opinion else []
-    items += _suggested(describe_type(finding.prediction, types)) if finding.presence == TUMOR_SEEN else []
+    items += _suggested(finding.prediction) if finding.presence == TUMOR_SEEN else []
     items += sr.Measurement(codes.SCT.Volume, round(finding.volume_ml, 2), _MILLILITRE) if finding.volume_ml else []
     items += [sr.TextContentItem(codes.DCM.Comment, reason, contains) for reason in finding.reasons]
     group = sr.ContainerContentItem(_code("VERDICT", "Verdict"), False, relationship_type=contains)
@@ -125,7 +121,7 @@ def _place(judged: Judged, number: int, lesion: int = 0) -> _Place:
     return _Place(judged.headers[source.path], source.frame, (inside.mean(0) + 0.5).tolist() if len(inside) else ())
 
 
-def _lesion_group(judged: Judged, lesion: Lesion, classes: Sequence[str], types: int) -> Any:
+def _lesion_group(judged: Judged, lesion: Lesion, classes: Sequence[str]) -> Any:
     assert judged.segmentation is not None
     place = _place(judged, lesion.key_slice, lesion.number)
     segment = judged.segmentation.get_segment_description(lesion.number)
@@ -151,14 +147,14 @@ def _lesion_group(judged: Judged, lesion: Lesion, classes: Sequence[str], types:
         ],
         qualitative_evaluations=[
             _prediction(lesion.prediction, classes),
-            _suggested(describe_type(lesion.prediction, types)),
+            _suggested(lesion.prediction),
         ],
     )
     return place.anchored(group)
 
 
 def _site(lesion: Lesion) -> sr.FindingSite:
-    region = _SITES.get(lesion.region) or _code(f"SITE{zlib.crc32(lesion.region.encode()):08X}", lesion.region)
+    region = _SITES.get(lesion.region) or _named_code("SITE", lesion.region)
     return sr.FindingSite(region, _SIDES.get(lesion.side), codes.SCT.Midline if lesion.side == "midline" else None)
 
 
@@ -183,16 +179,22 @@ def _share(code: str, of: str, probability: float) -> sr.Measurement:
 
 
 def _prediction(name: str, classes: Sequence[str]) -> sr.QualitativeEvaluation:
-    return sr.QualitativeEvaluation(_code("PREDICTION", "Predicted class"), _code(f"CLASS{classes.index(name)}", name))
+    value = f"CLASS{classes.index(name)}" if name in classes else name.upper()
+    return sr.QualitativeEvaluation(_code("PREDICTION", "Predicted class"), _code(value, name))
 
 
-def _suggested(text: str) -> sr.QualitativeEvaluation:
-    return sr.QualitativeEvaluation(_code("TYPE", "Suggested type"), _code("SUGGESTION", text))
+def _suggested(name: str) -> sr.QualitativeEvaluation:
+    return sr.QualitativeEvaluation(_code("TYPE", "Suggested type"), _named_code("TYPE", describe_type(name)))
 
 
 def _code(value: str, text: str) -> sr.CodedConcept:
     """No standard scheme covers a user's own classes, so the codes are private."""
     return sr.CodedConcept(value, "99CALFUSE", meaning(text))
+
+
+def _named_code(prefix: str, text: str) -> sr.CodedConcept:
+    """One text has one code, whichever model or atlas gave it."""
+    return _code(f"{prefix}{zlib.crc32(text.encode()):08X}", text)
 
 
 def _report(images: list[Dataset], segmentations: list[Any], groups: list[Any], number: int, title: str) -> Dataset:
@@ -203,8 +205,7 @@ def _report(images: list[Dataset], segmentations: list[Any], groups: list[Any], 
         imaging_measurements=groups,
     )
     content[0].ContentSequence.insert(len(content[0].ContentSequence) - 1, _image_library(images))
-    with warnings.catch_warnings(action="ignore"):
-        return sr.ComprehensiveSR([*images, *segmentations], content, **new_series(number, title))
+    return sr.ComprehensiveSR([*images, *segmentations], content, **new_series(number, title))
 
 
 def _image_library(images: Sequence[Dataset]) -> sr.ContainerContentItem:

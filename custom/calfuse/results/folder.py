@@ -4,15 +4,16 @@ import hashlib
 import logging
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pandas as pd
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from calfuse import processes
 from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.folders import MARKER, STUDY_FOLDERS
+from calfuse.scans.files import locked
 from calfuse.scans.tables import write_table
 
 BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"
@@ -43,13 +44,13 @@ def lock(folder: Path) -> Iterator[None]:
     if not processes.is_main():
         yield
         return
-    try:
-        held = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout as error:
-        raise CalfuseError(f"Another process is still working in {folder}. Wait for it, or stop it.") from error
-    except OSError as error:
-        raise CalfuseError(f"Cannot write into {folder}: {error.strerror}.") from error
-    with held:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder / ".lock", wait=False))
+        except Timeout as error:
+            raise CalfuseError(f"Another process is still working in {folder}. Wait for it, or stop it.") from error
+        except OSError as error:
+            raise CalfuseError(f"Cannot write into {folder}: {error.strerror}.") from error
         (folder / MARKER).open("a").close()
         yield
 

@@ -3,7 +3,16 @@
 import re
 from typing import Any
 
-from calfuse.inference.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN, Candidate, Doubt, SecondOpinion, Verdict
+from calfuse.inference.finding import (
+    INDETERMINATE,
+    NONE_SEEN,
+    POSSIBLE,
+    TUMOR_SEEN,
+    Candidate,
+    Doubt,
+    SecondOpinion,
+    Verdict,
+)
 from calfuse.measuring.lesions import Lesion
 from calfuse.results.records import PassedOver, Results, Row, ScanResult, Unreadable
 from calfuse.results.tables import SCAN_COLUMNS
@@ -74,7 +83,7 @@ def _scan(row: Row, stored: dict[str, list[Any]]) -> ScanResult:
     verdict = Verdict(
         presence=presence,
         tumor_probability=tumor_probability,
-        prediction=row["prediction"],
+        prediction=INDETERMINATE if presence == POSSIBLE else row["prediction"],
         probabilities=probabilities,
         type_confidence=row.get("type_confidence", row["confidence"] / tumor_probability if has_tumor else None),
         key_slice=row["key_slice"],

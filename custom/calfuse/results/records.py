@@ -41,6 +41,9 @@ class ScanResult:
     export_problems: dict[str, str] = field(default_factory=dict)
     # From `evaluate`, by their columns in scans.csv.
     scores: Row = field(default_factory=dict)
+    # From `evaluate`, the reference mask's file, and which of its labels count.
+    reference_mask: str = ""
+    reference_labels: str = ""
     # From `evaluate`, the probabilities of its true positive lesions, and of its false positive ones.
     true_positives: list[float] = field(default_factory=list)
     false_positives: list[float] = field(default_factory=list)

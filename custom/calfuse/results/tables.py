@@ -28,7 +28,8 @@ _TYPES = {"slice": "Int64", "frame": "Int64", "peak_in_mask": "boolean"}
 _SCAN_FIRST = "path patient series prediction confidence".split()
 _SCAN_LAST = """defer unfamiliar key_slice volume_ml mask reason study date lesions side region longest_diameter_mm
     coverage presence tumor_probability type_confidence measured whole_ml""".split()
-_SCAN_OPTIONAL = """outlined_by agreement disputed label key_slice_in_mask dice hd95_mm surface_dice reference_ml found
+_SCAN_OPTIONAL = """outlined_by agreement disputed confirmed label key_slice_in_mask dice hd95_mm surface_dice
+    reference_ml found
     missed false whole_dice""".split()
 SCAN_COLUMNS = {*_SCAN_FIRST, *_SCAN_LAST, *_SCAN_OPTIONAL, "name"}
 _LESION = """path patient lesion prediction confidence volume_ml longest_diameter_mm perpendicular_diameter_mm side
@@ -70,7 +71,7 @@ def scans_table(scans: Sequence[ScanResult | Unreadable], classes: Sequence[str]
     columns += [name for name in _SCAN_OPTIONAL if name in table]
     table = table.reindex(columns=[*columns, *(name for name in table if name not in columns)])
     types = dict.fromkeys(["key_slice", "lesions", "slice", "frame", "found", "missed", "false"], "Int64")
-    types |= dict.fromkeys(["defer", "unfamiliar", "disputed"], "boolean")
+    types |= dict.fromkeys(["defer", "unfamiliar", "disputed", "confirmed"], "boolean")
     return table.astype({name: dtype for name, dtype in types.items() if name in table})
 
 
@@ -167,6 +168,7 @@ def _scan_row(scan: ScanResult) -> Row:
         row["outlined_by"] = scan.outlined_by
     if verdict.opinion:
         row |= {"agreement": round(verdict.opinion.agreement, 3), "disputed": verdict.opinion.disputed}
+        row["confirmed"] = verdict.opinion.confirmed
     row |= {name: getattr(scan, name) for name in ("slice", "frame") if getattr(scan, name) is not None}
     taken = SCAN_COLUMNS - {"date"}
     return (

@@ -22,7 +22,7 @@ def visits_of(results: Results, studies: Sequence[Study], folder: Path) -> list[
     visits = []
     for scan in _first_of_each_study(results):
         verdict = scan.verdict
-        size_doubts = [doubt.text for doubt in verdict.doubts if doubt.affects_size]
+        size_doubts = [doubt.text for doubt in verdict.all_doubts if doubt.affects_size]
         if verdict.unfamiliar and not verdict.opinion:
             size_doubts.append(verdict.unfamiliar_reason)
         visit = Visit(

@@ -3,6 +3,7 @@
 import gzip
 import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import nibabel
 import numpy as np
 from PIL import Image
 
-from calfuse.errors import first_line
+from calfuse.errors import CalfuseError, first_line
 from calfuse.inference.description import Description
 from calfuse.inference.studies import Case, JudgedStudy
 from calfuse.results.records import Results, ScanResult
@@ -44,10 +45,16 @@ def write_findings(judged: JudgedStudy, description: Description, folder: Path) 
     return results
 
 
-def _note(scan: ScanResult, kind: str, error: Exception) -> None:
-    lacking = getattr(error, "name", None) if isinstance(error, AttributeError) else None
-    cause = scan.export_problems[kind] = f"its header has no {lacking}" if lacking else first_line(error)
-    logger.warning("Warning: for %s, no DICOM %s could be made: %s", scan.path, kind, cause)
+@contextmanager
+def _noting_failure(scan: ScanResult, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except CalfuseError:  # The disk is at fault, and not the header.
+        raise
+    except _INCOMPLETE_HEADER as error:
+        lacking = error.name if isinstance(error, AttributeError) else None
+        cause = scan.export_problems[kind] = f"its header has no {lacking}" if lacking else first_line(error)
+        logger.warning("Warning: for %s, no DICOM %s could be made: %s", scan.path, kind, cause)
 
 
 def remove_files(key: str, folder: Path) -> None:
@@ -59,30 +66,29 @@ def remove_files(key: str, folder: Path) -> None:
 def _write_dicom(
     cases: list[tuple[Case, ScanResult]], description: Description, folder: Path, study: str
 ) -> Iterator[str]:
-    """A SEG for each series that has a lesion, a report of those lesions, and the verdict. Yields their names."""
+    """A SEG and its report for each series that has a lesion, and the study's verdict. Yields their names."""
     # highdicom needs pydicom 3, which MONAI Label's environment lacks.
     from calfuse.results import dicom_headers, dicom_images, dicom_reports
 
-    judged, types = [], len(description.types)
+    def saved(made: Any, name: str) -> str:
+        dicom_headers.save(made, folder / f"dicom/{name}.dcm")
+        return f"dicom/{name}.dcm"
+
+    series = []
     for case, scan in cases:
-        headers, made = dicom_headers.source_headers(case.scan), None
-        try:
-            made = dicom_images.segmentation(case.scan, case.finding, headers, types) if case.finding.lesions else None
-        except _INCOMPLETE_HEADER as error:
-            _note(scan, "SEG", error)
-        if made:
-            dicom_headers.save(made, folder / (name := f"dicom/{case.name}-seg.dcm"))
-            yield name
-        judged.append(dicom_reports.Judged(case.scan, case.finding, headers, made))
-    reports = {"sr": dicom_reports.lesion_report} if any(one.segmentation for one in judged) else {}
-    for ending, make in (reports | {"verdict": dicom_reports.verdict_report}).items():
-        try:
-            report = make(judged, description.classes, types)
-        except _INCOMPLETE_HEADER as error:
-            _note(cases[0][1], "SR", error)
-            return
-        dicom_headers.save(report, folder / (name := f"dicom/{study}-{ending}.dcm"))
-        yield name
+        judged = dicom_reports.Judged(case.scan, case.finding, dicom_headers.source_headers(case.scan), None)
+        series.append(judged)
+        if case.finding.lesions:
+            with _noting_failure(scan, "SEG"):
+                judged = replace(
+                    judged, segmentation=dicom_images.segmentation(case.scan, case.finding, judged.headers)
+                )
+        if judged.segmentation:
+            yield saved(judged.segmentation, f"{case.name}-seg")
+            with _noting_failure(scan, "SR"):
+                yield saved(dicom_reports.lesion_report(judged, description.classes), f"{case.name}-sr")
+    with _noting_failure(cases[0][1], "SR"):
+        yield saved(dicom_reports.verdict_report(series, description.classes), f"{study}-verdict")
 
 
 def nifti_mask(mask: np.ndarray, scan: Scan) -> nibabel.Nifti1Image:

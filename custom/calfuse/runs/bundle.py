@@ -12,6 +12,7 @@ from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 from typing import Any
 
+import onnxruntime
 import torch
 import yaml
 from torch import Tensor, nn
@@ -46,10 +47,11 @@ def write_bundle(checkpoint: Path, description: Description, folder: Path, trust
         (folder / "configs" / f"{name}.json").write_text(json.dumps(content, indent=4) + "\n")
     training = TrainSettings.declared()
     recipe = {name: value for name, value in description.recipe.items() if name in training}
-    header = "# The settings that this model was trained with. Lay them over train.yaml.\n"
-    if wiring := description.recipe.get("changed_wiring"):
-        header += f"# An overlay also changed these parts, and must be laid over it too: {json.dumps(wiring)}\n"
-    (folder / "configs" / "train_settings.yaml").write_text(header + yaml.safe_dump(recipe, sort_keys=False))
+    overlay, header = description.recipe.get("overlay", {}), "# The recipe of this model. Lay it over train.yaml.\n"
+    if missing := [at for at in description.recipe.get("changed_wiring", ()) if at not in overlay]:
+        header += f"# These parts were changed too, and are not given here: {json.dumps(missing)}\n"
+    text = yaml.safe_dump(recipe | overlay, sort_keys=False)
+    (folder / "configs" / "train_settings.yaml").write_text(header + text)
 
 
 def write_large_files(folder: Path, url: str) -> None:
@@ -68,7 +70,9 @@ def _requirements() -> dict[str, str]:
         names = [re.split(r"[^\w.-]", line)[0] for line in requires("calfuse") or [] if "extra ==" not in line]
     except PackageNotFoundError:
         return json.loads((CONFIGS / "metadata.json").read_bytes())["required_packages_version"]
-    return {name: version(name) for name in names if name not in ("monai", "numpy", "torch")}  # These have own keys.
+    # The first three have keys of their own. ONNX Runtime may be installed under another name, as onnxruntime-gpu.
+    versions = {name: version(name) for name in names if name not in ("monai", "numpy", "torch", "onnxruntime")}
+    return versions | {"onnxruntime": onnxruntime.__version__}
 
 
 def _metadata(description: Description) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """What `train` does before its first step: reading, checking and splitting the data."""
 
+import json
 import logging
+import os
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,17 +43,22 @@ logger = logging.getLogger(__name__)
 _PLACES = ("dataset_dir", "output_dir", "cache_dir", "checkpoint")
 _READING = ("class_map", "encoding", "series")
 LOCAL_SETTINGS = (*_PLACES, *_READING, "resume", "device", "compile", "num_workers", "trust_code")
+_LOCAL_PART = re.compile(r'\S/|/\S|\\\\|\.(csv|json|pt|nii|png|jpg|dcm)\b|#data[#"]|"data": [^n]|patient')
 
 
 def plan_run(chosen: TrainSettings) -> Plan:
     """Read, check and split the data. This writes nothing into the run folder."""
     folder = chosen.output_dir
-    outputs = () if chosen.resume and (folder / run.CONFIG).exists() else (run.CONFIG, run.BEST, run.LAST, run.SPLIT)
+    has_model = any(os.path.exists(folder / name) for name in (run.BEST, run.LAST))
+    # A run that ended before its first model leaves nothing to lose, and nothing to continue.
+    has_crashed = not has_model and all(os.path.exists(folder / name) for name in (run.CONFIG, run.LOG))
+    continuing = chosen.resume and os.path.exists(folder / run.CONFIG) and not has_crashed
+    outputs = () if continuing or has_crashed else (run.CONFIG, run.BEST, run.LAST, run.SPLIT)
     run.check_unused(folder, outputs, "Choose another output_dir, or pass --resume True to continue that run.")
-    continuing = (folder / run.CONFIG).exists()
     if continuing:
         defaults = COMMANDS["train"].defaults()
         check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, (*LOCAL_SETTINGS, "epochs"))
+    if continuing or has_crashed:
         with run.lock(folder):
             pass  # Refuse a run that is still going before anything is added to its folder.
     resumed = _last_state(folder, chosen.epochs, chosen.val_interval) if continuing else None
@@ -63,8 +71,10 @@ def plan_run(chosen: TrainSettings) -> Plan:
     entries = selected_entries(_entries(chosen), series, parent.describe().sequences if parent else None)
     slices = _read(chosen, entries)
     classes = sorted(set(slices.table["label"]))
-    if parent and _are_known(classes, parent.describe().classes):
-        classes = parent.describe().classes  # A site with only some of the classes keeps them all.
+    if parent and chosen.classes != "own" and _are_known(classes, known := parent.describe().classes):
+        if lacking := sorted(set(known) - {absent_among(known, name) for name in classes}):
+            logger.info("The data has no %s, which the model keeps. --classes own drops that.", " or ".join(lacking))
+        classes = known
         names = class_names(slices.table["label"], classes=classes)
         entries = [replace(entry, label=names.get(entry.label, entry.label)) for entry in entries]
         slices = replace(slices, table=slices.table.assign(label=slices.table["label"].map(names)))
@@ -182,7 +192,11 @@ def _describe(slices: SliceSet, classes: list[str], chosen: TrainSettings, paren
         name: plain_data(value) for name, value in chosen.settings.items() if name not in (*LOCAL_SETTINGS, "note")
     }
     recipe |= {"pretrained": bool(chosen.pretrained), "processes": processes.count()}
-    recipe |= {"changed_wiring": sorted(chosen.wiring), "unreadable": len(slices.unreadable)}
+    recipe |= {
+        "changed_wiring": sorted(chosen.wiring),
+        "overlay": _shareable(chosen),
+        "unreadable": len(slices.unreadable),
+    }
     recipe |= {"distinct_slices": len(table[table["split"] == "train"].drop_duplicates(["digest", "slice", "frame"]))}
     if not (chosen.data_name or chosen.dataset_dir or chosen.written("train::dataset::data")):
         recipe["data_name"] = "BRISC2025"
@@ -207,6 +221,13 @@ def _describe(slices: SliceSet, classes: list[str], chosen: TrainSettings, paren
         transforms=_transforms(chosen),
         rule=_rule(chosen, parent),
     )
+
+
+def _shareable(chosen: TrainSettings) -> dict[str, Any]:
+    """The parts of the config that the user changed, less the lists of data and whatever names a file or an address."""
+    parts = {at: value for at, value in chosen.as_config().items() if at in chosen.wiring}
+    texts = {at: json.dumps([at, value], default=lambda _: "an/object") for at, value in parts.items()}
+    return {at: value for at, value in parts.items() if not _LOCAL_PART.search(texts[at])}
 
 
 def _rule(chosen: TrainSettings, parent: Model | None) -> Rule:

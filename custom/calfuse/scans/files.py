@@ -1,10 +1,13 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, and one process at a time."""
 
+import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import FileLock
 
 from calfuse.errors import CalfuseError
 
@@ -31,3 +34,15 @@ def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as file:
         # A file name that is not valid Unicode must not cost the user the whole result.
         file.write(text.encode(errors="backslashreplace"))
+
+
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Without `wait`, a held lock raises `filelock.Timeout`. A file system with no locks goes without."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(path).acquire(blocking=wait))
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        yield

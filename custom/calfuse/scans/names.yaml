@@ -4,7 +4,7 @@
 # The first sequence with a matching word decides. So a T1 FLAIR is a T1, a T2 FLAIR a FLAIR, and a T1 map no T1.
 sequences:
   - localizer: ['locali[sz]er\w*', 'scout', 'survey', 'aahead\w*', 'loc', '(3|three|tri) ?(pl|planes?)']
-  - mask: ['masks?', 'brainmask', '(d|prob|a)?seg', 'segm', 'segmentations?']
+  - mask: ['masks?', 'brainmask', '(d|prob|a)?seg', 'segm', 'segmentations?', 'gtv']
   - screenshot: ['screen ?(shot|save|capture)']
   - diffusion: ['[de]?dwi', 'dw', 'dti', '[de]?adc', 'diff', 'diffusion', 'trace\w?']
   - another sequence: ['t[12]w? ?(map\w*|rho)', '(?<!^)sub(?! \d)', 'subtract\w*', 'mip', 'r?cb[vf]', 'perfusion']
@@ -13,7 +13,7 @@ sequences:
   - file with no image: ['no image']
   - T2: ['t\d t2w?$']  # The first is a time point.
   - T1: ['(\d+ )?([23]d|[sec]|uni)?(ax|sag|cor)?t1(?!\d)[a-z]*', '(3d)?mp2?rage', 'mp rage', '[if]?r?spgr', 'bravo']
-  - FLAIR: ['([23]d)?(t2)?flair', 't2f', 'tirm', 'dark ?fluid']
+  - FLAIR: ['([23]d)?(t2)?flair', 'fla', 'flr', 't2f', 'tirm', 'dark ?fluid']
   - T2: ['([23]d|[se])?(ax|sag|cor)?t2(wi?|star|reg|weighted)?']
   - another sequence: ['swi', 'swan', 'tof', 'mra', 'bold', '(rs)?f ?mri', 'asl', 'pdw']
   - CT: ['ct']
@@ -43,7 +43,7 @@ visits:
   - 'baseline|bl|pre|preop|post|postop|(ses|visit|tp|week|month|day|fu|followup|v)\d*'
   - '(scan|time|t)\d*'
 
-# Folders that name no patient.
+# Folders that name no patient, but a kind of file or a layout.
 collections:
   - 'ax(ial)?|cor(onal)?|sag(ittal)?|anat|images?(tr|ts)?|scans?|data|raw|dicoms?|nifti|jpe?g|png|aug\w*'
-  - 'stud(y|ies)|patients|subjects|cases|cohort|dataset|volumes|mri|derivatives|(batch|part|fold)[\W_]?\d*'
+  - 'stud(y|ies)|patients|subjects|cases|cohort|dataset|volumes|mri|derivatives|bids|brats|nnunet|(batch|part|fold)[\W_]?\d*'

@@ -36,6 +36,7 @@ class Metadata:
     sequence_by_name: bool = False
     elsewhere: bool = False
     warning: str = ""
+    frame_of_reference: str = ""
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Scan:
         cls, voxels: np.ndarray, grid: Grid, metadata: Metadata, path: Path | None = None, header: Any = None
     ) -> "Scan":
         """Its slices are numbered as they are stored."""
-        voxels = with_air_lowest(voxels) if grid.depth > 1 else voxels
+        voxels = without_padding(with_air_lowest(voxels)) if grid.depth > 1 else voxels
         return cls(voxels, grid, metadata, tuple(Source(index, path) for index in grid.indices), header=header)
 
     @classmethod
@@ -156,6 +157,16 @@ def with_air_lowest(voxels: np.ndarray) -> np.ndarray:
     if (sample == 0).mean() > 0.2 and known.any() and 0.2 < (sample[known] < 0).mean() < 0.8:
         return np.where(voxels == 0, voxels.min(), voxels)
     return voxels
+
+
+def without_padding(voxels: np.ndarray) -> np.ndarray:
+    """Some scanners fill what lies outside the field of view with a value far below the air's, such as -32768."""
+    sample = voxels[::4, ::4]
+    if (lowest := float(sample.min())) >= 0:
+        return voxels
+    rest = np.unique(sample[sample > lowest])
+    is_apart = len(rest) > 16 and float(rest[0]) - lowest > (float(rest[-1]) - float(rest[0])) / 4
+    return np.maximum(voxels, rest[0]) if is_apart else voxels
 
 
 def luma(colour: np.ndarray) -> np.ndarray:

@@ -13,13 +13,15 @@ import yaml
 T1, CONTRAST_T1, NO_IMAGE = "T1", "contrast T1", "file with no image"
 # These are no image of a head in any sequence, so they never get a verdict.
 NOT_SCANS = ("localizer", "mask", "screenshot", NO_IMAGE)
+# These get one only from a model that was trained on them, or if the user asks.
+NOT_MRI = ("CT", "another modality")
 WORDS = yaml.safe_load(Path(__file__).with_name("names.yaml").read_bytes())
 
 _IMAGE_TYPES = {
     "LOCALIZER": "localizer",
     "SCREEN SAVE": "screenshot",
     "DIFFUSION": "diffusion",
-    r"SUB(TRACTION)?|\w*MIP\w*|PROJECTION IMAGE|P|PHASE|IMAGINARY|FAT": "another sequence",
+    r"SUB(TRACTION)?|\w*MIP\w*|P|PHASE|IMAGINARY|FAT": "another sequence",
 }
 _ACQUISITION_CONTRASTS = {"T1": T1, "T2": "T2", "FLUID_ATTENUATED": "FLAIR", "DIFFUSION": "diffusion"}
 
@@ -78,6 +80,15 @@ def sequence_from_header(header: Mapping[str, Any], *names: str) -> tuple[str, C
     return with_contrast(sequence, contrast), contrast
 
 
+def with_name(sequence: str, contrast: Contrast, name: str) -> tuple[str, Contrast]:
+    """What a header of an MRI leaves open, from the name of its file or folder."""
+    named = sequence_from_name(name)
+    if named in ("", *NOT_MRI) or base_sequence(sequence) not in ("", base_sequence(named)):
+        return sequence, contrast
+    contrast = contrast_from_name(name) if contrast == Contrast.UNKNOWN else contrast
+    return with_contrast(named, contrast), contrast
+
+
 def _contrast(header: Mapping[str, Any], names: tuple[str, ...]) -> Contrast:
     if (given := header.get("ContrastBolusAgentAdministered")) in ("YES", "NO"):
         return Contrast.STATED if given == "YES" else Contrast.DENIED
@@ -102,6 +113,12 @@ def sequence_from_pixels(values: np.ndarray) -> str:
     return "CT" if air_in_hounsfield_units.mean() > 0.1 and (np.abs(values - 30.0) < 40).mean() > 0.05 else ""
 
 
+def is_label_map(voxels: np.ndarray) -> bool:
+    """In a mask, most voxels that are not background have the value of the next but one. In a scan, few do."""
+    inside = voxels[:-2] != 0
+    return not inside.any() or bool((voxels[:-2] == voxels[2:])[inside].mean() > 0.5) or len(np.unique(voxels)) <= 8
+
+
 def colourful(rgb: np.ndarray) -> bool:
     """A scan is grey, perhaps with an arrow drawn on it. A viewer's window or a colour map is not."""
     step = max(1, max(rgb.shape[:2]) // 128)
@@ -119,6 +136,9 @@ def _by_timing(header: Mapping[str, Any]) -> str:
         )
     except (TypeError, ValueError):  # De-identified with text.
         return ""
+    # A gradient echo with a prepared magnetisation, such as MPRAGE, is a T1 even where its times were removed.
+    if "GR" in str(header.get("ScanningSequence")) and "MP" in str(header.get("SequenceVariant")) and echo < 30:
+        return T1
     if echo > 60:
         return "FLAIR" if inversion > 1500 else "T2"
     return T1 if 0 < echo < 30 and (0 < repetition < 1000 or 0 < inversion < 1500) else ""

@@ -71,14 +71,14 @@ class DeviceSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class _Studies(_Tables):
     series: str = setting(
-        "auto", TEXT, "Which series to use: auto for each study's contrast T1; all; or text that their names hold."
+        "auto", TEXT, "Which series to use: auto for each study's contrast T1, all, a sequence, or a part of a name."
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Running(DeviceSettings, _Model, _Studies):
     cache_dir: Path | None = setting(
-        None, PATH.optional, "A folder that keeps a frozen context's tokens, and training's slices, for later runs."
+        None, PATH.optional, "A folder that caches the training slices and a frozen transformer's outputs."
     )
 
 
@@ -96,7 +96,7 @@ class InferenceSettings(_SplitPage, _Running):
         None, PATH.optional, "A volume of regions in MNI space, beside its table of index and name. Unset: the lobes."
     )
     coverage: float | None = setting(
-        None, number(0.5, 0.999).optional, "Add a `set` column that holds the true class this often."
+        None, number(0.5, 0.999).optional, "Add conformal prediction sets, which hold the true class this often."
     )
     batch_size: int = setting(16, whole(1, 65_536), "Slices in each step.")
     precision: str = setting(
@@ -113,7 +113,7 @@ class InferenceSettings(_SplitPage, _Running):
 class PredictSettings(_MaskLabels, InferenceSettings, ListSettings):
     """Give each study a verdict and an outline, and each slice its class. Needs no labels."""
 
-    resume: bool = setting(False, FLAG, "Continue the run in output_dir, and take up what is new or has changed.")
+    resume: bool = setting(False, FLAG, "Continue the run in output_dir, with the inputs that are new or have changed.")
     masks: Path | bool | None = setting(
         None,
         ranges.MASKS,
@@ -122,7 +122,7 @@ class PredictSettings(_MaskLabels, InferenceSettings, ListSettings):
     change_margin: float | None = setting(
         None,
         number(0, 10).optional,
-        "By what share two volumes of an unchanged tumor may differ. Unset: the model's own, and none for other masks.",
+        "The share by which an unchanged tumor's volumes may differ. Unset: the model's own, and 0 for your masks.",
     )
 
 
@@ -138,7 +138,7 @@ class EvaluateSettings(_Shifts, InferenceSettings, _Masks):
     dataset_dir: Path | None = setting(
         None, PATH.optional, "Class folders, a download, a table or a JSON list. Unset: BT-MRI, from Kaggle."
     )
-    shrink: bool = setting(False, FLAG, "Shrink each tumor in its own head, and report the share found at each size.")
+    shrink: bool = setting(False, FLAG, "Shrink each tumor in its own head, and report the sensitivity at each size.")
     split: str = setting("auto", SPLIT, "Which split to score; auto means test. With no dataset_dir, the run's own.")
     reference_dir: Path | None = setting(
         None, PATH.optional, "The model's training images, for the audit. Unset: its run's fingerprints."
@@ -153,9 +153,11 @@ class CalibrateSettings(_Running, _Masks):
     dataset_dir: Path | None = setting(None, PATH.optional, "Class folders, a table or a list of ten patients or more.")
     split: str = setting("auto", SPLIT, "Which split to fit on; auto means validation.")
     scans_only: bool = setting(False, FLAG, "Fit only the rule for scans, and leave the slices' calibration as it is.")
-    types_only: bool = setting(False, FLAG, "Fit only how far to trust a type. The label `other` has no right type.")
+    types_only: bool = setting(
+        False, FLAG, "Fit only the confidence in a type. Label a tumor of any other type `other`."
+    )
     target_error: float | None = setting(
-        None, number(0, 1).optional, "The error rate that what is not deferred must meet. Unset: the checkpoint's."
+        None, number(0, 1).optional, "The error rate allowed among answers with no flag. Unset: the checkpoint's."
     )
 
 
@@ -174,6 +176,9 @@ class TrainSettings(_Running, _Masks):
         "Fine-tune this model.pt, run folder or `shipped`. Its network, preprocessing and settings left at auto stay.",
     )
     head_only: bool = setting(False, FLAG, "When fine-tuning, train only the head.")
+    classes: str = setting(
+        "auto", one_of("auto", "own"), "When fine-tuning, own drops the model's classes that the data lacks."
+    )
     folds: int | str | None = setting(
         None, ranges.FOLDS, "Cross-validate: a number of folds by patient, or a column to leave out value by value."
     )
@@ -199,29 +204,33 @@ class TrainSettings(_Running, _Masks):
         "auto", TEXT, "The class that means there is nothing to find; auto means no_tumor, none or negative."
     )
     use_masks: bool = setting(False, FLAG, "Read the masks, for a loss that uses them, as locate.yaml's does.")
-    two_maps: bool = setting(False, FLAG, "Tell the core, which is what mask_labels names, from the whole lesion.")
+    two_maps: bool = setting(False, FLAG, "Outline both the whole lesion and its core, which mask_labels names.")
     seed: int = setting(43, SEED, "Seeds the new weights, the order of slices and the augmentation.")
     split_seed: int = setting(43, SEED, "Seeds the splits. Runs to be compared or ensembled share it.")
-    split_by: str = setting("patient", one_of("patient", "image"), "What stays whole in a split, with its copies.")
+    split_by: str = setting(
+        "patient", one_of("patient", "image"), "Keep each patient, or only each image and its copies, in one split."
+    )
     validation_fraction: float = setting(0.1, number(0.001, 0.5), "The share that chooses the epoch and calibrates.")
     test_fraction: float = setting(0.0, number(0, 0.5), "The share held out for `evaluate --split test`.")
     select_by: str = setting("accuracy", one_of("accuracy", "nll", "dice", "last"), "What chooses the best epoch.")
     mirror_average: bool = setting("auto", FLAG.or_auto, "Average each slice with its mirror image; auto means false.")
     temperature_scaling: bool = setting("auto", FLAG.or_auto, "Fit a temperature on validation; auto means false.")
     target_error: float = setting(
-        "auto", number(0, 1).or_auto, "The error rate that validation slices not deferred must meet; auto means 0.01."
+        "auto", number(0, 1).or_auto, "The error rate allowed among validation slices with no flag; auto means 0.01."
     )
     half_precision: bool = setting(False, FLAG, "Store model.pt's weights in half precision.")
     data_name: str = setting("", TEXT, "What to call the training data in a report's methods, such as BRISC2025.")
     note: str = setting("", TEXT, "A sentence for this model's reports and model card.")
-    precision: str = setting("auto", ranges.PRECISION, "Of the training steps; auto is bfloat16 on a GPU that has it.")
+    precision: str = setting(
+        "auto", ranges.PRECISION, "The precision of training; auto is bfloat16 on a GPU that has it."
+    )
     compile: bool = setting(False, FLAG, "Compile the network with torch.compile.")
     num_workers: int = setting(0, whole(0, 256), "Processes that run slow transforms in train#dataset#transform.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AuditSettings(_Page, _Labels):
-    """Find unreadable files, duplicates and conflicting labels in a set, and its links to a reference set."""
+    """Find leaks from training to test data, and duplicates, conflicting labels and unreadable files."""
 
     dataset_dir: Path | None = setting(
         None, PATH.optional, "Any folder, table or JSON list. Unset: BT-MRI against BRISC2025, both from Kaggle."

@@ -10,7 +10,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from monai.transforms import LazyTrait, MapTransform
 from torch import Tensor
+
+from calfuse.errors import CalfuseError
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,16 @@ class Batch:
     grey: Tensor
     mask: Tensor
     label: Tensor
+
+
+def check_augmentations(augmentations: Sequence[Any]) -> None:
+    """MONAI's dictionary transforms take no tensor, and its spatial ones would take the batch for a volume."""
+    for one in augmentations:
+        if isinstance(one, MapTransform | LazyTrait):
+            raise CalfuseError(
+                f"{type(one).__name__} works on single slices, and train#augmentations on whole batches. "
+                "Put it in train#dataset#transform, in its dictionary form with the key image."
+            )
 
 
 def augmented(batch: Batch, augmentations: Sequence[Any]) -> Batch:

@@ -4,7 +4,7 @@ import logging
 
 import pandas as pd
 
-from calfuse.evaluation.audit.links import find_groups, find_problems, link_to, link_within, name_nearest
+from calfuse.evaluation.audit.links import find_groups, find_leaks, find_problems, link_to, link_within, name_nearest
 from calfuse.evaluation.audit.similarity import close_pairs
 from calfuse.evaluation.audit.training_images import read_fingerprints
 from calfuse.report.audit import audit_findings, link_counts, write_audit_report
@@ -27,7 +27,7 @@ def audit(chosen: AuditSettings) -> None:
     if source is None:
         source = public.download(public.BT_MRI)
         reference_dir = reference_dir or public.download(public.BRISC, "reference_dir")
-    split = chosen.split if chosen.split != "auto" else "test" if reference_dir else "all"
+    split = chosen.split if chosen.split != "auto" else "test" if reference_dir else "any"
     images, unreadable = read_fingerprints(source, split, chosen.class_map, chosen.encoding)
     reference = None
     if reference_dir:
@@ -42,13 +42,14 @@ def audit(chosen: AuditSettings) -> None:
         **find_problems(images, pairs, reference, links),
         group=pd.array(find_groups(images, pairs), "Int64"),
         **name_nearest(links, reference or images),
+        leak=links["link"] if reference else find_leaks(images),
     )
     table = pd.concat(
         [table, unreadable.assign(link="", nearest="", patient="", kinds="unreadable")], ignore_index=True
     )
-    columns = [*_COLUMNS, "slice"] if table["slice"].notna().any() else _COLUMNS
+    columns = [*_COLUMNS, *(name for name in ("slice", "leak") if table[name].notna().any())]
 
-    logger.info("%s\n%s", link_counts(table).to_string(index=False), "\n".join(audit_findings(table, bool(reference))))
+    logger.info("%s\n%s", "\n".join(audit_findings(table)), link_counts(table).to_string(index=False))
     subtitle = short_path(str(source)) + (f" against {short_path(str(reference_dir))}" if reference else "")
     gallery, subtitle = (Gallery(), subtitle) if chosen.show_images else (None, "Without images or names.")
     with claim(folder, (AUDIT, REPORT)):

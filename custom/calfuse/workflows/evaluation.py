@@ -134,7 +134,7 @@ def _report(
         summary["simulated_shift"] = _under_shift(chosen, predictor, studies, predictions)
     write_summary(summary, folder)
     shown = predictions if summary["n"] else every
-    logger.info("%s", "\n".join(findings(shown, summary)))
+    logger.info("%s", "\n".join(findings(shown, summary)[0]))
     if engine:
         logger.info(", ".join(f"{name} {value:.4f}" for name, value in engine.items()))
     outlined = [one for study in studies for one in study.acquisitions if one.entry.masks]

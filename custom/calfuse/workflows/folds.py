@@ -128,4 +128,4 @@ def _pool(chosen: TrainSettings, places: list[Path]) -> None:
     page = write_evaluation_report(
         chosen.output_dir, pooled, summary, subtitle, None, note=chosen.note, methods=paragraph
     )
-    logger.info("%s\nReport: %s", "\n".join(findings(pooled, summary)), page)
+    logger.info("%s\nReport: %s", "\n".join(findings(pooled, summary)[0]), page)

@@ -49,6 +49,8 @@ def initialise(name: str, workflow: ConfigWorkflow) -> None:
 
 def _read(command: Command, parser: ConfigParser, shipped: dict[str, Any]) -> Settings:
     config, accepted, own = parser.get(), command.accepted(), command.record.declared()
+    # No wiring refers to `classes`, so a config may leave it out.
+    config.update({name: own[name].default for name in own.keys() & {"classes"} - config.keys()})
     if lacking := [name for name in own if name not in config]:
         raise CalfuseError(
             f"This config lacks {lacking[0]}, as a copy from an earlier release does. Keep only your changes in it, "
@@ -71,7 +73,8 @@ def _read(command: Command, parser: ConfigParser, shipped: dict[str, Any]) -> Se
 
 
 def _on_device(chosen: DeviceSettings) -> Settings:
-    device = devices.choose_device(chosen.device)
+    needs_cpu = isinstance(chosen, InferenceSettings) and chosen.runtime == "onnx" and chosen.device == "auto"
+    device = devices.choose_device("cpu" if needs_cpu else chosen.device)
     devices.start(device)
     if isinstance(chosen, TrainSettings) and device.type == "cpu":
         devices.keep_freed_memory()

@@ -1,5 +1,6 @@
 """Running a command's config in this process, as `python -m monai.bundle run` would."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping
@@ -7,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from monai.bundle import ConfigParser, ConfigWorkflow
+from monai.bundle import ConfigWorkflow
 from monai.bundle.utils import merge_kv
+from monai.utils.misc import CheckKeyDuplicatesYamlLoader
 
 from calfuse.errors import CalfuseError, first_line
 from calfuse.locations import CONFIGS
@@ -44,7 +46,11 @@ def read_overlay(path: Path, accepted: Mapping[str, Setting]) -> dict[str, Any]:
     bare = path.absolute().parent == Path.cwd()
     file = CONFIGS / path.name if bare and not path.exists() and (CONFIGS / path.name).is_file() else path
     try:
-        content = dict(ConfigParser.load_config_file(file))
+        # MONAI's own reader would use the locale's encoding.
+        data = file.read_bytes()
+        content = dict(
+            json.loads(data) if file.suffix.lower() == ".json" else yaml.load(data, CheckKeyDuplicatesYamlLoader)
+        )
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise CalfuseError(f"Cannot read the overlay {path}: {first_line(error)}") from error
     content = migrated(content) if file.name == CONFIG else content

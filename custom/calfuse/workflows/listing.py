@@ -1,4 +1,4 @@
-"""`list`: studies.csv, from the headers alone."""
+"""`list`: studies.csv, before any scan is judged."""
 
 import logging
 
@@ -22,11 +22,11 @@ def list_studies(chosen: ListSettings) -> None:
     entries = find_unlabelled(source, encoding=chosen.encoding, frame=chosen.frame)
     studies = find_studies(entries, source if source.is_dir() else source.parent)
     check_series_setting(studies, chosen.series)
-    table = studies_table([row for study in studies for row in listed_rows(study, chosen.series)])
+    table = studies_table([row for study in studies for row in listed_rows(study, chosen.series, known=())])
     with run.claim(folder, [STUDIES]):
         write_table(table, folder / STUDIES)
     logger.info(
-        "Scans: %d. To be judged: %d. Verdicts to come: %d. With a guess from a name: %d.\n"
+        "Found %d series, of which %d would be judged, in %d studies. For %d, something is guessed from a name.\n"
         "Correct what is wrong in %s, and give that table to predict as --dataset_dir.",
         len(table),
         table["judged"].sum(),

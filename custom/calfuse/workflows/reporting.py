@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from calfuse.errors import CalfuseError
 from calfuse.evaluation.comparison import compare_models
@@ -51,7 +51,10 @@ def report(chosen: ReportSettings) -> None:
             summary = summarise(tables[0], by)
             write_summary(summary, folder)
             gallery = Gallery(paths[0].parent) if chosen.show_images else None
-            sentences, subtitle = findings(tables[0], summary), short_path(str(paths[0])) if gallery else "One table."
+            sentences, subtitle = (
+                findings(tables[0], summary)[0],
+                short_path(str(paths[0])) if gallery else "One table.",
+            )
             page = write_evaluation_report(
                 folder, tables[0], summary, subtitle, gallery, note=note, methods=methods(summary)
             )
@@ -67,9 +70,13 @@ def report(chosen: ReportSettings) -> None:
 
 def _model_names(paths: list[Path]) -> list[str]:
     """What tells the paths apart. Those that differ only in `-seedN` are runs of one model."""
-    common = os.path.commonpath(paths)
-    names = [path.relative_to(common).as_posix() for path in paths]
-    return [re.sub(r"(-seed\d+)?((/evaluation)?/predictions)?\.\w+$", "", name) for name in names]
+    return [re.sub(r"(-seed\d+)?((/evaluation)?/predictions)?\.\w+$", "", name) for name in _tails(paths)]
+
+
+def _tails(paths: Sequence[PurePath]) -> list[str]:
+    """Each without the folders that all share. On two Windows drives, they share none."""
+    shared = len(os.path.commonprefix([path.parent.parts for path in paths]))
+    return [type(path)(*path.parts[shared:]).as_posix() for path in paths]
 
 
 def report_masks(chosen: ReportSettings) -> None:
@@ -100,6 +107,4 @@ def report_masks(chosen: ReportSettings) -> None:
 def _names(paths: Sequence[Path]) -> list[str]:
     """What tells the tools apart."""
     folders = [path.parent if path.name in ("masks", "scans.csv") else path for path in paths]
-    folders = folders if len(set(folders)) == len(paths) else list(paths)
-    common = os.path.commonpath([folder.parent for folder in folders])
-    return [folder.relative_to(common).as_posix() for folder in folders]
+    return _tails(folders if len(set(folders)) == len(paths) else paths)

@@ -63,6 +63,14 @@ def find_groups(images: Fingerprints, pairs: pd.DataFrame | None = None) -> np.n
     return connected_components(graph, directed=False)[1]
 
 
+def find_leaks(images: Fingerprints) -> pd.Series | None:
+    """For a set with splits: by the row of each test image, its link to the other splits."""
+    is_test = images.table["split"] == "test"
+    if is_test.all() or not is_test.any():
+        return None
+    return link_to(images.where(is_test), images.where(~is_test))["link"].set_axis(images.table.index[is_test])
+
+
 def name_nearest(links: pd.DataFrame, reference: Fingerprints) -> pd.DataFrame:
     """Links as a table shows them, with `nearest` as a path."""
     nearest = links["nearest"].map(reference.names()).fillna("")
@@ -75,6 +83,9 @@ def find_problems(
     """Each image's `problem`, if any, and only its `kinds`. `pairs` are within the set; `links` go to the reference."""
     found: dict[int, dict[str, str]] = defaultdict(dict)
     labels, volumes, names = images.table["label"], images.table["volume"], images.names()
+    # Of several copies, the original is the one for training, and then the one with the shortest name.
+    is_test = images.table.get("split", pd.Series("", labels.index)) == "test"
+    rank = list(zip(is_test, images.table["path"].map(lambda path: len(Path(path).name)), labels.index, strict=True))
     for image in np.flatnonzero(~images.thumbnails.any((1, 2, 3))).tolist():
         found[image]["blank"] = "blank"
 
@@ -86,7 +97,7 @@ def find_problems(
         if volumes[image] and volumes[image] == volumes[other]:  # Neighbouring thin slices are that alike.
             continue
         check_labels(image, labels[other], names[other])
-        if other < image:
+        if rank[other] < rank[image]:
             found[image].setdefault("duplicate", f"duplicate of {Path(names[other]).name}")
     if reference:
         their_names = reference.names()

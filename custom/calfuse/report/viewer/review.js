@@ -1,45 +1,46 @@
 // A reader's verdicts, kept in this browser, and their export as a table that `calibrate` and `train` take.
 const reviewKey = one => `calfuse ${report.store} ${one.id}`;
 const reviewOf = one => JSON.parse(localStorage.getItem(reviewKey(one)) ?? "{}");
-let reviewedCase;
 
-// A scan with a tumor trains nothing without an outline, and its empty mask would teach that it has none.
-const lacksMask = (one, review) => one.volumes && review.label != report.absent && !review.mask && !one.outlined;
+// What Accept stands for: the reference where there is one, and otherwise the model's answer. A possible tumor has none.
+const proposalOf = one => one.label ?? (one.presence == "possible" ? null : one.prediction);
 
-const isAccepted = (one, review) => review.label == one.prediction && !review.mask;
+function stateOf(one, review) {
+  if (!review.label) return review.note || review.mask ? "note" : "";
+  return review.label == proposalOf(one) && !review.mask ? "accepted" : "corrected";
+}
+
+// The reader's own mask always stands. A tumor keeps the mask that came with it.
+const maskOf = (one, review) => review.mask || (review.label && review.label != report.absent ? one.source.mask : "");
+
+// Why `train` would refuse it, or would learn something false from it.
+function problemOf(one, review) {
+  if (!review.label) return "Choose a verdict.";
+  if (review.label == report.absent) return review.mask ? "You named a mask, so choose the tumor's type." : "";
+  return one.volumes && !maskOf(one, review) ? "To train on this, name a mask of the tumor." : "";
+}
 
 function showReview(one) {
-  reviewedCase = one;
   find("#review").hidden = !one;
   if (!one) return;
-  const review = reviewOf(one);
-  find("#reviewed").disabled = find("#mask").disabled = !one.confidence;
-  find("#reviewed").value = review.label ?? "";
-  find("#note").value = review.note ?? "";
-  find("#mask").value = review.mask ?? "";
-  sayKept(one, review);
+  const review = reviewOf(one), state = stateOf(one, review), proposal = proposalOf(one);
+  for (const button of find("#verdicts").children) {
+    Object.assign(button, {disabled: one.confidence == null, ariaPressed: button.value == review.label});
+  }
+  for (const name of ["note", "mask"]) if (document.activeElement != find(`#${name}`)) find(`#${name}`).value = review[name] ?? "";
+  find("#accept").textContent = one.label ? "Keep the reference" : "Accept";
+  find("#accept").disabled = !proposal || Boolean(review.label && review.label != proposal);
+  find("#kept").textContent = state && (problemOf(one, review) || (state == "accepted" ? "Accepted." : "Your correction is kept."));
 }
 
-function sayKept(one, review) {
-  // There is nothing to accept for a possible tumor, or once the reader has said otherwise.
-  const corrected = review.label && review.label != one.prediction;
-  find("#accept").disabled = !one.confidence || one.presence == "possible" || Boolean(corrected);
-  const state = isAccepted(one, review) ? "Accepted." : "Your correction is kept.";
-  find("#kept").textContent = !review.label ? "" : lacksMask(one, review) ? "To train on this, name a mask of the tumor." : state;
+function showAllReviews() {
+  for (const one of report.cases) one.row.querySelector("mark").textContent = stateOf(one, reviewOf(one));
+  showReview(current);
 }
 
-function markReviewed(one) {
-  const review = reviewOf(one);
-  one.reviewed = review.label ? (isAccepted(one, review) ? "accepted" : "corrected") : review.note || review.mask ? "note" : "";
-  one.row.querySelector("mark").textContent = one.reviewed;
-}
-
-function keepReview() {
-  const mask = find("#mask").value.trim().replace(/^"|"$/g, "");
-  const review = {label: find("#reviewed").value, note: find("#note").value, mask};
-  localStorage.setItem(reviewKey(reviewedCase), JSON.stringify(review));
-  sayKept(reviewedCase, review);
-  markReviewed(reviewedCase);
+function keepReview(change) {
+  localStorage.setItem(reviewKey(current), JSON.stringify({...reviewOf(current), ...change}));
+  showAllReviews();
 }
 
 // A folder that was moved still knows its place from the page's address, unless a server shows it.
@@ -50,32 +51,34 @@ function fullPath(path) {
 
 function download(name, reviews) {
   const rows = reviews.map(([one, review]) => {
-    const {path, patient, slice, frame} = one.source;
-    const outline = review.label == report.absent ? "" : review.mask || (review.label && one.outlined ? one.source.mask : "");
-    return [path, review.label, outline && fullPath(outline), patient, slice, frame, one.reviewed, review.note];
+    const {path, patient, slice, frame, mask_labels} = one.source, mask = maskOf(one, review);
+    const labels = mask && !review.mask ? mask_labels : "";
+    return [path, review.label, mask && fullPath(mask), labels, patient, slice, frame, stateOf(one, review), review.note];
   });
   const cell = value => `"${String(value ?? "").replace(/^'*[=+\-@\t\r]/, "'$&").replaceAll('"', '""')}"`;
-  const header = ["path", "label", "mask", "patient", "slice", "frame", "review", "note"];
+  const header = ["path", "label", "mask", "mask_labels", "patient", "slice", "frame", "review", "note"];
   const text = [header, ...rows].map(row => row.map(cell).join(",") + "\r\n").join("");
   const href = URL.createObjectURL(new Blob(["\ufeff", text], {type: "text/csv"}));
-  if (rows.length) Object.assign(document.createElement("a"), {href, download: name}).click();
+  if (rows.length) element("a", "", {href, download: name}).click();
 }
 
-// What `train` would refuse goes into a file of its own, so that nothing that a reader typed is lost.
+// Unfinished reviews go into a file of their own, so that nothing that a reader typed is lost.
 function exportReviews() {
-  const reviewed = report.cases.filter(one => one.reviewed).map(one => [one, reviewOf(one)]);
-  const isReady = ([one, review]) => review.label && !lacksMask(one, review);
-  const ready = reviewed.filter(isReady), unfinished = reviewed.filter(pair => !isReady(pair));
+  const reviewed = report.cases.map(one => [one, reviewOf(one)]).filter(pair => stateOf(...pair));
+  const ready = reviewed.filter(pair => !problemOf(...pair)), unfinished = reviewed.filter(pair => problemOf(...pair));
   download("reviews.csv", ready);
   download("unfinished_reviews.csv", unfinished);
-  const rest = unfinished.length ? `, and ${unfinished.length} with no verdict or mask in unfinished_reviews.csv` : "";
+  const rest = unfinished.length ? `, and ${unfinished.length} in unfinished_reviews.csv` : "";
   find("#listed").textContent = `${ready.length} exported${rest}`;
 }
 
-find("#reviewed").append(new Option("Not reviewed", ""), ...report.classes.map(name => new Option(name, name)));
-find("#reviewed").onchange = find("#note").oninput = find("#mask").oninput = keepReview;
-find("#accept").onclick = () => {
-  find("#reviewed").value ||= reviewedCase.prediction;
-  keepReview();
-};
+for (const [value, text] of report.verdicts) {
+  // A second click takes the verdict back.
+  const onclick = () => keepReview({label: reviewOf(current).label == value ? "" : value});
+  find("#verdicts").append(element("button", text, {type: "button", value, onclick}));
+}
+find("#note").oninput = event => keepReview({note: event.target.value});
+find("#mask").oninput = event => keepReview({mask: event.target.value.trim().replace(/^"|"$/g, "")});
+find("#accept").onclick = () => keepReview({label: proposalOf(current)});
 find("#export").onclick = exportReviews;
+addEventListener("storage", showAllReviews);

@@ -49,10 +49,26 @@ def bids_date(path: Path) -> str:
 def is_lesion_mask(path: Path) -> bool:
     """As in sub-1_label-tumor_mask. A mask of the brain is none, nor one that was moved to a template's space."""
     entities, name = _entities(path), stem(path)
-    said = f"{entities.get('label', '')} {entities.get('desc', '')} {entities.get('seg', '')}"
+    said = " ".join([*(entities.get(key, "") for key in ("label", "desc", "seg")), *dseg_names(path).values()])
     is_mask = name.startswith("sub-") and name.endswith(("_mask", "_dseg", "_roi"))
     native = entities.get("space", "orig").casefold() in ("orig", "t1w", "native", "individual")
-    return is_mask and native and bool(re.search(r"(?i)tumou?r|lesion|oma\b|^L\b", said))
+    return is_mask and native and bool(re.search(r"(?i)tumou?r|lesion|metasta|oma\b|^L\b", said))
+
+
+def dseg_names(path: Path) -> dict[int, str]:
+    """The names of a `_dseg` file's values, from the nearest table in its data set whose entities it shares."""
+    if not stem(path).endswith("_dseg"):
+        return {}
+    for folder in path.parents[:4]:
+        tables = [one for one in folder.glob("*dseg.tsv") if _entities(one).items() <= _entities(path).items()]
+        if tables:
+            rows = read_table(max(tables, key=lambda one: len(one.name)), ["index", "name"], [])
+            return {
+                int(index): name for index, name in zip(rows["index"], rows["name"], strict=True) if index.isdigit()
+            }
+        if (folder / "dataset_description.json").exists():
+            break
+    return {}
 
 
 def outlines(mask: Path, image: Path) -> bool:

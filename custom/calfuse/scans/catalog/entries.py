@@ -25,13 +25,16 @@ def split_named(name: str) -> str:
 
 @dataclass(frozen=True)
 class TableCells:
-    """What a table's row says of a scan's study. `guessed` names those of studies.csv's cells that are only guesses."""
+    """What a table's row says of a scan's study. `guessed` names those of studies.csv's cells that are only guesses.
+
+    `judged` is None where the table leaves the choice to calfuse.
+    """
 
     date: str = ""
     session: str = ""
     sequence: str = ""
     study: str = ""
-    judged: bool = False
+    judged: bool | None = None
     guessed: tuple[str, ...] = ()
 
 

@@ -13,7 +13,7 @@ from calfuse.scans.scan import Metadata
 from calfuse.scans.sequences import Contrast, contrast_from_name, sequence_from_name
 
 TABLE, HEADER, BIDS, LAYOUT = "the table", "the header", "BIDS", "a public layout"
-GUESS = "folder and file names"
+PIXELS, GUESS = "the pixels", "folder and file names"
 # What anonymisers leave in every file.
 _PLACEHOLDER = r"[\W_0x]*|anon(ym(ous|i[sz]ed)?)?|unknown|none|null|n/a|(patient)? ?(id)?|removed|de-?identified"
 

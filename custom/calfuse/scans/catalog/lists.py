@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from typing import Any
 from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.classes import whole_number
 from calfuse.scans.catalog.columns import own_cells, patient_column
+from calfuse.scans.catalog.dates import as_date, readings
 from calfuse.scans.catalog.entries import SPLITS, Entry, TableCells, split_named
 from calfuse.scans.catalog.folders import files_in
 from calfuse.scans.catalog.studies_table import COLUMNS, SELECTORS, with_listed_cells
@@ -19,6 +21,8 @@ from calfuse.scans.formats.dicom_series import GAP, is_damaged
 from calfuse.scans.formats.reader import file_format
 from calfuse.scans.masks.labels import MEANINGS, Labels
 from calfuse.scans.tables import MAX_TABLE_BYTES, column_key, read_table
+
+logger = logging.getLogger(__name__)
 
 Line = Mapping[str, str]
 _OPTIONAL = ["label", "patient", "slice", "split", "mask", "mask_labels", "frame"]
@@ -57,6 +61,21 @@ def _from_rows(rows: Mapping[str, Line], source: Path | str, base: Path, labelle
             entries += _entries(row, base, labelled, list_folder)
         except CalfuseError as error:
             raise CalfuseError(f"{source}, {place}: {error}") from None
+    return _with_dates(entries, source)
+
+
+def _with_dates(entries: list[Entry], source: Path | str) -> list[Entry]:
+    """A column's dates are read together, since one such as 2/14/2020 shows how to read the others."""
+    cells = {entry.stated.date for entry in entries}
+    if len(found := readings(cells)) == 1:
+        dates = (found[0].get(entry.stated.date, entry.stated.date) for entry in entries)
+        return [replace(one, stated=replace(one.stated, date=date)) for one, date in zip(entries, dates, strict=True)]
+    example = min(cell for cell in cells if re.search(r"\d", cell) and not as_date(cell))
+    cause = "may start with the day or with the month" if found else "is not written as the others are, or is no date"
+    problem = f"{source} has the date {example!r}, which {cause}."
+    if any(entry.stated.judged is not None for entry in entries):
+        raise CalfuseError(f"{problem} Write dates as 2024-01-31.")
+    logger.warning("Warning: %s Visits are ordered only by dates such as 2024-01-31.", problem)
     return entries
 
 

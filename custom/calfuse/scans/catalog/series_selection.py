@@ -9,7 +9,7 @@ from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.entries import Entry
 from calfuse.scans.catalog.studies import Acquisition, Study, find_studies
 from calfuse.scans.grid import PLANES
-from calfuse.scans.sequences import NOT_SCANS, T1, Contrast, base_sequence
+from calfuse.scans.sequences import NOT_MRI, NOT_SCANS, T1, Contrast, base_sequence
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 _BRAIN, _REACH = (140, 170, 130), 200
 # A series that covers less than this share of what another does is only a part.
 _PART = 0.6
+TABLE_SAYS_SO = "the table says so"
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,9 @@ class SeriesSelection:
 def select_series(
     acquisitions: Sequence[Acquisition], wanted: str = "auto", known: Collection[str] | None = None
 ) -> SeriesSelection:
-    """`wanted` is `auto`, `all`, or text to look for in the names. The model was made for the `known` sequences."""
-    reasons = {one: reason for one in acquisitions if (reason := _ruled_out(one, wanted))}
+    """`wanted` is `auto`, `all`, a sequence, or a part of a name. The model was made for the `known` sequences."""
+    reasons = {one: reason for one in acquisitions if (reason := _ruled_out(one, wanted, known))}
+    reasons = (_refused_by_table(acquisitions) if wanted == "auto" else {}) | reasons
     scans = [one for one in acquisitions if one not in reasons]
     if wanted != "auto" or len(scans) < 2:
         return SeriesSelection(scans, reasons)
@@ -76,17 +78,35 @@ def selected_entries(entries: Sequence[Entry], wanted: str, known: Collection[st
     return [entry for entry in entries if entry.slice is not None or (entry.files, entry.frame) not in passed]
 
 
-def _ruled_out(one: Acquisition, wanted: str) -> str:
+def is_never_judged(sequence: str, known: Collection[str] | None) -> bool:
+    """Unless the user asks. With None, there is no model yet, and one may be trained on any modality."""
+    return sequence in NOT_SCANS or (sequence in NOT_MRI and known is not None and sequence not in known)
+
+
+def _refused_by_table(acquisitions: Sequence[Acquisition]) -> dict[Acquisition, str]:
+    """A table's `judged` cells are final. Only a corrected sequence, with no such cell changed, reopens the choice."""
+    cells_changed = any(one.entry.forced or one.entry.exclusion == TABLE_SAYS_SO for one in acquisitions)
+    if any(one.is_corrected for one in acquisitions) and not cells_changed:
+        return {}
+    return {one: TABLE_SAYS_SO for one in acquisitions if one.entry.stated.judged is False}
+
+
+def _ruled_out(one: Acquisition, wanted: str, known: Collection[str] | None) -> str:
     """A sequence that is only guessed rules nothing out. Such a file is judged if its study has nothing better."""
     if one.entry.exclusion or one.entry.forced or wanted == "all":
         return one.entry.exclusion
     if wanted != "auto" and one.series and not one.is_slice:
-        return "" if _is_named(one, wanted) else f"its name lacks {wanted!r}"
-    return f"it is a {one.sequence}" if one.sequence in NOT_SCANS and not one.identity.sequence.guessed else ""
+        return "" if _is_named(one, wanted) else f"neither its name nor its sequence is {wanted!r}"
+    is_certain = not one.identity.sequence.guessed
+    return describe_sequence(one.sequence) if is_certain and is_never_judged(one.sequence, known) else ""
+
+
+def describe_sequence(sequence: str) -> str:
+    return f"it is {'' if sequence.startswith('another') else 'a '}{sequence}"
 
 
 def _is_named(one: Acquisition, text: str) -> bool:
-    return text.casefold() in one.name.casefold()
+    return text.casefold() in one.name.casefold() or text.casefold() == one.sequence.casefold()
 
 
 def _standing(one: Acquisition, known: Collection[str] | None) -> tuple[bool, ...]:
@@ -143,7 +163,7 @@ def _detail(one: Acquisition) -> tuple[float, bool]:
 
 def _reason(one: Acquisition, best: Acquisition) -> str:
     if one.sequence in NOT_SCANS:
-        return f"it is a {one.sequence}"
+        return describe_sequence(one.sequence)
     if one.series and one.series.metadata.elsewhere:
         return "it shows another part of the body"
     if one.sequence != best.sequence:

@@ -10,12 +10,22 @@ from pathlib import Path
 
 from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.entries import Entry
-from calfuse.scans.catalog.identity import BIDS, Fact, Identity, identify
+from calfuse.scans.catalog.identity import BIDS, GUESS, HEADER, PIXELS, Fact, Identity, identify
 from calfuse.scans.formats.dicom_series import is_damaged
 from calfuse.scans.formats.reader import PICTURES, describe, file_digest, file_format
 from calfuse.scans.formats.sidecars import file_metadata, stem
 from calfuse.scans.scan import Metadata, Series
-from calfuse.scans.sequences import NO_IMAGE, NOT_SCANS, T1, base_sequence, sequence_from_name
+from calfuse.scans.sequences import (
+    CONTRAST_T1,
+    NO_IMAGE,
+    NOT_SCANS,
+    T1,
+    base_sequence,
+    is_label_map,
+    sequence_from_name,
+)
+
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +45,13 @@ class Acquisition:
     def name(self) -> str:
         """A description for people."""
         own = self.series.metadata.series if self.series else ""
-        return f"{own or stem(self.entry.files[0])} {self.entry.channel}".strip()
+        by_path = self.entry.path.name if self.entry.series else stem(self.entry.path)
+        return f"{own or by_path} {self.entry.channel}".strip()
+
+    @property
+    def is_corrected(self) -> bool:
+        """Whether a table gives it another sequence than its file does."""
+        return bool(self.entry.stated.sequence and self.series and self.sequence != self.series.metadata.sequence)
 
     @property
     def is_slice(self) -> bool:
@@ -59,8 +75,8 @@ class Study:
 
 def find_studies(entries: Sequence[Entry], base: Path | None = None) -> list[Study]:
     """Each study stands where its first file did. Keys hold paths from `base`."""
-    acquisitions = [_acquisition(entry) for entry in entries]
-    names = _with_damaged_files(acquisitions, [_study_of(one) for one in acquisitions])
+    acquisitions = _without_strays([_acquisition(entry) for entry in entries])
+    names = _with_unread_files(acquisitions, _joined_by_day(acquisitions, [_study_of(one) for one in acquisitions]))
     groups: dict[str, dict[object, Acquisition]] = defaultdict(dict)
     times: Counter[str] = Counter()
     for one, name in zip(acquisitions, names, strict=True):
@@ -92,7 +108,34 @@ def _acquisition(entry: Entry) -> Acquisition:
         sound = form == "dicom" and "no image in it" in str(error) and not is_damaged(entry.path)
         header = Metadata(sequence=NO_IMAGE) if sound else file_metadata(entry.path)
         return Acquisition(entry, identify(entry, header), problem=str(error))
-    return Acquisition(entry, identify(entry, series.metadata), series)
+    identity = identify(entry, series.metadata)
+    if identity.sequence == Fact("mask", GUESS) and _is_mask(series):
+        identity = replace(identity, sequence=Fact("mask", PIXELS))
+    return Acquisition(entry, identity, series)
+
+
+def _is_mask(series: Series) -> bool:
+    try:
+        return is_label_map(series.read().voxels)
+    except CalfuseError:  # Judging it fails the same way, and reports it.
+        return False
+
+
+def _without_strays(acquisitions: list[Acquisition]) -> list[Acquisition]:
+    """A screenshot or another lone image among the files of a DICOM volume gets no verdict of its own."""
+    patients = defaultdict(set)
+    for one in (one for one in acquisitions if one.series and one.series.dicom and not one.is_slice):
+        for folder in {file.parent for file in one.entry.files}:
+            patients[folder].add(one.identity.patient.value)
+
+    def is_stray(one: Acquisition) -> bool:
+        entry, beside = one.entry, patients.get(one.entry.path.parent, set())
+        is_named = entry.slice is not None or entry.label or entry.forced or entry.exclusion
+        same_patient = one.identity.patient.value in beside or (beside and not one.series)
+        return bool(one.is_slice and same_patient and not is_named)
+
+    reason = "it is a single image among the files of a DICOM series"
+    return [replace(one, entry=replace(one.entry, exclusion=reason)) if is_stray(one) else one for one in acquisitions]
 
 
 def _study_of(one: Acquisition) -> str:
@@ -106,28 +149,54 @@ def _study_of(one: Acquisition) -> str:
     return "\n".join(parts)
 
 
+def _joined_by_day(acquisitions: list[Acquisition], names: list[str]) -> list[str]:
+    """One patient's scans of one day are one study, whatever their study UIDs.
+
+    An anonymiser may also give all visits one date. So a day that repeats a contrast T1 keeps its studies apart.
+    """
+
+    def day_of(one: Acquisition) -> tuple[str, ...] | None:
+        identity = one.identity
+        is_known = identity.date.value and identity.patient.value and not identity.patient.guessed
+        if not is_known or one.is_slice or identity.study.source != HEADER:
+            return None
+        return identity.patient.value, identity.date.value, one.entry.label, one.entry.stated.session
+
+    first: dict[object, str] = {}
+    studies_by_protocol = defaultdict(set)
+    for one, name in zip(acquisitions, names, strict=True):
+        first.setdefault(day_of(one), name)
+        if one.series and one.sequence == CONTRAST_T1:
+            studies_by_protocol[day_of(one), one.series.metadata.series, one.series.grid.plane].add(name)
+    apart = {None, *(day for (day, *_), studies in studies_by_protocol.items() if len(studies) > 1)}
+    return [name if day_of(one) in apart else first[day_of(one)] for one, name in zip(acquisitions, names, strict=True)]
+
+
 def _repeats(one: Acquisition, group: dict[object, Acquisition]) -> bool:
     alike = [other for other in group.values() if other.sequence == one.sequence and other.entry.path != one.entry.path]
     return bool(alike) and base_sequence(one.sequence) in (T1, "", *NOT_SCANS)
 
 
-def _with_damaged_files(acquisitions: list[Acquisition], names: list[str]) -> list[str]:
-    """A lost DICOM file may be a contrast T1's. It joins the study whose folder is the nearest, if only one is."""
-    below = defaultdict(set)
+def _with_unread_files(acquisitions: list[Acquisition], names: list[str]) -> list[str]:
+    """A damaged DICOM file or an archive may hold the contrast T1. It joins the nearest study, if only one is."""
+    studies_below, dicom_studies = defaultdict(set), set()
     for one, name in zip(acquisitions, names, strict=True):
-        if one.series and one.series.dicom and not one.is_slice:
+        if one.series and not one.is_slice and one.sequence not in NOT_SCANS:
+            dicom_studies |= {name} if one.series.dicom else set()
             for folder in one.entry.files[0].parents:
-                below[folder].add(name)
+                studies_below[folder].add(name)
 
     def joined(one: Acquisition, name: str) -> str:
         path = one.entry.path
         if not one.problem or one.sequence == NO_IMAGE or one.entry.stated.study or path.is_dir():
             return name
-        lost = file_format(path) == "dicom" or (
-            path.suffix in ("", ".dcm") and not (path.exists() and path.stat().st_size)
-        )
-        nearest = next((below[folder] for folder in path.parents if folder in below), set())
-        return min(nearest) if lost and len(nearest) == 1 else name
+        nearest = next((studies_below[folder] for folder in path.parents if folder in studies_below), set())
+        is_empty = path.suffix in ("", ".dcm") and not (path.exists() and path.stat().st_size)
+        if file_format(path) == "dicom" or is_empty:
+            nearest = nearest & dicom_studies
+        elif not path.name.casefold().endswith(_ARCHIVES):
+            return name
+        return min(nearest) if len(nearest) == 1 else name
 
     return list(map(joined, acquisitions, names))
 

@@ -9,9 +9,9 @@ import pandas as pd
 
 from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.entries import Entry
-from calfuse.scans.catalog.series_selection import select_series
+from calfuse.scans.catalog.series_selection import TABLE_SAYS_SO, select_series
 from calfuse.scans.catalog.studies import Acquisition, Study
-from calfuse.scans.sequences import sequence_from_name
+from calfuse.scans.sequences import CONTRAST_T1, sequence_from_name
 
 STUDIES = "studies.csv"
 COLUMNS = ["path", "patient", "study", "date", "sequence", "judged", "guessed", "reason", "session", "series"]
@@ -37,14 +37,14 @@ def _row(one: Acquisition, study: Study, passed_over: str) -> dict[str, Any]:
     }
     guessed = [name for name, fact in facts.items() if fact.guessed]
     guessed += ["study"] if identity.study.guessed and len(study.acquisitions) > 1 else []
-    why = passed_over or (f"it {one.problem}" if one.problem else "nothing in its study is likelier the contrast T1")
+    why = passed_over or _why_judged(one)
     return dict(entry.extra) | {
         "path": str(entry.path),
         "study": study.key,
         **{name: fact.value for name, fact in facts.items()},
         "judged": not passed_over,
         "guessed": " ".join(guessed),
-        "reason": entry.exclusion or ("the table says so" if entry.forced else _OWN_CHOICE[not passed_over] + why),
+        "reason": entry.exclusion or (TABLE_SAYS_SO if entry.forced else _OWN_CHOICE[not passed_over] + why),
         "series": one.name,
         "first_file": os.path.relpath(entry.files[0], entry.path) if entry.series else None,
         "slice": entry.slice,
@@ -52,8 +52,16 @@ def _row(one: Acquisition, study: Study, passed_over: str) -> dict[str, Any]:
     }
 
 
+def _why_judged(one: Acquisition) -> str:
+    if one.problem:
+        return f"it {one.problem}"
+    if one.sequence == CONTRAST_T1:
+        return "it is a contrast T1"
+    return f"it is {one.sequence}, and its study has no better series" if one.sequence else "it may be a contrast T1"
+
+
 def with_listed_cells(entry: Entry, row: Mapping[str, str]) -> Entry:
-    """An entry with what a row of studies.csv adds. A choice that the user left alone is made again."""
+    """An entry with what a row of studies.csv adds."""
     text, sequence = row["judged"].casefold(), row.get("sequence", "")
     if text and text not in _TRUTH:
         raise CalfuseError(f"judged is {row['judged']!r}; expected true, false, or nothing to let calfuse choose.")
@@ -61,13 +69,11 @@ def with_listed_cells(entry: Entry, row: Mapping[str, str]) -> Entry:
         raise CalfuseError(f"sequence is {sequence!r}; expected one such as contrast T1, T1, T2, FLAIR or mask.")
     judged, reason = _TRUTH.get(text), row.get("reason", "")
     guessed = tuple(row.get("guessed", "").split())
-    entry = replace(
-        entry, stated=replace(entry.stated, study=row.get("study", ""), judged=bool(judged), guessed=guessed)
-    )
+    entry = replace(entry, stated=replace(entry.stated, study=row.get("study", ""), judged=judged, guessed=guessed))
     if judged is None or reason.startswith(_OWN_CHOICE[judged]):
         return entry
     own_words = "" if reason.startswith(_OWN_CHOICE[True]) else reason
-    return replace(entry, forced=judged, exclusion="" if judged else own_words or "the table says so")
+    return replace(entry, forced=judged, exclusion="" if judged else own_words or TABLE_SAYS_SO)
 
 
 def studies_table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:

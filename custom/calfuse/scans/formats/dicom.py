@@ -14,18 +14,17 @@ from pydicom import Dataset, encaps, uid
 from calfuse.errors import CalfuseError
 from calfuse.scans.grid import Axes, by_plane, slice_normal
 from calfuse.scans.scan import Metadata, check_size, luma
-from calfuse.scans.sequences import colourful, sequence_from_header, shows_elsewhere
+from calfuse.scans.sequences import colourful, sequence_from_header, shows_elsewhere, with_name
 
 # MONAI Label needs pydicom 2, which keeps these elsewhere and leaves YBR colour unconverted.
 _PYDICOM_2 = pydicom.__version__.startswith("2.")
 _tables = importlib.import_module("pydicom.pixel_data_handlers.util" if _PYDICOM_2 else "pydicom.pixels")
 
 # Images that differ in any of these belong to different volumes.
-_SAME = (
-    "PatientID StudyInstanceUID SeriesInstanceUID Rows Columns "
-    "EchoNumbers EchoTime TemporalPositionIdentifier ImageType"
+_SAME = "PatientID StudyDate Rows Columns EchoNumbers EchoTime TemporalPositionIdentifier ImageType"
+_PLAIN = (
+    "Modality ImageType AcquisitionContrast ContrastBolusAgent ContrastBolusIngredient ScanningSequence SequenceVariant"
 )
-_PLAIN = "Modality ImageType AcquisitionContrast ContrastBolusAgent ContrastBolusIngredient"
 # A keyword of the classic header, and where an enhanced file keeps the same.
 _GROUPED = {
     "EchoTime": ("MREchoSequence", "EffectiveEchoTime"),
@@ -85,11 +84,13 @@ def read_header(path: Path) -> Header:
     parts = [lookup(dataset, frame, "MRImageFrameTypeSequence", "ComplexImageComponent") for frame in range(count)]
     frames = [frame for frame, part in enumerate(parts) if part == "MAGNITUDE"] or list(range(count))
     in_plane = [frames[index] for index in max(by_plane([axes[frame] for frame in frames]), key=len)]
+    # An anonymiser may give each file a study UID of its own, so that one counts only for want of the series'.
+    series_uid = dataset.get("SeriesInstanceUID") or dataset.get("StudyInstanceUID")
     return Header(
         path=path,
         uid=str(dataset.get("SOPInstanceUID") or path),
         instance=int(_number(dataset.get("InstanceNumber"))),
-        volume=tuple(str(dataset.get(name)) for name in _SAME.split()),
+        volume=(str(series_uid), *(str(dataset.get(name)) for name in _SAME.split())),
         size=(dataset.Rows, dataset.Columns),
         pixel_bytes=pixel_bytes,
         spacing=_spacing(dataset),
@@ -121,7 +122,8 @@ def _metadata(dataset: pydicom.Dataset, path: Path) -> Metadata:
     stated |= {name: dataset.get(name) or lookup(dataset, 0, *place) for name, place in _GROUPED.items()}
     if dataset.get("ContrastBolusAgentSequence"):
         stated["ContrastBolusAgent"] = "coded"
-    sequence, contrast = sequence_from_header(stated, series, *([] if series else [path.name]))
+    by_header = sequence_from_header(stated, series)
+    sequence, contrast = with_name(*with_name(*by_header, "" if series else path.name), path.parent.name)
     date = re.fullmatch(r"(\d{4})(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", str(dataset.get("StudyDate")))
     return Metadata(
         patient=str(dataset.get("PatientID") or "").strip(),
@@ -130,7 +132,8 @@ def _metadata(dataset: pydicom.Dataset, path: Path) -> Metadata:
         series=series,
         sequence=sequence,
         contrast=contrast,
-        sequence_by_name=sequence != sequence_from_header(stated, series)[0],
+        sequence_by_name=sequence != by_header[0],
+        frame_of_reference=str(dataset.get("FrameOfReferenceUID") or ""),
         elsewhere=shows_elsewhere(str(dataset.get("BodyPartExamined") or ""), series),
     )
 

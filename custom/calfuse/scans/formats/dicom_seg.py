@@ -78,6 +78,8 @@ def _grid(header: Header, stated: float | None) -> tuple[Grid, np.ndarray]:
     step = next(
         (one for one in steps if np.allclose(gaps / one, np.maximum(1, np.rint(gaps / one)), 0, 0.1)), steps[-1]
     )
+    if len(gaps):  # A stated spacing may be rounded, and the positions are exact.
+        step = gaps.min() / max(1, round(gaps.min() / step))
     places, first, last = np.rint((heights - heights.min()) / step), heights.argmin(), heights.argmax()
     between = (positions[last] - positions[first]) / places.max() if places.max() else step * normal
     (down, right), (rows, columns) = header.axes, header.spacing

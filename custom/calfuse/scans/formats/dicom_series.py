@@ -12,7 +12,7 @@ import pydicom
 from calfuse.errors import CalfuseError, explain_read_errors
 from calfuse.scans.formats.dicom import Header, read_frames, read_header
 from calfuse.scans.grid import FROM_LPS, Grid, by_plane, parallel, slice_normal
-from calfuse.scans.scan import Metadata, Scan, Series, Source, check_grid, chosen_frame
+from calfuse.scans.scan import Metadata, Scan, Series, Source, check_grid, chosen_frame, without_padding
 
 Stack = list[Header]
 
@@ -21,9 +21,10 @@ _AXIAL = np.array([0.0, 1.0, 0.0]), np.array([1.0, 0.0, 0.0])
 
 
 def find_series(paths: Iterable[Path]) -> list[Series]:
-    """Group single-frame files into volumes. Other files, and second copies in one folder, are left out."""
+    """Group files into volumes. A file that holds a whole one, and a second copy in one folder, is left out."""
+    headers = list(filter(None, map(_readable_header, paths)))
     volumes: dict[tuple[str, ...], dict[Path, dict[object, Header]]] = defaultdict(lambda: defaultdict(dict))
-    for header in filter(None, map(_single_frame, paths)):
+    for header in (one for one in headers if len(one.positions) == 1):
         volumes[header.volume][header.path.parent].setdefault((header.uid, header.height()), header)
     stacks = []
     for folders in volumes.values():
@@ -31,7 +32,8 @@ def find_series(paths: Iterable[Path]) -> list[Series]:
             part for files in folders.values() for plane in _by_plane([*files.values()]) for part in _by_time(plane)
         ]
         stacks += _joined(parts)
-    return [stack_files(sorted(stack, key=lambda one: (one.height() or 0.0, one.instance))) for stack in stacks]
+    series = [stack_files(sorted(stack, key=lambda one: (one.height() or 0.0, one.instance))) for stack in stacks]
+    return series + _concatenations([one for one in headers if len(one.positions) > 1])
 
 
 def is_damaged(path: Path) -> bool:
@@ -43,13 +45,28 @@ def is_damaged(path: Path) -> bool:
         return True
 
 
-def _single_frame(path: Path) -> Header | None:
+def _readable_header(path: Path) -> Header | None:
     try:
         with explain_read_errors():
-            header = read_header(path)
+            return read_header(path)
     except CalfuseError:  # Reading the file alone fails the same way, and reports it.
         return None
-    return header if len(header.positions) == 1 else None
+
+
+def _concatenations(headers: Sequence[Header]) -> list[Series]:
+    """Multi-frame files of one series and one folder make one volume, if no two of their frames share a place."""
+    groups, found = defaultdict(list), []
+    for header in headers:
+        groups[header.volume, header.path.parent].append(header)
+    for files in (files for group in groups.values() for files in _by_plane(group) if len(files) > 1):
+        frames = {one.height(k): (one, k) for one in files for k in one.in_plane}
+        if None not in frames and len(frames) == sum(len(one.in_plane) for one in files):
+            ordered = enumerate(frames[height] for height in sorted(frames))  # type: ignore[type-var]
+            stack = [
+                _Frame(Source(number, one.path, k), one.positions[k], one.height(k)) for number, (one, k) in ordered
+            ]
+            found.append(_series(replace(files[0], rescales=set().union(*(one.rescales for one in files))), stack))
+    return found
 
 
 def _by_plane(files: Stack) -> list[Stack]:
@@ -171,5 +188,9 @@ def _read(sources: dict[int, Source], grid: Grid, metadata: Metadata, header: He
     read = np.array(sorted(planes))
     voxels = np.stack([planes[read[np.abs(read - place).argmin()]] for place in range(grid.depth)]).T
     return Scan(
-        voxels, grid, metadata, tuple(sources[k] if k in planes else None for k in range(grid.depth)), unreadable
+        without_padding(voxels),
+        grid,
+        metadata,
+        tuple(sources[k] if k in planes else None for k in range(grid.depth)),
+        unreadable,
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from calfuse.errors import CalfuseError
+from calfuse.errors import CalfuseError, IdentifyingText
 from calfuse.scans.catalog.bids import bids_name, is_lesion_mask, outlines
 from calfuse.scans.catalog.series_selection import select_series
 from calfuse.scans.catalog.sources import with_mask_labels
@@ -40,17 +40,24 @@ def with_external_masks(
         else OUTLINED_BY_MASK
     )
     entries = []
+    problems: dict[Acquisition, str] = {}
     for study in studies:
-        case = _only(found[study], study) if study in found else None
+        cases = _of_judged_series(found.get(study, []), study)
+        if len(cases) > 1:
+            advice = "Give a table with the columns path and mask"
+            problem = f"has two masks: {cases[0].mask} and {cases[1].mask}. {advice}"
+            problems |= dict.fromkeys(_scans(study), IdentifyingText.of(problem, f"has two masks. {advice}"))
+        case = cases[0] if len(cases) == 1 else None
         given = {"masks": (case.mask,), "mask_labels": case.labels} if case else {"masks": (), "mask_labels": ()}
         entries += [
             replace(one.entry, **given, outlined_by=tool if case else OUTLINED_BY_MODEL) for one in study.acquisitions
         ]  # type: ignore[arg-type]
     checked = iter(with_mask_labels(entries, labels))
-    return [
-        replace(study, acquisitions=[replace(one, entry=next(checked)) for one in study.acquisitions])
-        for study in studies
-    ]
+
+    def with_mask(one: Acquisition) -> Acquisition:
+        return replace(one, entry=next(checked), problem=problems.get(one, one.problem))
+
+    return [replace(study, acquisitions=list(map(with_mask, study.acquisitions))) for study in studies]
 
 
 def _with_the_scans(studies: Sequence[Study], data: Path) -> dict[Study, list[CaseMask]]:
@@ -148,18 +155,12 @@ def _scans(study: Study) -> list[Acquisition]:
     return [one for one in study.acquisitions if one.sequence not in NOT_SCANS and not one.entry.exclusion]
 
 
-def _only(cases: list[CaseMask], study: Study) -> CaseMask:
-    """Of several SEGs, the one that was drawn on the series to be judged."""
+def _of_judged_series(cases: list[CaseMask], study: Study) -> list[CaseMask]:
+    """Of several SEGs, those that were drawn on the series to be judged."""
     by_path = {case.mask: case for case in cases if case.mask}
     if len(by_path) > 1 and all(file_format(path) == "dicom" for path in by_path):
         judged = {series_uid(one.entry.files[0]) for one in select_series(study.acquisitions).judged[:1] if one.series}
         by_path = {
             path: case for path, case in by_path.items() if (outlined_series(path) or ("", set()))[1] & judged
         } or by_path
-    if len(by_path) > 1:
-        first, second = list(by_path)[:2]
-        raise CalfuseError(
-            f"{study.acquisitions[0].entry.path} has two masks: {first} and {second}. "
-            "Give a table with the columns path and mask."
-        )
-    return next(iter(by_path.values()))
+    return list(by_path.values())

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from calfuse.errors import CalfuseError
+from calfuse.errors import CalfuseError, IdentifyingText
+from calfuse.scans.catalog.bids import dseg_names
 from calfuse.scans.formats.sidecars import read_json, stem
+from calfuse.scans.masks.pairing import MASK_FOLDERS
 from calfuse.scans.masks.segments import WHITE, Segments, read_segments
 from calfuse.scans.sequences import has_word, words_of
 
@@ -20,17 +22,20 @@ Labels = tuple[int, ...] | str
 # The values under each name. nnU-Net's regions have several.
 Legend = Mapping[str, tuple[int, ...]]
 
-# A name's role is the first that fits.
+# The words that make a label a part of a tumor. A name's role is the first that fits.
 _ROLES = {
-    "ignore": ["ignored?"],
-    "other": ["background", "cavity", "rc", "resection"],
     "edema": ["o?edema", "ed", "snfh", "flair", r"infiltrat\w+", "peritumou?ral"],
     "core": [r"necro\w+", "ncr", "netc?", r"non ?enhancing", "core", "tc", r"cyst\w*"],
     "enhancing": ["enhancing", "enhancement", "et"],
     "whole": ["whole", "wt"],
-    "tumor": ["tumou?r", "lesion", "neoplasm", "mass", "gtv", r"\w+oma", r"metastas\w+"],
-    "anatomy": ["brain", "cerebrum", "ventricles?", "skull"],
+    "tumor": ["tumou?rs?", "lesions?", "neoplasm", "mass", r"gtv\w*", r"\w+omas?", r"metastas\w+", r"mets?\d*"],
 }
+# A name means something else only if all of its words do.
+_NOT_TUMOR = re.compile(
+    r"((background|resection|surgical|cavity|rc|whole|left|right|l|r|lateral|brain|stem|brainstem|cerebrum|cerebellum"
+    r"|ventricles?|csf|white|gr[ae]y|matter|skull|skin|body|external|optic|nerves?|chiasm|eyes?|lens|cochlea"
+    r"|hippocampus|spinal|cord) )+"
+)
 _COUNTED = {"enhancing": ("enhancing",), "core": ("enhancing", "core")}
 _UNTIL_2021 = {"necrotic or non-enhancing core": (1,), "edema": (2,), "enhancing tumor": (4,)}
 _SINCE_2023 = _UNTIL_2021 | {"enhancing tumor": (3,), "resection cavity": (4,)}
@@ -54,7 +59,9 @@ def as_labels(given: Sequence[int] | str | None) -> Labels:
 def select_labels(segments: Segments, labels: Labels = ()) -> Selection:
     present, legend = segments.values, {} if segments.own else _legend(segments)
     ignored = _with_role(legend, "ignore")
-    whole = present - ignored - _with_role(legend, "other", "anatomy")
+    whole = present - ignored - _with_role(legend, "not tumor")
+    if isinstance(labels, str) or not labels:
+        _check_names(present - ignored, whole, legend)
     if segments.own or present == {WHITE} or labels in ((), "whole"):
         asked = whole
     elif isinstance(labels, str):
@@ -105,16 +112,19 @@ def _by_meaning(meaning: str, present: set[int], legend: Legend) -> set[int]:
 
 
 def _legend(segments: Segments) -> Legend:
-    if any(segments.names.values()):
-        names = dict.fromkeys(filter(None, segments.names.values()))
-        return {name: tuple(value for value, own in segments.names.items() if own == name) for name in names}
-    if segments.path is None:
-        return {}
-    above = [folder for folder in segments.path.parents if not re.fullmatch(r"anat|(sub|ses)-.+", folder.name)]
-    for folder in above[:2]:
-        if legend := _of_dataset(read_json(folder / "dataset.json").get("labels")):
-            return legend
-    return _of_edition(segments, segments.path)
+    """From the file itself, a file beside it, or else its name."""
+    path = segments.path
+    names = segments.names if any(segments.names.values()) or path is None else dseg_names(path)
+    if any(names.values()) or path is None:
+        distinct = dict.fromkeys(filter(None, names.values()))
+        return {name: tuple(value for value, own in names.items() if own == name) for name in distinct}
+    above = [folder for folder in path.parents if not re.fullmatch(r"anat|(sub|ses)-.+", folder.name)]
+    for folder in above[:3]:  # nnU-Net keeps predictions as deep as fold_0/validation.
+        fields = read_json(folder / "dataset.json")
+        if legend := _of_dataset(fields.get("labels")):
+            is_reference = path.parent.name.casefold() in MASK_FOLDERS.values()
+            return legend if is_reference else _as_painted(legend, fields.get("regions_class_order"))
+    return _of_edition(segments, path)
 
 
 def _of_dataset(labels: object) -> Legend:
@@ -141,10 +151,38 @@ def _of_edition(segments: Segments, path: Path) -> Legend:
 
 
 def _with_role(legend: Legend, *roles: str) -> set[int]:
-    def role(name: str) -> str:
-        return next((one for one, words in _ROLES.items() if has_word(words_of(name), words)), "")
+    return {value for name, values in legend.items() if _role(name) in roles for value in values}
 
-    return {value for name, values in legend.items() if role(name) in roles for value in values}
+
+def _role(name: str) -> str:
+    words = words_of(name)
+    if words in ("ignore", "ignored"):
+        return "ignore"
+    if words != "whole" and _NOT_TUMOR.fullmatch(f"{words} "):
+        return "not tumor"
+    return next((role for role, patterns in _ROLES.items() if has_word(words, patterns)), "")
+
+
+def _check_names(present: set[int], tumor: set[int], legend: Legend) -> None:
+    """Names may not empty a mask, and beside a named tumor, a label with any other name may be an organ."""
+    named_tumor = _with_role(legend, *_ROLES)
+    unknown = _with_role(legend, "") - named_tumor
+    if (present and not tumor) or (tumor & named_tumor and tumor & unknown):
+        names = ", ".join(f"{_listed(values)} ({name})" for name, values in legend.items() if present & set(values))
+        advice = "and their names do not settle which are tumor. Give those as numbers, with --mask_labels"
+        raise CalfuseError(IdentifyingText.of(f"has the labels {names}, {advice}", f"has several labels, {advice}"))
+
+
+def _as_painted(legend: Legend, order: object) -> Legend:
+    """nnU-Net paints its predicted regions one over another, each with its value in `regions_class_order`."""
+    regions = {name: set(values) for name, values in legend.items() if _role(name) != "ignore"}
+    if not isinstance(order, list) or len(order) != len(regions):
+        return legend
+    painted = list(zip(order, regions.values(), strict=True))
+    return {**legend} | {
+        name: tuple(sorted({int(value) for value, inner in painted[place:] if inner <= region}))
+        for place, (name, region) in enumerate(regions.items())
+    }
 
 
 def _listed(values: Collection[int]) -> str:

@@ -87,11 +87,13 @@ def check_outlined(mask: Mask, label: str) -> None:
 def onto_scan(mask: Scan, scan: Scan) -> np.ndarray:
     """By the two headers. Where one of them does not place its voxels, the sizes must agree."""
     ours, theirs = scan.grid, mask.grid
+    if len({mask.metadata.frame_of_reference, scan.metadata.frame_of_reference} - {""}) > 1:
+        raise CalfuseError("was drawn on another scan, as its FrameOfReferenceUID shows")
     # A mask that was saved from a bare array has the identity, and one saved without its units is off by tens.
     bare = np.array_equal(theirs.affine, np.eye(4)) or not theirs.placed
     if theirs.shape == ours.shape and (_alike(theirs, ours) or (bare and theirs.depth > 1)):
         return mask.voxels
-    if theirs.placed and ours.placed and theirs.depth > 1:
+    if theirs.placed and ours.placed and max(theirs.depth, ours.depth) > 1:
         return _resampled(mask, ours)
     planes = (
         replace(theirs, acquired=theirs.cut(ours.plane).acquired).stack(mask.voxels) if theirs.depth > 1 else mask.stack

@@ -19,7 +19,7 @@ from calfuse.scans.masks.pairing import MASK_FOLDERS, case_of
 from calfuse.scans.sequences import sequence_from_name, words_of
 from calfuse.scans.tables import read_table
 
-_ENDING = re.compile(r"[_.-](mask|seg|segm|segmentation|labels?|pred|prediction|gt)$", re.IGNORECASE)
+_ENDING = re.compile(r"[_.-](mask|seg|segm|segmentation|labels?|pred|prediction|gtv?)$", re.IGNORECASE)
 _COLUMNS = ["case", "path", "patient", "label", "split", "mask_labels"]
 
 

@@ -13,7 +13,9 @@ from calfuse.scans.sequences import sequence_from_name
 UNTYPED_TUMOR = "tumor"
 MASK_FOLDERS = {"images": "masks", "scans": "masks", "imagestr": "labelstr", "imagests": "labelsts"}
 _ENDINGS = tuple(
-    joint + word for word in ("mask", "seg", "segm", "segmentation", "tumor_segmentation") for joint in "_-."
+    joint + word
+    for word in ("mask", "seg", "segm", "segmentation", "tumor_segmentation", "gtv", "GTV")
+    for joint in "_-."
 )
 
 
