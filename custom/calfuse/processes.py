@@ -5,8 +5,6 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import joblib
-
 T = TypeVar("T")
 
 
@@ -65,5 +63,7 @@ def finish() -> None:
 
 def cores() -> int:
     """How many this process may use, within a container's quota. As for PyTorch, OMP_NUM_THREADS lowers that."""
+    import joblib  # It imports NumPy, which `calfuse --help` does not need.
+
     allowed, asked = joblib.cpu_count(), os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(allowed, int(asked))) if asked.isdigit() else allowed

@@ -12,8 +12,10 @@ from calfuse.inference.decide import decide
 from calfuse.inference.description import Description
 from calfuse.inference.external_mask import ExternalMask, with_external_mask
 from calfuse.inference.infer import Inference
+from calfuse.inference.predictor import FAR_FROM_TRAINING
 from calfuse.inference.regions import Evidence, core_score
 from calfuse.inference.rule import Rule
+from calfuse.inference.verdict import study_finding
 from calfuse.measuring.registration import Alignment
 from calfuse.runs.checkpoint import read_description
 from calfuse.runs.paths import find_checkpoint
@@ -86,7 +88,7 @@ def test_a_speck_does_not_beat_a_large_tumor(rule):
 def test_a_clear_tumor_on_one_thick_slice_is_found_or_deferred(rule, cells):
     found = finding(rule, ([7], cells, 8, GLIOMA), thickness=6)
     assert found.prediction == "glioma" or (
-        found.presence == "possible" and found.defer and "slice 7 shows" in found.reasons[0]
+        found.presence == "possible" and found.defer and "(slice 7" in found.reasons[0]
     )
     assert found.key_slice == 7 or found.defer
 
@@ -103,7 +105,12 @@ def test_a_small_plain_spot_is_a_tumor_by_its_peak_and_possible_under_a_rule_tha
 
 def test_a_weak_region_defers_the_scan_and_says_where_it_is():
     found = finding(BY_PEAK, ([9], np.s_[20:21, 4:5], 1, GLIOMA), ([15], SMALL, -2, GLIOMA))
-    assert (found.presence, found.prediction, found.defer, found.mask.any()) == ("possible", "no_tumor", True, False)
+    assert (found.presence, found.prediction, found.defer, found.mask.any()) == (
+        "possible",
+        "indeterminate",
+        True,
+        False,
+    )
     (candidate,) = found.candidates
     assert (candidate.key_slice, found.key_slice, candidate.voxel) == (9, 9, (4, 20, 9))
     assert candidate.presence == found.tumor_probability == pytest.approx(0.269, abs=1e-3)
@@ -183,3 +190,11 @@ def test_a_likely_place_outside_a_given_mask_defers_the_scan_and_one_inside_does
     )
     assert lacking.defer and "another tumor" in lacking.reasons[0] and not lacking.opinion.disputed
     assert not holding.defer and not holding.candidates
+
+
+def test_a_study_keeps_the_flag_of_a_series_that_may_be_its_contrast_t1():
+    plain = finding(BY_PEAK)
+    far, other = (replace(plain, unfamiliar_reason=why) for why in (FAR_FROM_TRAINING, "it looks like T2"))
+    assert study_finding([far, plain], has_contrast=False, lost_series=False)[1].unfamiliar
+    assert study_finding([other, plain], has_contrast=True, lost_series=False)[1].unfamiliar
+    assert not study_finding([other, plain], has_contrast=False, lost_series=False)[1].unfamiliar

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from calfuse import Classifier
-from calfuse.inference.planes import Plane
-from heads import LEFT_FRONTAL, whole_head
+from calfuse.inference.planes import Plane, _best_view
+from heads import LEFT_FRONTAL, as_scan, whole_head
 
 
 def test_a_thin_scan_is_read_sparsely_and_in_three_planes(monkeypatch):
@@ -14,8 +15,8 @@ def test_a_thin_scan_is_read_sparsely_and_in_three_planes(monkeypatch):
     image, truth = whole_head([(LEFT_FRONTAL, 14)])
     finding = Classifier.load().judge(image)
 
-    assert list(planes) == ["axial", "coronal", "sagittal"]
-    assert all(3 < len(plane.positions) < 0.6 * plane.grid.depth for plane in planes.values())
+    assert 3 < len(planes["axial"].positions) < 0.6 * planes["axial"].grid.depth
+    assert [len(planes[name].positions) for name in ("coronal", "sagittal")] == [2, 2]
     assert not finding.slices["estimated"][truth.any((0, 1))].any() and finding.slices["estimated"].any()
     (lesion,) = finding.lesions
     assert (lesion.side, lesion.region) == ("left", "frontal")
@@ -23,3 +24,12 @@ def test_a_thin_scan_is_read_sparsely_and_in_three_planes(monkeypatch):
     assert finding.measured == "core" and finding.whole_ml > finding.volume_ml
     # As the shipped model gave them when its results were measured.
     assert (finding.volume_ml, finding.confidence) == pytest.approx((12.69, 0.620), rel=5e-3)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_a_scan_is_outlined_in_the_plane_in_which_it_is_sharp(axis):
+    image = whole_head([(LEFT_FRONTAL, 14)])[0]
+    blurred = ndimage.gaussian_filter1d(
+        image.get_fdata() + np.random.default_rng(0).normal(0, 3, image.shape), 1.5, axis
+    )
+    assert _best_view(blurred, as_scan(blurred, image.affine).grid).axis == axis

@@ -2,9 +2,11 @@
 
 import functools
 import http.server
+import io
 import os
 import shutil
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +14,15 @@ import pandas as pd
 import pytest
 from axe_core_python.selenium import Axe
 from PIL import Image
+from scipy import ndimage
 from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
+from calfuse.inference.rule import Rule
+from calfuse.runs.checkpoint import load_model, save_model
 from commands import calfuse
 from generated import head, lesion_stack, write_nifti, write_series, write_studies, write_visits
 
@@ -56,7 +61,7 @@ class Page:
         return self
 
     def choose(self, patient):
-        self.driver.find_element("link text", patient).click()
+        self.driver.find_element("partial link text", patient).click()
         self.wait(lambda: self("#viewer h3").text.startswith(patient))
 
     def slice(self):
@@ -68,12 +73,15 @@ class Page:
         self.wait((folder / name).exists)
         return folder / name
 
-    def on_axial(self, pane):
-        """The middle of a pane's axial slice, to scroll from."""
-        script = f"""const view = panes.{pane}.view;
-            const [x, y, w, h] = view.screenSlices.find(one => one.axCorSag == 0).leftTopWidthHeight;
-            return [x + (w - view.canvas.width) / 2, y + (h - view.canvas.height) / 2].map(Math.round)"""
-        return ScrollOrigin.from_element(self(f"#{pane} canvas"), *self.driver.execute_script(script))
+    def summaries(self):
+        return [text.split(",")[0] for text in self.texts("#list span")]
+
+    def say(self, verdict):
+        self(f"#verdicts [value={verdict}]").click()
+
+    def pixels(self, pane="own"):
+        """Of the pane's first canvas, as the screen shows it."""
+        return np.asarray(Image.open(io.BytesIO(self(f"#{pane} canvas").screenshot_as_png)).convert("RGB")).astype(int)
 
     def in_view(self, selector):
         script = (
@@ -92,7 +100,7 @@ def chrome(*flags):
 
 @pytest.fixture(scope="module")
 def page():
-    with chrome("use-angle=swiftshader", "enable-unsafe-swiftshader") as driver:
+    with chrome("disable-3d-apis") as driver:
         yield Page(driver)
 
 
@@ -113,34 +121,31 @@ def out(tmp_path_factory, locator):
 
 def test_a_case_opens_on_its_lesion_with_no_error(page, out):
     page.open(out).loaded()
-    assert page.texts("#list td:nth-child(2)") == ["not read", "tumor", *3 * ["none seen"]]
-    assert page("#viewer h3").text == "007" and ODD in page.texts("#list a") and page.slice() in range(4, 8)
+    assert page.summaries() == ["not read", "tumor", *3 * ["none seen"]]
+    assert page("#viewer h3").text == "007" and ODD in page.texts("#list b") and page.slice() in range(4, 8)
     assert "right" in page("#lesions button").text
     assert [entry for entry in page.driver.get_log("browser") if entry["level"] == "SEVERE"] == []
 
 
-AROUND_THE_CROSSHAIR = """
-    const {view, edges} = panes.own, [x, y] = view.frac2canvasPos(view.scene.crosshairPos).map(Math.round);
-    const opacity = box => Array.from(edges.getContext("2d").getImageData(...box).data).filter((_, k) => k % 4 == 3);
-    return [[x - 60, y, 121, 1], [x, y - 60, 1, 121]].map(opacity);
-"""
+def amber(pixels):
+    return np.abs(pixels - (255, 176, 0)).sum(2) < 90
 
 
-def test_on_thick_slices_the_outline_rings_the_lesion_and_leaves_it_bare(page, out):
-    page.open(out).loaded().wait(lambda: np.any(page.driver.execute_script(AROUND_THE_CROSSHAIR)))
-    for line in np.array(page.driver.execute_script(AROUND_THE_CROSSHAIR)):
-        assert line[:40].any() and line[80:].any() and not line[40:80].any()
+def assert_outline_rings_the_lesion(pixels):
+    inside = ndimage.binary_fill_holes(ndimage.binary_closing(amber(pixels), iterations=2)) & ~amber(pixels)
+    lesion = ndimage.binary_opening(pixels.min(2) > 225, iterations=3)
+    assert lesion.any() and 2 * (inside & lesion).sum() / (inside.sum() + lesion.sum()) > 0.6
 
 
 def test_keys_and_a_trackpad_move_one_slice_at_a_time(page, out):
     key = page.open(out).loaded().slice()
-    page.driver.find_element("link text", "007").click()
+    page.choose("007")
     ActionChains(page.loaded().driver).send_keys(Keys.ARROW_UP).perform()
     assert "arrows" in page("#keys").text
     assert page.slice() == key + 1
     page("#stage").send_keys("k", "O")
     assert page.slice() == key and not page("#outline").is_selected()
-    origin, swipe = page.on_axial("own"), ActionChains(page.driver)
+    origin, swipe = ScrollOrigin.from_element(page("#own canvas")), ActionChains(page.driver)
     for _ in range(20):
         swipe.scroll_from_origin(origin, 0, 4)
     swipe.perform()
@@ -166,32 +171,79 @@ def test_the_address_names_the_case(page, out):
 def test_the_picture_and_its_controls_are_in_view(page, out, size):
     page.open(out, size).choose("sub-02")
     assert all(page.loaded().in_view(part) for part in ("#stage", "#tools", "#review"))
-    link = page.driver.find_element("link text", LONG)
-    assert link.size["height"] < 30 and link.find_element("xpath", "ancestor::tr").text.count(LONG) == 1
-
-
-def test_filter_search_and_sort(page, out):
-    Select(page.open(out)("#filter")).select_by_value("tumors")
-    assert page.texts("#list a") == ["007"]
-    Select(page("#filter")).select_by_value("all")
-    page("#list th:nth-child(2) button").click()
-    assert page.texts("#list td:nth-child(2)") == [*3 * ["none seen"], "not read", "tumor"]
-    page("#search").send_keys("SUB-")
-    assert page.texts("#list a") == ["sub-02"]
-
-
-def test_search_finds_a_side_and_back_keeps_the_list_in_step_with_it(page, out):
-    page.open(out)("#search").send_keys("right")
-    assert page.texts("#list a") == ["007"]
-    page.driver.get((out / "cases" / "NOTICES.txt").as_uri())
-    page.driver.back()
-    page.wait(lambda: len(page.texts("#list a")) == {"": 5, "right": 1}[page("#search").get_property("value")])
-
-
-def test_search_finds_flags_and_they_are_whole_on_a_small_screen(page, out):
-    page.open(out)("#search").send_keys("unfamiliar")
-    assert page.texts("#list td:last-child") == ["defer, unfamiliar"]
+    assert page.driver.find_element("partial link text", LONG).find_element("tag name", "b").size["height"] < 30
     assert page("#list").get_property("scrollWidth") == page("#list").get_property("clientWidth")
+
+
+def test_filter_order_and_the_next_case(page, out):
+    Select(page.open(out)("#filter")).select_by_value("tumors")
+    assert page.texts("#list b") == ["007"]
+    Select(page("#filter")).select_by_value("all")
+    Select(page("#order")).select_by_value("name")
+    names = page.texts("#list b")
+    assert names.index("007") < names.index("in/cut.nii.gz") < names.index("sub-02")
+    page.choose(names[1])
+    for button, name in (("#next", names[2]), ("#previous", names[1])):
+        page(button).click()
+        page.wait(lambda name=name: page("#viewer h3").text == name)
+
+
+@pytest.mark.parametrize(
+    "text, names", [("SUB-", ["sub-02"]), ("right", ["007"]), ("tumor", ["007"]), ("none glioma", [])]
+)
+def test_the_search_matches_only_what_a_row_shows(page, out, text, names):
+    page.open(out)("#search").send_keys(text)
+    assert page.texts("#list b") == names
+
+
+def test_back_keeps_the_list_in_step_with_the_search(page, out):
+    page.open(out)("#search").send_keys("unlike")
+    assert ["needs review, unlike the training data" in text for text in page.texts("#list span")] == [True]
+    page.driver.get(next(out.glob("key_slices/*")).as_uri())
+    page.driver.back()
+    page.wait(lambda: len(page.texts("#list a")) == {"": 5, "unlike": 1}[page("#search").get_property("value")])
+
+
+def test_pan_zoom_and_window_change_the_image_until_a_reset(page, out):
+    plain, canvas = page.open(out).loaded().pixels(), page("#own canvas")
+    ActionChains(page.driver).drag_and_drop_by_offset(canvas, 40, 0).perform()
+    moved = np.argwhere(amber(page.pixels())).mean(0) - np.argwhere(amber(plain)).mean(0)
+    assert moved == pytest.approx([0, 40], abs=2)
+    for name, value in {"zoom": 2, "level": 60}.items():
+        page.driver.execute_script(f"find('#{name}').value = {value}; find('#{name}').oninput()")
+    assert amber(page.pixels()).sum() > 1.5 * amber(plain).sum() and page.pixels().mean() > plain.mean()
+    page("#reset").click()
+    assert np.array_equal(page.pixels(), plain)
+    page("#planes").click()
+    assert len(page.texts("#own canvas")) == 3
+
+
+def test_a_candidate_is_marked_and_overruling_it_is_a_correction(tmp_path, page, locator):
+    model = load_model(locator)
+    strict = replace(model.describe(), rule=Rule.of(by_peak=True, threshold=1000, spread=1000))
+    save_model(model.described_as(strict), tmp_path / "model.pt")
+    scan = write_nifti(tmp_path / "a.nii", lesion_stack()[0])
+    calfuse("predict", checkpoint=tmp_path / "model.pt", dataset_dir=scan, output_dir=tmp_path / "out")
+    pixels = page.open(tmp_path / "out").loaded().pixels()
+    ring = np.argwhere(np.abs(pixels - (255, 122, 144)).sum(2) < 60)
+    assert pixels[tuple(ring.mean(0).astype(int))].min() > 200 and not page("#accept").is_enabled()
+    page.say("no_tumor")
+    assert pd.read_csv(page.export(tmp_path))["review"].tolist() == ["corrected"]
+
+
+def test_the_export_has_what_the_reader_did_in_every_tab(tmp_path, unreviewed, out):
+    page, first = unreviewed, unreviewed.driver.current_window_handle
+    page.loaded().say("other")
+    ActionChains(page.driver).send_keys(Keys.ARROW_DOWN, Keys.ARROW_RIGHT).perform()
+    page.driver.switch_to.new_window("tab")
+    page.open(out).choose("sub-02")
+    page("#accept").click()
+    page("#mask").send_keys("/masks/mine.nii")
+    page.driver.close()
+    page.driver.switch_to.window(first)
+    assert pd.read_csv(page.export(tmp_path))[["label", "review"]].to_numpy().tolist() == [["other", "corrected"]]
+    page.wait((unfinished := tmp_path / "unfinished_reviews.csv").exists)
+    assert pd.read_csv(unfinished)["mask"].tolist() == ["/masks/mine.nii"]
 
 
 def test_axe_finds_nothing(page, out):
@@ -202,7 +254,7 @@ def test_axe_finds_nothing(page, out):
 def test_accept_cannot_undo_a_correction_and_a_note_alone_is_exported_too(tmp_path, unreviewed):
     page = unreviewed
     page.choose("007")
-    Select(page("#reviewed")).select_by_value("no_tumor")
+    page.say("no_tumor")
     page("#accept").click()
     page.choose("sub-02")
     page("#note").send_keys("ask again")
@@ -230,10 +282,15 @@ def test_a_miss_is_filtered_and_opens_on_the_references_lesion(tmp_path, page, l
     (tmp_path / "t.csv").write_text(f"path,label,patient,mask\n{rows}")
     calfuse("evaluate", checkpoint=locator, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out")
     for wanted in ("missed", "wrong"):
-        Select(page.open(tmp_path / "out")("#filter")).select_by_value(wanted)
-        assert page.texts("#list a") == ["missed"]
+        page.open(tmp_path / "out")("#Cases summary").click()
+        Select(page("#filter")).select_by_value(wanted)
+        assert page.texts("#list b") == ["missed"]
     page.choose("missed")
-    assert page.loaded().slice() == 8
+    page.wait(lambda: page("#place").text == "Slice 8")
+    Select(page("#filter")).select_by_value("all")
+    page.choose("found")
+    page("#accept").click()
+    assert pd.read_csv(page.export(tmp_path))["mask"].tolist() == [str(tmp_path / "found_mask.nii")]
 
 
 def test_reviews_survive_a_reload_and_export_as_a_labelled_table(tmp_path, unreviewed, locator):
@@ -242,9 +299,9 @@ def test_reviews_survive_a_reload_and_export_as_a_labelled_table(tmp_path, unrev
         page.choose(patient)
         page("#accept").click()
     page.choose(ODD)
-    Select(page("#reviewed")).select_by_value("glioma")
+    page.say("glioma")
     assert "name a mask" in page("#kept").text
-    Select(page("#reviewed")).select_by_value("no_tumor")
+    page.say("no_tumor")
     page("#note").send_keys('=1+1, "odd"')
     page.driver.refresh()
     assert page("#note").get_property("value") == '=1+1, "odd"'
@@ -254,16 +311,21 @@ def test_reviews_survive_a_reload_and_export_as_a_labelled_table(tmp_path, unrev
     calfuse("evaluate", checkpoint=locator, dataset_dir=table, output_dir=tmp_path / "scored")
     scans = pd.read_csv(tmp_path / "scored" / "scans.csv")
     assert len(scans) == 4 and scans["label"].equals(scans["prediction"]) and scans["dice"].max() == 1
-    assert "reference" in page.open(tmp_path / "scored").loaded()("#outline + span").text
+    assert "reference" in page.open(tmp_path / "scored").loaded()("#outline + span").get_property("textContent")
 
 
-def test_two_visits_stand_side_by_side(tmp_path, page, locator):
+@pytest.mark.parametrize("size", [(1280, 800), (1440, 820)])
+def test_two_visits_stand_side_by_side_with_their_outlines_on_their_lesions(tmp_path, page, locator, size):
     write_visits(tmp_path / "in", {"1": range(4, 7), "2": range(2, 9)})
     calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
-    page.open(tmp_path / "out").loaded()("#compare").click()
-    key = page.loaded().slice()
+    page.open(tmp_path / "out", size).loaded()
+    page.driver.execute_script("goToSlice(5)")
+    key = page.slice()
     assert page("#other span").text == f"Earlier: 1. Slice {key}" and "Between visits" in page("#verdict").text
-    ActionChains(page.driver).scroll_from_origin(page.on_axial("other"), 0, 100).perform()
+    for pane in ("own", "other"):
+        assert min(page(f"#{pane} canvas").size.values()) >= 400 and page.in_view(f"#{pane}")
+        assert_outline_rings_the_lesion(page.pixels(pane))
+    ActionChains(page.driver).scroll_from_origin(ScrollOrigin.from_element(page("#other canvas")), 0, 100).perform()
     page.wait(lambda: page.slice() != key)
     assert page("#other span").text == f"Earlier: 1. Slice {page.slice()}"
 
@@ -275,7 +337,7 @@ def test_every_single_slice_is_listed_with_the_tumors_first(tmp_path, page, loca
             tmp_path / "in" / f"{k}.jpg", quality=95
         )
     calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
-    assert page.open(tmp_path / "out").texts("#list td:nth-child(2)") == 3 * ["tumor"] + 29 * ["none seen"]
+    assert page.open(tmp_path / "out").summaries() == 3 * ["tumor"] + 29 * ["none seen"]
     page.wait(lambda: page("#pictures img").get_property("naturalWidth"))
     assert page("#viewer h3").text in ("in/5.jpg", "in/14.jpg", "in/30.jpg")
 
@@ -284,17 +346,4 @@ def test_without_images_no_control_is_dead_and_causes_stay(tmp_path, page, out, 
     calfuse("predict", checkpoint=locator, dataset_dir=out.parent / "in", output_dir=tmp_path, show_images=False)
     page.open(tmp_path)("#list a").click()
     page.wait(lambda: "cannot be read" in page("#verdict").text)
-    assert page.texts("#viewer input, #viewer button, #export") == [] and "007" not in page("body").text
-
-
-def test_a_browser_with_no_webgl_shows_the_key_slice(tmp_path, locator):
-    calfuse(
-        "predict",
-        checkpoint=locator,
-        dataset_dir=write_nifti(tmp_path / "a.nii", lesion_stack()[0]),
-        output_dir=tmp_path / "out",
-    )
-    with chrome("disable-3d-apis") as driver:
-        page = Page(driver).open(tmp_path / "out")
-        page.wait(lambda: page("#pictures img").get_property("naturalWidth"))
-        assert not page("#tools").is_displayed()
+    assert page.texts("#images, #viewer button, #export") == [] and "007" not in page("body").text

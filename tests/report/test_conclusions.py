@@ -13,11 +13,12 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from calfuse.evaluation.scan_summary import summarise_scans
 from calfuse.evaluation.tools import lead
 from calfuse.report.methods import methods
 from calfuse.report.page import as_latex
 from calfuse.report.pictures import Gallery
-from calfuse.report.scan_conclusions import best_and_worst, better_tool
+from calfuse.report.scan_conclusions import best_and_worst, better_tool, scan_findings
 from calfuse.report.scans import _froc
 from calfuse.runs.checkpoint import load_model, read_description, save_model
 from calfuse.runs.paths import find_checkpoint
@@ -54,21 +55,22 @@ def skipping(tmp_path_factory, locator):
 
 
 def test_a_page_of_volumes_opens_with_patients_lesions_and_what_was_not_measured(skipping):
-    sentences = opening(skipping)
-    assert "2 scans of 1 patient" in sentences[0] and "2 of 3 lesions, and 0 false" in sentences[0]
-    starts = [sentence.split()[:2] for sentence in sentences]
-    assert starts.index(["By", "site,"]) < starts.index(["Not", "measured:"]) < starts.index(["By", "slice,"])
-    assert "false alarms, as no scan is tumor-free" in " ".join(sentences)
-    assert "The reference was the values 4 of each mask" in (skipping / "report.html").read_text()
+    warning, *sentences = opening(skipping)
+    assert "too small to conclude anything" in warning
+    assert "2 scans of 1 patient" in sentences[0] and "2 of 3 lesions, with 0 false" in sentences[0]
+    page = (skipping / "report.html").read_text()
+    assert page.index("By site,") < page.index("Not measured:") < page.index("<details") < page.index("By slice,")
+    assert "specificity, as no scan is tumor-free" in " ".join(sentences)
+    assert "The reference was the values 4 of each mask" in page
+    assert not re.search("95% intervals|resampl|95% bands", page)
 
 
 def test_only_slices_that_the_network_read_are_scored(tmp_path, skipping):
     rows, summary = pd.read_csv(skipping / "predictions.csv"), json.loads((skipping / "metrics.json").read_text())
     rows = rows[rows["left_out"].isna()]
     read = rows[~rows["estimated"]]
-    assert summary["n"] == len(read) < len(rows) and f"skipped {len(rows) - len(read)} more" in " ".join(
-        opening(skipping)
-    )
+    assert summary["n"] == len(read) < len(rows)
+    assert f"skipped {len(rows) - len(read)} slices" in (skipping / "report.html").read_text()
     assert summary["engine"]["accuracy"] == pytest.approx((read["label"] == read["prediction"]).mean())
     calfuse("report", predictions=skipping / "predictions.csv", output_dir=tmp_path, show_images=False)
     assert json.loads((tmp_path / "metrics.json").read_text())["n"] == len(read)
@@ -79,9 +81,8 @@ def test_scans_read_in_another_plane_are_scored_by_patient_alone(tmp_path, skipp
     image.header.set_dim_info(slice=0)
     nibabel.save(image, tmp_path / "a.nii"), shutil.copy(skipping.parent / "a_seg.nii", tmp_path)
     calfuse("evaluate", checkpoint=skipping.parent / "model.pt", dataset_dir=tmp_path, output_dir=tmp_path / "out")
-    assert "found in 1 of 1 scan" in opening(tmp_path / "out")[0] and "No slice is scored" in " ".join(
-        opening(tmp_path / "out")
-    )
+    assert "Sensitivity is 1 of 1 scan" in opening(tmp_path / "out")[1]
+    assert "No slice is scored" in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_a_missed_lesion_is_marked_and_its_case_opens_there(skipping):
@@ -129,7 +130,7 @@ def test_the_methods_name_the_data_its_distinct_slices_and_each_backbones_pretra
 
 def test_a_froc_curve_with_no_false_lesion_lies_clear_of_the_axis():
     (axes,) = _froc({"false_lesions_per_scan": [0, 0], "sensitivity": [0.5, 0.9]}).figure.axes
-    assert axes.get_xlim()[0] < 0 and axes.texts[0].get_text() == "90% found, with no false lesion"
+    assert axes.get_xlim()[0] < 0 and axes.texts[0].get_text() == "90% at 0.00 per scan"
 
 
 @pytest.mark.integration
@@ -152,7 +153,7 @@ def test_the_audit_lists_every_pair_and_can_leave_every_name_out(tmp_path):
     for shown in (True, False):
         calfuse("audit", dataset_dir=tmp_path / "Smith", output_dir=(out := tmp_path / str(shown)), show_images=shown)
         page = (out / "report.html").read_text()
-        assert len(pd.read_csv(out / "tables" / "linked_pairs.csv")) == 10 and page.count('class="card"') == 10 * shown
+        assert len(pd.read_csv(out / "tables" / "linked_pairs.csv")) == 5 and page.count('class="card"') == 5 * shown
         assert "label conflict" in page and shown == any(
             "Smith" in path.read_text() for path in [out / "report.html", *out.glob("tables/*")]
         )
@@ -188,3 +189,34 @@ def test_a_run_has_its_steps_inputs_auroc_and_log(trained):
         == [1, 2, 3, 4]
     )
     assert "Epoch 4: train_loss" in (trained / "train.log").read_text()
+
+
+def test_a_group_with_no_tumors_is_not_ranked_on_sensitivity():
+    scans = pd.DataFrame(
+        {
+            "label": ["glioma"] * 4 + ["no_tumor"] * 2,
+            "prediction": ["glioma"] * 3 + ["no_tumor"] * 3,
+            "p_glioma": [0.9] * 3 + [0.1] * 3,
+            "p_no_tumor": [0.1] * 3 + [0.9] * 3,
+            "site": [*"aabb", "healthy", "healthy"],
+        }
+    ).assign(patient=list("123456"), defer=False, unfamiliar=False)
+    (ranking,) = (
+        one
+        for one in scan_findings(summarise_scans(scans, ["glioma", "no_tumor"], "no_tumor", "site"))
+        if "By site" in one
+    )
+    assert "sensitivity is best in a" in ranking and "healthy" not in ranking
+
+
+def test_the_audit_leads_with_leaks_and_calls_no_original_a_duplicate(tmp_path):
+    files = {"train/glioma/a": 0, "train/glioma/a copy": 0, "train/glioma/b": 1, "test/glioma/0": 1, "test/glioma/c": 2}
+    for name, seed in files.items():
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(phantom("glioma", seed)).save(tmp_path / "in" / f"{name}.png")
+    calfuse("audit", dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
+    assert (
+        opening(tmp_path / "out")[0].startswith("1 of 2 test images leak") and "`leak`" in opening(tmp_path / "out")[0]
+    )
+    table = pd.read_csv(tmp_path / "out" / "audit.csv").dropna(subset="problem")
+    assert sorted(table["problem"]) == ["duplicate of a.png", "duplicate of b.png"]

@@ -148,7 +148,7 @@ def test_the_verdict_is_a_report_of_its_own_with_no_place_and_the_flag_is_in_the
     seg, verdict = (pydicom.dcmread(*tmp_path.glob(f"dicom/*-{kind}.dcm")) for kind in ("seg", "verdict"))
     items = {one.ConceptNameCodeSequence[0].CodeValue: one for one in verdict.ContentSequence[0].ContentSequence}
     said = [items[name].ConceptCodeSequence[0].CodeMeaning for name in ("PRESENCE", "PREDICTION", "DEFER")]
-    assert said == ["tumor", "glioma", "Yes"] and "defer" in seg.SegmentSequence[0].SegmentLabel
+    assert said == ["tumor", "glioma", "Yes"] and "needs review" in seg.SegmentSequence[0].SegmentLabel
     assert items["P_TUMOR"].MeasuredValueSequence[0].NumericValue == pytest.approx(row["tumor_probability"])
     assert not {"SCOORD", "IMAGE"} & {one.value for one in verdict.iterall() if one.keyword == "ValueType"}
 

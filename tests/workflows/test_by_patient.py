@@ -71,8 +71,10 @@ def test_air_is_not_scored_here_or_from_the_table(tmp_path, evaluated):
 
 def test_the_page_leads_with_patients_and_by_splits_them_too(evaluated):
     page, summary = (evaluated / "report.html").read_text(), metrics(evaluated)
-    assert page.index("The tumor is found in 5 of 6 scans") < page.index("of 110 slices")
-    assert all(words in page for words in ("FROC", "Bland-Altman", "Hausdorff", 'aria-label="Contents"'))
+    assert page.index("Sensitivity is 5 of 6 scans") < page.index("of 110 slices")
+    assert all(words in page for words in ("FROC", "Bland-Altman", "Hausdorff", "<summary>"))
+    assert page.count("<figure", 0, page.index("<details")) == 1 and " open>" not in page
+    assert "By site, the sensitivity" in page and "By site, the specificity" in page
     assert {name: one["right"]["n"] for name, one in summary["by_scan"]["by"]["values"].items()} == {"A": 6, "B": 5}
     assert list(summary["by"]["values"]) == ["A", "B"]
 
@@ -127,7 +129,7 @@ def test_calibrate_fits_the_rule_for_scans_and_its_margin(tmp_path, locator, tab
         "calibrate", checkpoint=locator, dataset_dir=table, output_dir=tmp_path / "scans", scans_only=True
     )
     before, after = (read_description(at / "model.pt") for at in (locator, tmp_path / "scans"))
-    assert "fitted on 11 volumes" in printed and after.temperature == before.temperature
+    assert "On 11 scans" in printed and after.temperature == before.temperature
     assert (
         after.rule.detection.threshold != before.rule.detection.threshold
         and after.rule.flagging.defer_below >= 0.8

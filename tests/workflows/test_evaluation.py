@@ -113,7 +113,8 @@ def test_predict_python_and_the_bare_model_agree_and_a_bad_file_stops_nothing(tm
     out = calfuse("predict", checkpoint=trained, dataset_dir=inputs, output_dir=tmp_path / "out")
     table = pd.read_csv(tmp_path / "out" / "predictions.csv")
     assert (
-        f"tumor {1 - table['p_no_tumor'][0]:.1%}" in out.split("in/b.png: ")[1].splitlines()[0] and "label" not in table
+        f"tumor ({1 - table['p_no_tumor'][0]:.1%})" in out.split("in/b.png: ")[1].splitlines()[0]
+        and "label" not in table
     )
     assert table["slice"].tolist()[1:] == [0, 1, 2]
     assert len(list(tmp_path.glob("out/key_slices/*.png"))) == 2

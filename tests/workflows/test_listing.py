@@ -72,8 +72,8 @@ def test_given_back_unchanged_it_gives_what_its_folder_does(tmp_path, locator, l
     [
         ({"sequence": {"sub-02_T1w": "contrast T1", "sub-02_ce-gad_T1w": "T1"}}, ["sub-02_T1w"]),
         ({"judged": {"sub-02_FLAIR": "TRUE", "sub-02_ce-gad_T1w": "FALSE"}}, ["sub-02_FLAIR"]),
-        ({"judged": {"sub-02_ce-gad_T1w": "no"}}, ["sub-02_T1w"]),
-        ({"study": {"sub-02_T1w": "another day"}}, ["sub-02_T1w", "sub-02_ce-gad_T1w"]),
+        ({"judged": {"sub-02_ce-gad_T1w": "no", "sub-02_T1w": ""}}, ["sub-02_T1w"]),
+        ({"study": {"sub-02_T1w": "another day"}, "judged": {"sub-02_T1w": ""}}, ["sub-02_T1w", "sub-02_ce-gad_T1w"]),
     ],
 )
 def test_a_correction_changes_what_is_judged(tmp_path, locator, listed, corrections, judged):

@@ -179,9 +179,9 @@ def test_a_monai_transform_among_the_batch_augmentations_gets_the_right_id(tmp_p
 
 def test_the_packaged_recipe_has_the_overlay_and_no_path(tmp_path, phantoms):
     text = f"""
-loss: {{_target_: FocalLoss, to_onehot_y: false, gamma: 3}}
-train#trainer#loss_function: "$lambda logits, label: @loss(logits, torch.eye(logits.shape[1])[label])"
-handlers#private: {{_target_: StatsHandler, name: "{tmp_path}/Smith"}}
+focal: {{_target_: FocalLoss, to_onehot_y: true, use_softmax: true, gamma: 3}}
+loss: "$lambda logits, label, focal=@focal: focal(logits[..., None], label[:, None, None])"
+writer#folder: "{tmp_path}/Smith"
 """
     calfuse("train", **TINY, dataset_dir=phantoms, output_dir=tmp_path / "run", overlay=overlay(tmp_path, text))
     model = load_model(tmp_path / "run")

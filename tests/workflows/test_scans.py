@@ -91,9 +91,9 @@ def test_what_was_passed_over_is_listed_with_its_reason_and_has_no_rows(predicte
 
 
 def test_the_terminal_ends_with_the_verdicts_and_the_two_paths(predicted):
-    *_, free, lost, tumor, scans, report = (predicted.parent / "printed.txt").read_text().splitlines()
-    assert "none seen" in free and "007" in tumor and "ml in 1 lesion" in tumor and "not read" in lost
-    assert "most like glioma, the only type that it knows" in tumor
+    *_, free, lost, tumor, types, scans, report = (predicted.parent / "printed.txt").read_text().splitlines()
+    assert "no tumor seen" in free and "007" in tumor and "1 lesion, right" in tumor and "not read" in lost
+    assert "suggested type: glioma" in tumor and " ml" in tumor and types.endswith("may be of another: glioma.")
     assert (scans, report) == (f"Scans: {predicted / 'scans.csv'}", f"Report: {predicted / 'report.html'}")
 
 
@@ -116,7 +116,7 @@ def test_judge_takes_a_path_or_an_image_in_memory_and_asks_an_array_for_its_geom
             classifier.judge(bare)
     for image in (RAS, nibabel.load(path)):
         with pytest.raises(CalfuseError, match="Use judge"):
-            classifier.predict_scans(image)
+            classifier.predict(image)
 
 
 def test_a_lone_picture_is_a_scan_of_one_slice(tmp_path, classifier):
@@ -147,7 +147,7 @@ def test_a_picture_gets_one_answer_even_where_no_class_has_half_of_the_probabili
     shifted = model.described_as(replace(model.describe(), class_shifts=np.log(shares / own).tolist()))
     split = Classifier(TorchNetwork(shifted))
     finding, row = split.judge(tmp_path / "a.png"), split.predict(tmp_path / "a.png").iloc[0]
-    assert finding.prediction == row["prediction"] == "no_tumor"
+    assert (finding.prediction, finding.presence, row["prediction"]) == ("indeterminate", "possible", "no_tumor")
     assert list(finding.probabilities.values()) == pytest.approx(shares, abs=1e-4)
 
 
@@ -276,8 +276,9 @@ def test_a_possible_tumor_is_listed_with_where_to_look(tmp_path, locator):
     scan, out = write_nifti(tmp_path / "a.nii", lesion_stack()[0]), tmp_path / "out"
     assert "possible tumor" in calfuse("predict", checkpoint=tmp_path / "model.pt", dataset_dir=scan, output_dir=out)
     row, first = (pd.read_csv(out / name).iloc[0] for name in ("scans.csv", "candidates.csv"))
-    assert (row["presence"], row["prediction"], row["defer"], row["lesions"]) == ("possible", "no_tumor", True, 0)
+    assert (row["presence"], row["prediction"], row["defer"], row["lesions"]) == ("possible", "indeterminate", True, 0)
+    assert f"slice {row['key_slice']}, right" in row["reason"] and "%" in row["reason"]
     assert (first["side"], first["key_slice"]) == ("right", row["key_slice"]) and row["key_slice"] in range(4, 8)
-    assert (out / "key_slices" / f"{row['study']}-1.png").exists() and "1: possible" in (
+    assert (out / "key_slices" / f"{row['study']}-1.png").exists() and "Candidate: right" in (
         out / "report.html"
     ).read_text()

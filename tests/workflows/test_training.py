@@ -249,7 +249,7 @@ def test_a_kind_with_no_tumors_in_training_is_recognised_and_named(tmp_path, pha
     reasons = Classifier.load(tmp_path / "run").predict(
         [tmp_path / "16.png", tmp_path / "scan_t2.png", other_phantoms]
     )["reason"]
-    assert [reason.partition(": ")[2] for reason in reasons] == ["looks like FLAIR", "T2"] + [""] * 16
+    assert "looks like FLAIR" in reasons[0] and reasons[1].endswith("its sequence, T2") and set(reasons[2:]) == {""}
 
 
 def test_a_run_that_crashed_before_its_first_model_is_tried_again_in_its_folder(tmp_path, recipe):

@@ -37,7 +37,7 @@ def choose_device(name: str | torch.device) -> torch.device:
 
 def _gpu_works() -> bool:
     """A GPU may be too old for this PyTorch, or be filled by another program."""
-    if "WORLD_SIZE" in os.environ:  # Several processes must all take the same kind of device.
+    if "LOCAL_RANK" in os.environ:  # Several processes must all take the same kind of device.
         return True
     try:
         torch.ones(_MIN_FREE_BYTES, dtype=torch.uint8, device="cuda")[:8].sum().item()

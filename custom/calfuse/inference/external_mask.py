@@ -146,8 +146,11 @@ def _region(inside: np.ndarray, own: Finding, seen: list[Region]) -> Region:
     cells = np.rint(apply_affine(np.linalg.inv(own.inference.from_cells), np.argwhere(inside))).astype(int)
     under = np.zeros(evidence.map.shape, np.float32)
     under[tuple(cells.clip(0, np.array(under.shape) - 1).T)] = 1
-    touching = [one for one in seen if (under[one.start :][: len(one.strength)] * one.strength).any()]
-    presence = max((one.presence for one in touching), default=min(one.presence for one in seen))
+    strengths = {one: (under[one.start :][: len(one.strength)] * one.strength).max() for one in seen}
+    touching = [one.presence for one, strength in strengths.items() if strength > one.strength.max() / 2]
+    # Where no region lies, the map itself says how faint the place is.
+    faint = min(float((under * special.expit(evidence.map)).max()), *(one.presence for one in seen), _SEEN / 2)
+    presence = max(touching, default=faint)
     # The type is read where the network saw the lesion, if it did.
     strength = under * (special.expit(evidence.map if evidence.core is None else evidence.core) + EDEMA_WEIGHT)
     return Region(0.0, max(presence, 1e-9), 0, under, None, type_under(strength, evidence.types))

@@ -40,7 +40,7 @@ class Evidence:
         return self.confirmations is not None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Region:
     """`strength` and `core` are the maps' probabilities in the region's slices, from `start` on, and 0 outside it."""
 

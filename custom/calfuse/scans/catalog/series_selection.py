@@ -33,9 +33,17 @@ def select_series(
 ) -> SeriesSelection:
     """`wanted` is `auto`, `all`, a sequence, or a part of a name. The model was made for the `known` sequences."""
     reasons = {one: reason for one in acquisitions if (reason := _ruled_out(one, wanted, known))}
-    reasons = (_refused_by_table(acquisitions) if wanted == "auto" else {}) | reasons
+    if wanted != "auto":
+        return SeriesSelection([one for one in acquisitions if one not in reasons], reasons)
+    own_choice, refused = _likeliest(acquisitions, reasons, known), _refused_by_table(acquisitions)
+    return _likeliest(acquisitions, refused | reasons, known) if refused.keys() & own_choice.judged else own_choice
+
+
+def _likeliest(
+    acquisitions: Sequence[Acquisition], reasons: dict[Acquisition, str], known: Collection[str] | None
+) -> SeriesSelection:
     scans = [one for one in acquisitions if one not in reasons]
-    if wanted != "auto" or len(scans) < 2:
+    if len(scans) < 2:
         return SeriesSelection(scans, reasons)
     cover = _coverage(scans)
     scans.sort(key=lambda one: (_standing(one, known), _contrast_rank(one), -round(cover[one], 1), _detail(one)))
