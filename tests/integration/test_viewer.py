@@ -133,8 +133,8 @@ def amber(pixels):
 
 def assert_outline_rings_the_lesion(pixels):
     inside = ndimage.binary_fill_holes(ndimage.binary_closing(amber(pixels), iterations=2)) & ~amber(pixels)
-    lesion = ndimage.binary_opening(pixels.min(2) > 225, iterations=3)
-    assert lesion.any() and 2 * (inside & lesion).sum() / (inside.sum() + lesion.sum()) > 0.6
+    lesion = ndimage.binary_opening(pixels.min(2) > 225, iterations=15)  # The scalp is thinner.
+    assert lesion.any() and inside[lesion].mean() > 0.9 and inside.sum() < 4 * lesion.sum()
 
 
 def test_keys_and_a_trackpad_move_one_slice_at_a_time(page, out):

@@ -119,7 +119,7 @@ def with_external_mask(own: Finding, given: ExternalMask, scan: Scan, descriptio
     if len(seen) < len(regions):
         unseen = f"{len(regions) - len(seen)} of the mask's {len(regions)} lesions" if seen else "a tumor in the mask"
         finding = finding.with_note(f"not confirmed: the model does not see {unseen}")
-    doubts = doubts_of_candidates(outside)
+    doubts = [] if disputes else doubts_of_candidates(finding.candidates)
     if seen:
         leading = regions[seen[0]]
         typed = RegionType.of(leading, description, rule.typing)

@@ -52,7 +52,9 @@ def describe_size(sized: Verdict | Lesion, is_external: bool) -> str:
     whole = f", {'whole lesion' if is_external else 'with edema'} {format_ml(sized.whole_ml)}" if sized.whole_ml else ""
     if sized.measured == "whole":
         return f"whole lesion {size}" + ("" if is_external else ", with no core")
-    return {"": size, "mixed": f"{size}, partly with no core"}.get(sized.measured, f"{sized.measured} {size}") + whole
+    if sized.measured in ("core", "enhancing"):
+        return f"{sized.measured} {size}{whole}"
+    return size + {"": "", "mixed": ", partly with no core"}.get(sized.measured, f" of {sized.measured}") + whole
 
 
 def format_ml(volume_ml: float) -> str:

@@ -1,5 +1,6 @@
 // The open case's images and their tools. The other visit follows the same cursor, through the motion between the two.
 const LEGEND = {whole: "whole lesion in violet", reference: "reference in green", model: "the model's in blue"};
+const HEAD_MM = 220;
 const arrived = new Map();
 let shownCase, panes = [], cursor, centre;
 
@@ -62,7 +63,8 @@ function arrangePlanes() {
 function draw() {
   if (!panes.length || !find("#stage").clientHeight) return;
   const [level, window, zoom] = ["#level", "#window", "#zoom"].map(name => Number(find(name).value)), {scan} = panes[0].content;
-  const spanMm = Math.max(...scan.size.map((count, axis) => count * scan.steps[axis])) / zoom;
+  const fieldMm = Math.max(...scan.size.map((count, axis) => count * scan.steps[axis]));
+  const spanMm = (panes[0].content.placed ? Math.min(fieldMm, HEAD_MM) : fieldMm) / zoom;
   for (const {box, content, motion, title, canvases} of [...panes].reverse()) {
     const view = {level, window, spanMm, outlines: find("#outline").checked, showsCursor: canvases.length > 1};
     Object.assign(view, {cursor: transformed(motion, cursor), centre: transformed(motion, centre)});
