@@ -206,7 +206,7 @@ train:
     inferer: "@train#inferer"
     loss_function: "@loss"
     optimizer: "@optimizer"
-    train_handlers: $[@train#guard, @train#steps, *@train#handlers, @train#log, @train#early_stopping]
+    train_handlers: $[@train#guard, @train#steps, *filter(None, @train#handlers), @train#log, @train#early_stopping]
     compile: "@compile"
     non_blocking: true
     optim_set_to_none: true

@@ -19,7 +19,7 @@ from storing import read_predictions, store, store_description
 from training_table import decathlon_rows, write_training_table
 
 from calfuse.locations import CONFIGS
-from calfuse.runs.checkpoint import load_model
+from calfuse.runs.checkpoint import load_model, read_description
 from calfuse.workflows.launch import launch
 
 ROOT = Path(__file__).parents[1]
@@ -44,6 +44,9 @@ def starting_model(work: Path) -> Path:
 
 def train(work: Path, precision: str) -> Path:
     """outline.yaml's recipe, from the starting model's weights."""
+    model = work / "shipped" / "model.pt"
+    if model.exists() and read_description(model).other_sequences:  # Training fits these last.
+        return model.parent
     torch.save(load_model(starting_model(work)).network.state_dict(), work / "start_weights.pt")
     recipe = yaml.safe_load((CONFIGS / "outline.yaml").read_bytes())
     recipe |= {"views": 1, "epochs": EPOCHS}  # The training table lists a slice once for each view of it.

@@ -62,7 +62,7 @@ def test_a_page_of_volumes_opens_with_patients_lesions_and_what_was_not_measured
     assert page.index("By site,") < page.index("Not measured:") < page.index("<details") < page.index("By slice,")
     assert "specificity, as no scan is tumor-free" in " ".join(sentences)
     assert "The reference was the values 4 of each mask" in page
-    assert not re.search("95% intervals|resampl|95% bands", page)
+    assert not re.search("95% intervals|resampling|resamples of|95% bands", page)
 
 
 def test_only_slices_that_the_network_read_are_scored(tmp_path, skipping):

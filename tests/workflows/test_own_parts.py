@@ -126,11 +126,12 @@ postprocessing#transforms#0: {_target_: Lambdad, keys: pred, func: "$lambda logi
 def test_handlers_are_changed_and_added_by_name(tmp_path, phantoms):
     changes = {"handlers#schedule#print_lr": True, "handlers#progress": {"_target_": "StatsHandler"}}
     changes["handlers#collect"] = {"_target_": "GarbageCollector"}
+    changes["handlers#unused"] = {"_target_": "CheckpointLoader", "_disabled_": True}
     parser = workflow("train.yaml", **TINY, dataset_dir=phantoms, output_dir=tmp_path, **changes)
     handlers = parser.get_parsed_content("train#trainer#train_handlers")
     by_type = {type(handler).__name__: handler for handler in handlers}
     assert by_type["LrScheduleHandler"].print_lr and len(by_type) == len(handlers)
-    assert {"StatsHandler", "GarbageCollector"} <= set(by_type) and "Progress" not in by_type
+    assert {"StatsHandler", "GarbageCollector"} <= set(by_type) and not {"Progress", "NoneType"} & set(by_type)
 
 
 def test_balanced_weights_are_the_inverse_of_the_counts(tmp_path, phantoms):

@@ -1,4 +1,4 @@
-"""`judge`: a scan in, a finding out. It reads and writes no file. A picture is a scan of one slice."""
+"""`judge`: a scan in, a finding out. It writes no file. A picture is a scan of one slice."""
 
 from collections.abc import Sequence
 from dataclasses import replace
