@@ -60,7 +60,7 @@ def test_the_light_install_predicts_with_no_pytorch_and_no_home_folder(tmp_path)
     python("-m", "calfuse", "list", "--dataset_dir", source, **inside)
     python("-m", "calfuse", "predict", "--dataset_dir", source, "--output_dir", "out", **inside)
     assert pd.read_csv(tmp_path / "out" / "scans.csv")["prediction"].count() == 2
-    code = "import calfuse; print(len(calfuse.Classifier.load().predict_scans('in')))"
+    code = "import calfuse; print(calfuse.Classifier.load().predict_scans('in').prediction.count())"
     assert python("-c", code, **inside).stdout.split()[-1] == "2"
     command = [inside.pop("executable"), "-m", "calfuse", "train", "--dataset_dir", source]
     refused = subprocess.run(command, capture_output=True, text=True, **inside)

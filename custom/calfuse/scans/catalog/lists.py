@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 Line = Mapping[str, str]
 _OPTIONAL = ["label", "patient", "slice", "split", "mask", "mask_labels", "frame"]
 _LISTED = [*COLUMNS, *SELECTORS]
+_LISTED_BY_KEY = {column_key(name): name for name in _LISTED}
 # A user's own columns that also say something of the study, by the names that they go by.
 _STATING = {"date": ("date", "studydate", "scandate"), "session": ("session",), "sequence": ("sequence",)}
 IN_CONFIG = "The data set's `data`"
@@ -39,7 +40,7 @@ def listed_files(source: Path, labelled: bool, encoding: str | None = None) -> l
     else:
         table = read_table(source, ["path", "label"] if labelled else ["path"], _OPTIONAL, encoding)
         if "judged" in map(column_key, table):
-            table = table.rename(columns={name: name.casefold() for name in table if name.casefold() in _LISTED})
+            table = table.rename(columns=lambda name: _LISTED_BY_KEY.get(column_key(name), name))
         elif "patient" in table:
             table["patient"] = patient_column(table["patient"], source)
         rows = {f"line {line}": row for line, row in table.to_dict("index").items()}
