@@ -6,6 +6,7 @@ An interrupted run continues, and finished steps are kept.
 import argparse
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from storing import read_predictions, store, store_description
 from training_table import decathlon_rows, write_training_table
 
 from calfuse.locations import CONFIGS
-from calfuse.runs.checkpoint import load_model, read_description
+from calfuse.runs.checkpoint import load_model, read_description, save_model
 from calfuse.workflows.launch import launch
 
 ROOT = Path(__file__).parents[1]
@@ -44,9 +45,17 @@ def starting_model(work: Path) -> Path:
 
 def train(work: Path, precision: str) -> Path:
     """outline.yaml's recipe, from the starting model's weights."""
-    model = work / "shipped" / "model.pt"
-    if model.exists() and read_description(model).other_sequences:  # Training fits these last.
-        return model.parent
+    path = work / "shipped" / "model.pt"
+    if not (path.exists() and read_description(path).other_sequences):  # Training fits these last.
+        run_recipe(work, precision)
+    # A handler loaded the starting weights, which the checkpoint's own record does not show.
+    model = load_model(path)
+    description = replace(model.describe(), recipe=model.describe().recipe | {"fine_tuned": True})
+    save_model(model.described_as(description), path, half_precision=True)
+    return path.parent
+
+
+def run_recipe(work: Path, precision: str) -> None:
     torch.save(load_model(starting_model(work)).network.state_dict(), work / "start_weights.pt")
     recipe = yaml.safe_load((CONFIGS / "outline.yaml").read_bytes())
     recipe |= {"views": 1, "epochs": EPOCHS}  # The training table lists a slice once for each view of it.
@@ -61,7 +70,6 @@ def train(work: Path, precision: str) -> Path:
     places = {"dataset_dir": work / "table.csv", "output_dir": work / "shipped", "cache_dir": work / "cache"}
     settings = {"note": NOTE, "data_name": DATA, "precision": precision, "overlay": overlay, "resume": True}
     launch("train", places | settings)
-    return work / "shipped"
 
 
 def calibration_table(outside: Path, work: Path) -> Path:

@@ -14,8 +14,7 @@ from calfuse.evaluation.scan_summary import estimate, summarise_scans
 from calfuse.evaluation.shrinking import summarise_sizes
 from calfuse.evaluation.summary import Summary, summarise
 from calfuse.inference.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN
-from calfuse.report.per_class import with_interval
-from calfuse.report.phrases import format_interval, format_value
+from calfuse.report.phrases import format_headline, format_interval, format_value, with_interval
 from calfuse.report.slice_conclusions import NAMES
 from calfuse.scans.phantoms import CLASSES
 
@@ -121,10 +120,7 @@ def by_slice(brisc: Predictions, teaching: Predictions, decathlon: Predictions, 
 
 def on_brisc(brisc: Predictions) -> Table:
     summary, table = summarise(brisc), brisc.table
-    column = {
-        NAMES[name]: with_interval(name, {"value": summary[name], "interval": summary["intervals"][name]})
-        for name in ("accuracy", "ece")
-    }
+    column = {NAMES[name]: format_headline(name, summary) for name in ("accuracy", "ece")}
     column["Mean Dice"] = number(estimate(pd.to_numeric(table["dice"]), brisc.groups, np.mean))
     ratios = pd.to_numeric(table["whole_over_core"])[table["label"] == "pituitary"]
     column["Pituitary tumors: area with edema over the core's, median"] = f"{ratios.median():.2f}"

@@ -22,12 +22,7 @@ from calfuse.inference.finding import (
 from calfuse.inference.localize import exclude_pituitary_outside_sella
 from calfuse.inference.regions import Region, find_regions, type_under
 from calfuse.inference.rule import Rule
-from calfuse.inference.verdict import (
-    RegionType,
-    doubts_of_candidates,
-    doubts_of_scan,
-    doubts_of_type,
-)
+from calfuse.inference.verdict import RegionType, doubts_of_candidates, doubts_of_scan, doubts_of_type
 from calfuse.measuring.lesions import Lesion, dice, number_lesions, with_sizes
 from calfuse.scans.masks.external import OUTLINED_BY_MASK
 from calfuse.scans.masks.labels import Labels

@@ -88,7 +88,7 @@ def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
     for index in np.argsort(peaks)[::-1][:_MAX_REGIONS]:
         slices = slice(max(0, boxes[index][0].start - 1), boxes[index][0].stop + 1)
         own = labels[slices] == index + 1
-        around = _with_neighbours(own) & (own | (labels[slices] == 0) | scoring.by_peak)
+        around = ndimage.maximum_filter(own, 3) & (own | (labels[slices] == 0) | scoring.by_peak)
         # With no span, a region ends where its outline does, and the cells around it say where between cells that is.
         inside = own if scoring.span and not scoring.by_peak else around
         strength = special.expit(evidence.map[slices]) * inside
@@ -97,8 +97,8 @@ def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
             peaks[index] if scoring.by_peak else core_score(logits[slices][around], scoring.core_ml / evidence.cell_ml)
         )
         if evidence.confirmations is not None:
-            votes = [peaks for cell, peaks in evidence.confirmations.items() if labels[cell] == index + 1]
-            score = _vote([score, *votes[0]]) if votes else score
+            other_peaks = next((two for cell, two in evidence.confirmations.items() if labels[cell] == index + 1), [])
+            score = float(np.mean([score, *other_peaks]))
         elif scoring.by_peak:
             # Where nothing stands out, the likeliest place may be as wide as the head, which is no evidence.
             volume_ml = min(own.sum() * evidence.cell_ml, np.inf if score >= _FAINT else 1)
@@ -107,15 +107,6 @@ def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
         probability = rule.detection.probability(score, evidence.voted)
         regions.append(Region(score, probability, slices.start, strength, core, types))
     return sorted(regions, key=lambda region: -region.score)
-
-
-def _vote(logits: list[float]) -> float:
-    """One score from a region's peaks in three planes."""
-    return float(np.mean(logits))
-
-
-def _with_neighbours(cells: np.ndarray) -> np.ndarray:
-    return ndimage.maximum_filter(cells, 3)
 
 
 def weak_regions(regions: list[Region], evidence: Evidence, rule: Rule) -> list[Region]:
@@ -150,10 +141,9 @@ def _pieces_of_map(evidence: Evidence) -> np.ndarray:
                 count += 1
                 labels[box][(labels[box] == number) & (nearest == other)] = count
     faint = ndimage.label(evidence.map >= min(_FAINT, evidence.map.max() - 1))[0]
-    faint[np.isin(faint, faint[labels > 0])] = 0
-    return np.unique(np.append(0, labels + (faint + count) * (faint > 0)), return_inverse=True)[1][1:].reshape(
-        labels.shape
-    )
+    is_kept = np.ones(faint.max() + 1, bool)
+    is_kept[[0, *np.unique(faint[labels > 0])]] = False
+    return labels + (is_kept * (count + is_kept.cumsum()))[faint]
 
 
 def join_slices(tumor: np.ndarray, thickness: float, span: float) -> np.ndarray:

@@ -14,8 +14,7 @@ from calfuse.inference.description import Description
 from calfuse.report import figures
 from calfuse.report.methods import methods
 from calfuse.report.page import Plot, Section, write_report
-from calfuse.report.per_class import with_interval
-from calfuse.report.phrases import count, format_interval, format_value, interval_note
+from calfuse.report.phrases import count, format_headline, format_interval, format_value, interval_note
 from calfuse.report.scan_conclusions import MIN_PATIENTS
 from calfuse.report.slice_conclusions import NAMES, chance, deferral_sentence, overlap
 
@@ -135,13 +134,7 @@ def _by_slice(before: Predictions, after: Predictions, model: Description) -> _P
     further = Section(
         "Further findings", " ".join([chance(new), deferral_sentence(new["deferral"]), overlap(after.table)])
     )
-    rows = [
-        (
-            title,
-            *(with_interval(name, {"value": one[name], "interval": one["intervals"].get(name)}) for one in (old, new)),
-        )
-        for name, title in NAMES.items()
-    ]
+    rows = [(title, format_headline(name, old), format_headline(name, new)) for name, title in NAMES.items()]
     rows.append(("ECE's noise floor", *(format_value("ece", one["ece_noise_floor"]["mean"]) for one in (old, new))))
     fitted = pd.DataFrame({"Class": model.classes, "Added to its logit": model.class_shifts})
     plots = [

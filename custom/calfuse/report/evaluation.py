@@ -17,9 +17,8 @@ from calfuse.report.per_class import (
     one_against_rest,
     sets_section,
     sets_table,
-    with_interval,
 )
-from calfuse.report.phrases import count, format_interval, format_value
+from calfuse.report.phrases import count, format_headline, format_interval, format_value
 from calfuse.report.pictures import Gallery, short_path, unreadable_section
 from calfuse.report.slice_conclusions import LINK_NAMES, NAMES, chance, findings
 
@@ -118,10 +117,7 @@ def _by_column(predictions: Predictions, summary: Summary) -> list[Section]:
             "Patients": one["groups"],
             "Chance": format_value("share", one["chance"]["accuracy"]),
         }
-        | {
-            NAMES[name]: with_interval(name, {"value": one[name], "interval": one["intervals"].get(name)})
-            for name in ("accuracy", "ece", "nll")
-        }
+        | {NAMES[name]: format_headline(name, one) for name in ("accuracy", "ece", "nll")}
         for value, one in parts.items()
     ]
     sections = [Section(f"By {column}", tables=[pd.DataFrame(rows)], name="by")]

@@ -15,13 +15,13 @@ from calfuse.report.phrases import literal
 BLUE, GREY = "#1f5f99", "#777777"
 
 
-def _figure(width: float = 4.4, height: float = 4.2) -> Figure:
+def new_figure(width: float = 4.4, height: float = 4.2) -> Figure:
     return Figure((width, height), layout="constrained")
 
 
 def reliability(probabilities: Tensor, labels: Tensor) -> Figure:
     size, confidence, accuracy = (part.numpy() for part in curves.reliability(probabilities, labels))
-    figure = _figure()
+    figure = new_figure()
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
     top.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="Perfect calibration")
     right = accuracy * size
@@ -39,7 +39,7 @@ def confusion(probabilities: Tensor, labels: Tensor, classes: Sequence[str]) -> 
     counts = curves.confusion_matrix(probabilities, labels).numpy()
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     side = min(max(4.2, 0.5 * len(classes) + 2), 14)
-    figure = _figure(side + 0.2, side)
+    figure = new_figure(side + 0.2, side)
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(counts if len(classes) <= 25 else counts[:0]):
@@ -52,7 +52,7 @@ def confusion(probabilities: Tensor, labels: Tensor, classes: Sequence[str]) -> 
 
 
 def risk_coverage(scored: dict[str, tuple[Tensor, Tensor]]) -> Figure:
-    figure = _figure()
+    figure = new_figure()
     axes = figure.subplots()
     lines = []
     for probabilities, labels in scored.values():
@@ -69,7 +69,7 @@ def risk_coverage(scored: dict[str, tuple[Tensor, Tensor]]) -> Figure:
 
 def shift(table: pd.DataFrame) -> Figure:
     """Accuracy, ECE and NLL against `strength`, with a line for each `change`."""
-    figure = _figure(10, 3.5)
+    figure = new_figure(10, 3.5)
     panels = figure.subplots(1, 3)
     for axes, (metric, title) in zip(panels, {"accuracy": "Accuracy", "ece": "ECE", "nll": "NLL"}.items(), strict=True):
         for change, rows in table.groupby("change", sort=False):

@@ -6,9 +6,9 @@ from matplotlib.figure import Figure
 
 from calfuse.evaluation.summary import Summary
 from calfuse.metrics.binary import GRID, THRESHOLDS
-from calfuse.report.figures import GREY
+from calfuse.report.figures import GREY, new_figure
 from calfuse.report.page import Plot, Section
-from calfuse.report.phrases import format_interval, format_value, interval_note, literal
+from calfuse.report.phrases import interval_note, literal, with_interval
 
 _FIGURES = {
     "sensitivity": ("Sensitivity", "share"),
@@ -25,14 +25,6 @@ _FIGURES = {
 }
 
 
-def with_interval(style: str, score: Summary | None) -> str:
-    if not score:
-        return "–"
-    return format_value(style, score["value"]) + (
-        f" ({format_interval(style, score['interval'])})" if score["interval"] else ""
-    )
-
-
 def one_against_rest(summary: Summary) -> pd.DataFrame:
     targets = summary["one_against_rest"]
     rows = [
@@ -46,7 +38,7 @@ def curves(summary: Summary) -> Figure | None:
     drawn = {name: one for name, one in summary["one_against_rest"].items() if one["curves"]}
     if not drawn:
         return None
-    figure = Figure((10.5, 3.7), layout="constrained")
+    figure = new_figure(10.5, 3.7)
     roc, precision, benefit = figure.subplots(1, 3)
     lines = []
     for one in drawn.values():

@@ -1,6 +1,7 @@
 """Numbers and verdicts as text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -21,6 +22,19 @@ def format_value(metric: str, value: float | None) -> str:
 
 def format_interval(metric: str, interval: Sequence[float] | None) -> str:
     return f"{format_value(metric, interval[0])} to {format_value(metric, interval[1])}" if interval else "–"
+
+
+def with_interval(metric: str, figure: Mapping[str, Any] | None) -> str:
+    """`figure` has a `value` and an `interval`."""
+    if not figure:
+        return "–"
+    interval = f" ({format_interval(metric, figure['interval'])})" if figure["interval"] else ""
+    return format_value(metric, figure["value"]) + interval
+
+
+def format_headline(metric: str, summary: Mapping[str, Any]) -> str:
+    """One of a summary's main metrics, with its interval."""
+    return with_interval(metric, {"value": summary[metric], "interval": summary["intervals"].get(metric)})
 
 
 def count(number: int, noun: str) -> str:

@@ -10,10 +10,9 @@ from matplotlib.ticker import LogLocator, PercentFormatter
 from calfuse.evaluation.scan_scores import SURFACE_TOLERANCE_MM
 from calfuse.evaluation.summary import Summary
 from calfuse.measuring.lesions import MIN_DICE
-from calfuse.report.figures import BLUE, GREY
+from calfuse.report.figures import BLUE, GREY, new_figure
 from calfuse.report.page import Plot, Section
-from calfuse.report.per_class import with_interval
-from calfuse.report.phrases import format_value, interval_note, literal
+from calfuse.report.phrases import format_value, interval_note, literal, with_interval
 
 FIGURES = {
     "found": ("Sensitivity, by scan", "share"),
@@ -81,11 +80,8 @@ def figures_table(summaries: Mapping[str, Summary]) -> pd.DataFrame:
 def cell(figure: Summary | None, style: str) -> str:
     if not figure or not figure["n"]:
         return "–"
-    return (
-        f"{figure['hits']} of {figure['n']}, {with_interval(style, figure)}"
-        if "hits" in figure
-        else with_interval(style, figure)
-    )
+    hits = f"{figure['hits']} of {figure['n']}, " if "hits" in figure else ""
+    return hits + with_interval(style, figure)
 
 
 def patient_sections(scans: pd.DataFrame, summary: Summary) -> list[Section]:
@@ -113,12 +109,11 @@ def outline_plots(tools: Mapping[str, pd.DataFrame]) -> list[Plot]:
 
 
 def _froc(curve: Summary) -> Plot:
-    figure = Figure((4.4, 4.2), layout="constrained")
+    figure = new_figure()
     axes = figure.subplots()
-    axes.step(
-        [0, *curve["false_lesions_per_scan"]], [0, *curve["sensitivity"]], where="post", color=BLUE, clip_on=False
-    )
-    end = [0, *curve["false_lesions_per_scan"]][-1], [0, *curve["sensitivity"]][-1]
+    false, sensitivity = [0, *curve["false_lesions_per_scan"]], [0, *curve["sensitivity"]]
+    axes.step(false, sensitivity, where="post", color=BLUE, clip_on=False)
+    end = false[-1], sensitivity[-1]
     axes.plot(*end, "o", color=BLUE, clip_on=False)
     said = f"{end[1]:.0%} at {end[0]:.2f} per scan"
     axes.annotate(
@@ -132,7 +127,7 @@ def _froc(curve: Summary) -> Plot:
 
 
 def _dice_by_size(tools: Mapping[str, pd.DataFrame]) -> Figure:
-    figure = Figure((4.4, 4.2), layout="constrained")
+    figure = new_figure()
     axes = figure.subplots()
     for cases in tools.values():
         axes.plot(cases["reference_ml"].clip(0.01), cases["dice"], "o", alpha=0.7, clip_on=False)
@@ -144,7 +139,7 @@ def _dice_by_size(tools: Mapping[str, pd.DataFrame]) -> Figure:
 
 
 def _bland_altman(tools: Mapping[str, pd.DataFrame]) -> Figure:
-    figure = Figure((4.4, 4.2), layout="constrained")
+    figure = new_figure()
     axes, points = figure.subplots(), []
     axes.axhline(0, color=GREY, linewidth=0.5)
     for cases in tools.values():
@@ -186,7 +181,7 @@ def sizes_section(sizes: list[Summary] | None) -> Section | None:
 
 
 def found_by_size(sizes: list[Summary]) -> Figure:
-    figure, sizes = Figure((4.4, 4.2), layout="constrained"), [one for one in sizes if one["size_ml"]]
+    figure, sizes = new_figure(), [one for one in sizes if one["size_ml"]]
     axes, places = figure.subplots(), [one["size_ml"] for one in sizes]
     for name, label, colour in (("found", "detected", BLUE), ("cleared", "negative, with no flag", GREY)):
         axes.plot(places, [one[name]["value"] for one in sizes], "o-", color=colour, label=label, clip_on=False)

@@ -16,10 +16,9 @@ from calfuse.report.phrases import count, describe_place, describe_size, describ
 from calfuse.report.pictures import image_name, short_path
 from calfuse.results.records import Results, ScanResult, Unreadable
 
-_MAX_LINES = 40
-
 logger = logging.getLogger(__name__)
 
+_MAX_LINES = 40
 _SECONDS_BETWEEN_LINES = 60
 
 

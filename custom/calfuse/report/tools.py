@@ -11,8 +11,7 @@ from calfuse.evaluation.summary import write_summary
 from calfuse.evaluation.tools import ToolComparison, WorstCase
 from calfuse.report.methods import scan_methods
 from calfuse.report.page import MAX_ROWS, Card, Linked, Section, write_report
-from calfuse.report.per_class import with_interval
-from calfuse.report.phrases import count, interval_note
+from calfuse.report.phrases import count, interval_note, with_interval
 from calfuse.report.pictures import outlined
 from calfuse.report.scan_conclusions import (
     best_and_worst,

@@ -29,8 +29,7 @@ _SCAN_FIRST = "path patient series prediction confidence".split()
 _SCAN_LAST = """defer unfamiliar key_slice volume_ml mask reason study date lesions side region longest_diameter_mm
     coverage presence tumor_probability type_confidence measured whole_ml""".split()
 _SCAN_OPTIONAL = """outlined_by agreement disputed confirmed label key_slice_in_mask dice hd95_mm surface_dice
-    reference_ml found
-    missed false whole_dice""".split()
+    reference_ml found missed false whole_dice""".split()
 SCAN_COLUMNS = {*_SCAN_FIRST, *_SCAN_LAST, *_SCAN_OPTIONAL, "name"}
 _LESION = """path patient lesion prediction confidence volume_ml longest_diameter_mm perpendicular_diameter_mm side
     region key_slice mni_x mni_y mni_z study series tumor_probability type_confidence measured whole_ml""".split()

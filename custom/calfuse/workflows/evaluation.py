@@ -122,10 +122,7 @@ def _report(
     if not (len(predictions.table) and set(every.table["label"]) <= set(description.classes)):
         engine = {}  # Its metrics have no class for a tumor of unknown type.
     summary = summarise_results(results, predictions, description, chosen.by)
-    summary |= {
-        "engine": engine,
-        "audited": seen.searched,
-    }
+    summary |= {"engine": engine, "audited": seen.searched}
     scans = scans_table(results.volumes, description.classes)
     if chosen.shrink:
         summary["shrunk"] = summarise_sizes(pd.DataFrame(results.shrunk), description.absent) if results.shrunk else []
