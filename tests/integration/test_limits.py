@@ -19,10 +19,10 @@ import resource, sys
 from pathlib import Path
 resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9,) * 2)
 from calfuse import CalfuseError
-from calfuse.datasets.loading import load_slices
-from calfuse.catalog.sources import find_labelled, find_unlabelled
-from calfuse.preprocessing.steps import CropToHead, Stretch, Window
-from calfuse.transforms.pipeline import Pipeline
+from calfuse.datasets.slices import load_slices
+from calfuse.scans.catalog.sources import find_labelled, find_unlabelled
+from calfuse.scans.preprocessing.steps import CropToHead, Stretch, Window
+from calfuse.scans.preprocessing.pipeline import Pipeline
 for path in map(Path, sys.argv[1:]):
     try:
         if path.suffix in (".csv", ".xlsx"):

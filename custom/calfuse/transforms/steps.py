@@ -75,7 +75,7 @@ class ReadSliced(_Step):
 
 
 class _Wrapped(_Step):
-    """One of `calfuse.preprocessing.steps`, which say what each does."""
+    """One of `calfuse.scans.preprocessing.steps`, which say what each does."""
 
     def __init__(self, keys: KeysCollection, step: Callable[[Slice], Slice]) -> None:
         super().__init__(keys)
