@@ -47,7 +47,7 @@ class Volume:
     """A volume that the network has read. Its scan keeps no voxels, and `truth` and `whole` list those of its masks.
 
     `samples` are what its regions teach the odds. `again` is a second reading of a volume with a tumor, turned and
-    shifted a little. Both readings are kept in half precision, since a fit holds a hundred volumes in memory.
+    shifted a little.
     """
 
     path: str
@@ -70,17 +70,17 @@ class Volume:
         return cls(
             path=str(case.acquisition.entry.path),
             scan=replace(case.scan, voxels=np.empty(0)),
-            inference=_in_precision(inference, np.float16),
+            inference=inference,
             label=label_of(case, description.absent),
             truth=case.reference.nonzero(),
             whole=None if case.whole_reference is None else case.whole_reference.nonzero(),
             samples=samples,
-            again=again and _in_precision(again, np.float16),
+            again=again,
         )
 
     def row(self, description: Description, rule: Rule) -> Row:
         """Its answer under this rule, scored as `evaluate` would."""
-        finding = decide(self.scan, _in_precision(self.inference, np.float32), description, rule)
+        finding = decide(self.scan, self.inference, description, rule)
         whole = self._mask(self.whole) if self.whole else None
         scores = outline_scores(finding, self._mask(self.truth), whole, distances=False)
         names = ("presence", "tumor_probability", "prediction", "confidence", "volume_ml", "measured")
@@ -101,11 +101,6 @@ class Volume:
         mask = np.zeros(self.scan.grid.shape, bool)
         mask[indices] = True
         return mask
-
-
-def _in_precision(inference: Inference, dtype: type) -> Inference:
-    arrays = {name: one.astype(dtype) for name, one in vars(inference.evidence).items() if isinstance(one, np.ndarray)}
-    return replace(inference, evidence=replace(inference.evidence, **arrays))
 
 
 def starting_rule(rule: Rule) -> Rule:
@@ -180,7 +175,7 @@ def _with_odds(volumes: Sequence[Volume], absent: str, rule: Rule) -> Rule:
 
 
 def _moved(volume: Volume, description: Description, rule: Rule) -> Row:
-    again = volume.again and decide(volume.scan, _in_precision(volume.again, np.float32), description, rule)
+    again = volume.again and decide(volume.scan, volume.again, description, rule)
     names = {"moved_presence": "presence", "moved_prediction": "prediction", "moved_ml": "volume_ml"}
     return {column: again and getattr(again, name) for column, name in names.items()}
 

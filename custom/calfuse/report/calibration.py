@@ -135,7 +135,8 @@ def _by_slice(before: Predictions, after: Predictions, model: Description) -> _P
         "Further findings", " ".join([chance(new), deferral_sentence(new["deferral"]), overlap(after.table)])
     )
     rows = [(title, format_headline(name, old), format_headline(name, new)) for name, title in NAMES.items()]
-    rows.append(("ECE's noise floor", *(format_value("ece", one["ece_noise_floor"]["mean"]) for one in (old, new))))
+    floors = [format_value("ece", one["ece_noise_floor"]["mean"]) for one in (old, new)]
+    rows.append(("ECE's noise floor", floors[0], floors[1]))
     fitted = pd.DataFrame({"Class": model.classes, "Added to its logit": model.class_shifts})
     plots = [
         Plot(
