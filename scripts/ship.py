@@ -148,7 +148,7 @@ def step_test_slices(arguments: argparse.Namespace) -> None:
 def _whole_over_core(folder: Path, mask: str) -> float | None:
     if not (folder / f"whole_{mask}").exists():
         return None
-    core, whole = (np.count_nonzero(Image.open(folder / name)) for name in (mask, f"whole_{mask}"))
+    core, whole = (np.count_nonzero(np.asarray(Image.open(folder / name))) for name in (mask, f"whole_{mask}"))
     return whole / core if core else None
 
 

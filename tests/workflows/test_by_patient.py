@@ -74,7 +74,7 @@ def test_the_page_leads_with_patients_and_by_splits_them_too(evaluated):
     assert page.index("Sensitivity is 5 of 6 scans") < page.index("of 110 slices")
     assert all(words in page for words in ("FROC", "Bland-Altman", "Hausdorff", "<summary>"))
     assert page.count("<figure", 0, page.index("<details")) == 1 and " open>" not in page
-    assert "By site, the sensitivity" in page and "share of right verdicts" not in page
+    assert "By study, the sensitivity" in page and "share of right verdicts" not in page
     assert {name: one["right"]["n"] for name, one in summary["by_scan"]["by"]["values"].items()} == {"A": 6, "B": 5}
     assert list(summary["by"]["values"]) == ["A", "B"]
 
