@@ -17,7 +17,7 @@ views: 2
 
 # A scan is read every 4 mm, and a region is scored by its peak. Whole volumes refit the odds, here or in `calibrate`.
 scan_rule:
-  {step: 4.0, clean: true, other_planes: true, span: 0.0, level: 0.5,
+  {step: 4.0, clean: true, other_planes: true, span: 0.0, level: 0.3,
    by_peak: true, even_at: 1.5, spread: 1.0, size_weight: 2.0, thick_even_at: 7.0, thick_spread: 2.5}
 
 # The public sets have no T2 to learn its look from.

@@ -164,6 +164,16 @@ def test_on_thick_slices_what_may_be_the_normal_gland_is_never_a_confident_answe
     assert [one.prediction for one in beside.lesions] == ["glioma"] and len(beside.candidates) == 1 and beside.defer
 
 
+def test_a_spot_of_the_normal_glands_size_is_a_candidate_only_if_it_is_alone():
+    gland, glioma = (range(5, 7), SMALL, 2.5, (0.02, 0.01, 0.97)), (range(4, 11), LARGE, 7, (0.98, 0.01, 0.01))
+    alone = finding(BY_PEAK, gland, description=THREE, alignment=AT_SELLA)
+    beside, elsewhere = (
+        finding(BY_PEAK, gland, glioma, description=THREE, alignment=one) for one in (AT_SELLA, ELSEWHERE)
+    )
+    assert alone.presence == "possible" and len(elsewhere.candidates) == 1
+    assert not beside.candidates and not beside.defer
+
+
 def test_a_doubted_type_defers_by_its_own_threshold():
     rule = BY_PEAK.updated(type_doubt=0.4, type_defer_below=0.75, defer_below=0.9)
     sure, unsure = (finding(rule, (range(4, 11), LARGE, 9, shares)) for shares in (GLIOMA, (0.85, 0.15)))

@@ -9,6 +9,7 @@ import yaml
 from nibabel.affines import apply_affine
 
 from calfuse.calibration.scans import (
+    MIN_CONFIDENCE,
     fit_change_margin,
     fit_possible,
     fit_presence,
@@ -152,11 +153,13 @@ def fit_rule(volumes: Sequence[Volume], description: Description, target_error: 
     if rule.typing.type_defer_below:  # The type has its own threshold.
         present = np.maximum(after["tumor_probability"], 1 - after["tumor_probability"])
         after = after.assign(confidence=present, right=is_right(after, [], description.absent))
+    # Only confident tumors set the margin, since the follow-up calls any other's change uncertain.
+    sure = after[after["tumor_probability"] >= MIN_CONFIDENCE]
     distances = np.array([one.inference.flags["distance"].median() for one in volumes])
     return fitted(patients >= 0).updated(
         defer_below=fit_scan_deferral(after["confidence"].to_numpy(), after["right"].to_numpy(), target_error),
         unfamiliar_above=fit_scan_familiarity(distances) if description.unfamiliar_above else None,
-        change_margin=fit_change_margin(*after[["volume_ml", "moved_ml"]].to_numpy(float).T),
+        change_margin=fit_change_margin(*sure[["volume_ml", "moved_ml"]].to_numpy(float).T),
         fitted_on=len(volumes),
     ), table
 

@@ -19,6 +19,8 @@ from calfuse.scans.scan import Scan
 Spot = TypeVar("Spot", Lesion, Candidate)
 
 PITUITARY = "pituitary"
+# The normal gland is under 1 ml, and thick slices make it look up to this large.
+_GLAND_ML = 3
 
 
 def localize(finding: Finding, atlas: Atlas) -> Finding:
@@ -55,6 +57,12 @@ def may_be_normal_gland(prediction: str, inference: Inference) -> bool:
     """The normal gland enhances, and on thick slices of one plane the network takes it for a tumor."""
     aligned = inference.alignment is not None and inference.alignment.to_mni is not None
     return prediction == PITUITARY and aligned and not inference.evidence.voted
+
+
+def is_gland_sized(region: Region, scan: Scan, inference: Inference) -> bool:
+    """Whether a region of a thick scan has the place and the size of the normal pituitary gland."""
+    volume_ml = len(region.cells) * inference.evidence.cell_ml
+    return not inference.evidence.voted and volume_ml < _GLAND_ML and bool(at_sella(region, scan, inference))
 
 
 def at_sella(region: Region, scan: Scan, inference: Inference) -> bool | None:
