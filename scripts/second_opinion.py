@@ -1,4 +1,4 @@
-"""How many damaged masks the second opinion disputes, and how many good ones. Validation rows choose its thresholds."""
+"""How many damaged masks the second opinion disputes, and how many good ones. Validation rows choose its threshold."""
 
 import argparse
 import subprocess
@@ -55,7 +55,7 @@ def opinions(scans: pd.DataFrame, folder: Path) -> Iterator[dict[str, object]]:
             another = true
 
 
-def is_disputed(rows: pd.DataFrame, below: float | pd.Series) -> pd.Series:
+def is_disputed(rows: pd.DataFrame, below: float) -> pd.Series:
     return rows["lacks_a_lesion"] | (rows["dice"] < below)
 
 
@@ -78,10 +78,11 @@ def main() -> None:
     scans = volumes.rename(columns={"mask": "reference"}).merge(pd.read_csv(judged)[["path", "presence", "mask"]])
     rows = pd.DataFrame(opinions(scans, judged.parent))
     if arguments.split == "validation":
-        for thin, own in rows[rows["mask"] == GOOD].groupby("thin"):
-            allowed = [below for below in np.arange(20) / 20 if is_disputed(own, below).mean() <= MAX_DISPUTED]
-            print(f"Thin: {thin}. The highest threshold that disputes a tenth at most: {max(allowed, default=None)}")
-    rows["disputed"] = is_disputed(rows, rows["thin"].map(DISPUTED_BELOW))
+        good = rows[rows["mask"] == GOOD]
+        worst = {below: is_disputed(good, below).groupby(good["thin"]).mean().max() for below in np.arange(20) / 20}
+        best = max((below for below, share in worst.items() if share <= MAX_DISPUTED), default=None)
+        print(f"The highest threshold that disputes at most a tenth of good masks, in thin and in thick scans: {best}")
+    rows["disputed"] = is_disputed(rows, DISPUTED_BELOW)
     store(rows, arguments.results / f"{arguments.split}.csv")
     print(rows.pivot_table("disputed", "mask", "source", lambda one: f"{one.sum()} of {len(one)}", sort=False))
 

@@ -30,9 +30,9 @@ from calfuse.scans.masks.mask import Mask
 from calfuse.scans.masks.pairing import UNTYPED_TUMOR
 from calfuse.scans.scan import Scan
 
-# Where the model outlines the same lesion, the Dice under which the mask is disputed: for a scan that was read in three
-# planes, and in one. scripts/second_opinion.py chooses them.
-DISPUTED_BELOW = {True: 0.4, False: 0.3}
+# Where the model outlines the same lesion, the Dice under which the mask is disputed. scripts/second_opinion.py
+# chooses it.
+DISPUTED_BELOW = 0.45
 _SEEN = 0.5
 
 
@@ -163,7 +163,7 @@ def _disputes(own: Finding, mask: Mask) -> tuple[list[Candidate], list[str]]:
         missed.append(Candidate(0, lesion.presence, lesion.key_slice, tuple(middle.tolist())))
     sure = [one for one in missed if one.presence >= MIN_CONFIDENCE]
     disputes = [f"slice {one.key_slice} shows a lesion that the mask lacks" for one in sure[:1]]
-    if overlay.dice is not None and overlay.dice < DISPUTED_BELOW[own.inference.evidence.voted]:
+    if overlay.dice is not None and overlay.dice < DISPUTED_BELOW:
         disputes.append(f"the model outlines the same lesion very differently, with a Dice of {overlay.dice:.2f}")
     return missed, disputes
 
