@@ -62,7 +62,7 @@ def test_nothing_seen_is_no_tumor(rule):
 
 @each_rule
 def test_two_tumors_are_two_lesions_each_with_its_type_even_on_the_same_slices(rule):
-    found = finding(rule, (range(5, 9), SMALL, 9, MENINGIOMA), (range(4, 11), LARGE, 7, GLIOMA))
+    found = finding(rule, (range(5, 9), SMALL, 11, MENINGIOMA), (range(4, 11), LARGE, 7, GLIOMA))
     assert [(one.number, one.prediction) for one in found.lesions] == [(1, "glioma"), (2, "meningioma")]
     assert [one.volume_ml for one in found.lesions] == pytest.approx([100 * 7 * 0.08, 16 * 4 * 0.08])
     assert (found.mask[5, 5, 7], found.mask[20, 20, 7], found.prediction, found.key_slice) == (1, 2, "glioma", 7)

@@ -123,8 +123,10 @@ def test_the_better_tool_is_named_with_its_count_of_cases():
 
 
 def test_the_methods_name_the_data_its_distinct_slices_and_each_backbones_pretraining():
-    text = methods({"n": 1}, read_description(find_checkpoint(None)))
-    assert re.search(r"7,\d+ distinct slices of BRISC2025.*repeated to make 12,510", text)
+    shipped = read_description(find_checkpoint(None))
+    assert "It started from an earlier calfuse model." in methods({"n": 1}, shipped)
+    text = methods({"n": 1}, replace(shipped, recipe=shipped.recipe | {"fine_tuned": False}))
+    assert re.search(r"9,284 distinct slices of BRISC2025.*repeated to make 12,833", text)
     assert "resnet18.tv_in1k (trained on ImageNet-1k)" in text and "lvd142m (self-supervised on LVD-142M)" in text
 
 

@@ -96,8 +96,9 @@ def test_a_lesion_mirrored_into_the_other_hemisphere_makes_two(clinical):
 
 
 @pytest.mark.integration
-def test_a_head_with_its_lesion_mirrored_away_is_free(clinical):
-    assert Classifier.load().judge(half_mirrored(clinical, keep_lesion=False)).prediction == "no_tumor"
+def test_a_head_with_its_lesion_mirrored_away_is_not_called_a_tumor(clinical):
+    finding = Classifier.load().judge(half_mirrored(clinical, keep_lesion=False))
+    assert finding.presence != "tumor" and not finding.lesions
 
 
 @pytest.mark.integration

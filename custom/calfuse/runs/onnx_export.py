@@ -28,8 +28,8 @@ from calfuse.transforms.steps import normalise
 
 logger = logging.getLogger(__name__)
 
-# How far each output of an export may lie from the model's, as a share of its largest value plus 1.
-_TOLERANCE = 2e-4
+# How far an export's output may lie from the model's: an amount, plus a share of the output's largest value.
+_LOGIT_TOLERANCE, _OTHER_TOLERANCE = (1e-4, 1e-5), (2e-4, 2e-4)
 _TYPES = {torch.float32: TensorProto.FLOAT, torch.float16: TensorProto.FLOAT16}
 
 
@@ -142,6 +142,7 @@ def _check(session: InferenceSession, module: _AllOutputs, images: Tensor) -> fl
     found = dict(zip(expected, session.run(None, {"image": images.numpy()}), strict=True))
     gaps = {name: float(np.abs(found[name] - expected[name]).max()) for name in expected if name != "sequence"}
     for name, gap in gaps.items():
-        if not gap <= _TOLERANCE * (1 + np.abs(expected[name]).max()):
+        amount, share = _LOGIT_TOLERANCE if name == "pred" else _OTHER_TOLERANCE
+        if not gap <= amount + share * np.abs(expected[name]).max():
             raise CalfuseError(f"model.onnx differs from the model by {gap:.2g} in its output {name}.")
     return gaps["pred"]
