@@ -81,12 +81,15 @@ def test_only_a_change_that_was_seen_is_called(cells, margins, change, words):
     assert found.change == change and words in found.reason
 
 
-def test_a_stated_patients_unlike_heads_make_the_change_uncertain():
+def test_a_stated_patients_unlike_heads_make_only_the_models_change_uncertain():
     image, lesions = whole_head([ball(10)])
     warp = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(3, *image.shape)), (0, 4, 4, 4))
     other = ndimage.map_coordinates(image.get_fdata(), np.indices(image.shape) + 2 * warp / warp.std(), order=1)
-    (change,) = followed([(image, lesions), (nibabel.Nifti1Image(other, image.affine), lesions)]).changes
+    visits = [(image, lesions), (nibabel.Nifti1Image(other, image.affine), lesions)]
+    (change,) = followed(visits).changes
     assert (change.change, change.reason) == ("uncertain", "the heads do not match")
+    (change,) = followed(visits, tool=["tool", "tool"]).changes
+    assert change.change == "within_noise" and "another scanner or another person" in change.reason
 
 
 def test_a_track_gives_its_change_from_baseline_and_from_nadir():

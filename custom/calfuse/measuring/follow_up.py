@@ -191,6 +191,8 @@ def _compare(earlier: Visit, later: Visit, margins: Margins, lost: Collection[st
     if motion is None:
         return _Comparison(earlier_ml, later_ml, None, UNCERTAIN, doubts, remarks, beyond_noise=False)
 
+    if later.tool and not later.from_earlier(earlier).same_head:
+        remarks.append("the heads do not match well, which may mean another scanner or another person")
     first, second = earlier.image, later.image
     noise_ml = voxel_noise_ml((earlier_ml + later_ml) / 2, max(first.grid.steps, second.grid.steps, key=np.mean))
     earlier_share = second.share_shown(first.whole if whole else first.outline, motion)
@@ -223,7 +225,7 @@ def _doubts(earlier: Visit, later: Visit, lost: Collection[str]) -> list[str]:
     registration = later.from_earlier(earlier)
     if registration.motion is None:
         doubts.append(f"the visits could not be aligned: {registration.problem}")
-    elif not registration.same_head:
+    elif not (registration.same_head or later.tool):
         doubts.append("the heads do not match")
     return doubts
 
