@@ -13,7 +13,7 @@ from calfuse.calibration.temperature import ensemble
 from calfuse.evaluation.comparison import compare_models
 from calfuse.evaluation.predictions import Predictions
 from calfuse.evaluation.summary import Summary, headline, summarise
-from calfuse.report.phrases import format_interval, format_value
+from calfuse.report.phrases import format_interval, format_value, with_interval
 from calfuse.report.slice_conclusions import NAMES
 
 Table = tuple[list[str], list[list[str]]]
@@ -67,7 +67,8 @@ def figure(style: str, scores: Sequence[tuple[float | None, Sequence[float] | No
     values = [value for value, _ in scores if value is not None]
     if len(values) > 1:
         return f"{format_value(style, mean(values))} ± {format_value(style, stdev(values))}"
-    return format_value(style, scores[0][0]) + (f" ({format_interval(style, scores[0][1])})" if scores[0][1] else "")
+    value, interval = scores[0]
+    return with_interval(style, {"value": value, "interval": interval})
 
 
 def score(runs: Sequence[Run], metric: str) -> str:

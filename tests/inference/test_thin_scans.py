@@ -16,8 +16,9 @@ def test_a_thin_scan_is_read_sparsely_and_in_three_planes(monkeypatch):
     finding = Classifier.load().judge(image)
 
     assert 3 < len(planes["axial"].positions) < 0.6 * planes["axial"].grid.depth
-    regions = len(finding.inference.evidence.confirmations)
-    assert all(2 <= len(planes[name].positions) <= 2 * regions for name in ("coronal", "sagittal"))
+    # Two slices for each of six regions, some of which share a slice.
+    assert len(finding.inference.evidence.confirmations) == 6
+    assert [len(planes[name].positions) for name in ("coronal", "sagittal")] == [9, 11]
     assert not finding.slices["estimated"][truth.any((0, 1))].any() and finding.slices["estimated"].any()
     (lesion,) = finding.lesions
     assert (lesion.side, lesion.region) == ("left", "frontal")

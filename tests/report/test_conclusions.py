@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from calfuse.evaluation.scan_summary import summarise_scans
 from calfuse.evaluation.tools import lead
+from calfuse.report.calibration import write_calibration_report
 from calfuse.report.methods import methods
 from calfuse.report.page import as_latex
 from calfuse.report.pictures import Gallery
@@ -128,6 +129,17 @@ def test_the_methods_name_the_data_its_distinct_slices_and_each_backbones_pretra
     text = methods({"n": 1}, replace(shipped, recipe=shipped.recipe | {"fine_tuned": False}))
     assert re.search(r"9,284 distinct slices of BRISC2025.*repeated to make 12,833", text)
     assert "resnet18.tv_in1k (trained on ImageNet-1k)" in text and "lvd142m (self-supervised on LVD-142M)" in text
+
+
+@pytest.mark.parametrize(
+    ("right", "p_label", "answer"),
+    [([True, True], 0.4, "helped."), ([True, False], 0.6, "helped."), ([False, False], 0.6, "did not help")],
+)
+def test_a_rule_helps_if_more_verdicts_are_right_and_the_nll_breaks_a_tie(tmp_path, right, p_label, answer):
+    before = pd.DataFrame({"label": "glioma", "presence": "tumor", "dice": 0.5, "right": [True, False], "p_label": 0.5})
+    scans = pd.concat([before.assign(stage="before"), before.assign(stage="after", right=right, p_label=p_label)])
+    sentences, _ = write_calibration_report(tmp_path, None, scans, read_description(find_checkpoint(None)))
+    assert sentences[0].startswith(f"Calibration {answer}")
 
 
 def test_a_froc_curve_with_no_false_lesion_lies_clear_of_the_axis():

@@ -11,7 +11,7 @@ from calfuse.calibration.scans import MIN_CONFIDENCE
 from calfuse.inference.description import Description
 from calfuse.inference.finding import INDETERMINATE, NONE_SEEN, POSSIBLE, TUMOR_SEEN, Candidate, Doubt, Finding
 from calfuse.inference.infer import Inference
-from calfuse.inference.localize import exclude_pituitary_outside_sella, is_gland_sized, may_be_normal_gland
+from calfuse.inference.localize import exclude_pituitary_outside_sella, is_small_spot_at_sella, may_be_normal_gland
 from calfuse.inference.outlines import Outlines, draw_outlines
 from calfuse.inference.regions import Region, find_regions, weak_regions
 from calfuse.inference.rule import Rule
@@ -107,7 +107,7 @@ def _sort_scan_regions(
     tumors, unsure = _worth_outlining([placed(one) for one in regions if one.presence >= 0.5], inference, description)
     candidates = unsure + weak_regions(regions, inference.evidence, rule)
     # Beside a tumor, the normal gland is far likelier than a second one. Alone, it stays a candidate.
-    return tumors, [one for one in candidates if not (tumors and is_gland_sized(one, scan, inference))]
+    return tumors, [one for one in candidates if not (tumors and is_small_spot_at_sella(one, scan, inference))]
 
 
 def _sort_slice_regions(

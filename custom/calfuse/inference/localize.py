@@ -59,7 +59,7 @@ def may_be_normal_gland(prediction: str, inference: Inference) -> bool:
     return prediction == PITUITARY and aligned and not inference.evidence.voted
 
 
-def is_gland_sized(region: Region, scan: Scan, inference: Inference) -> bool:
+def is_small_spot_at_sella(region: Region, scan: Scan, inference: Inference) -> bool:
     """Whether a region of a thick scan has the place and the size of the normal pituitary gland."""
     volume_ml = len(region.cells) * inference.evidence.cell_ml
     return not inference.evidence.voted and volume_ml < _GLAND_ML and bool(at_sella(region, scan, inference))

@@ -97,7 +97,8 @@ def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
             peaks[index] if scoring.by_peak else core_score(logits[slices][around], scoring.core_ml / evidence.cell_ml)
         )
         if evidence.confirmations is not None:
-            other_peaks = next((two for cell, two in evidence.confirmations.items() if labels[cell] == index + 1), [])
+            confirmed = (found for centre, found in evidence.confirmations.items() if labels[centre] == index + 1)
+            other_peaks = next(confirmed, [])
             score = float(np.mean([score, *other_peaks]))
         elif scoring.by_peak:
             # Where nothing stands out, the likeliest place may be as wide as the head, which is no evidence.
@@ -141,9 +142,11 @@ def _pieces_of_map(evidence: Evidence) -> np.ndarray:
                 count += 1
                 labels[box][(labels[box] == number) & (nearest == other)] = count
     faint = ndimage.label(evidence.map >= min(_FAINT, evidence.map.max() - 1))[0]
-    is_kept = np.ones(faint.max() + 1, bool)
-    is_kept[[0, *np.unique(faint[labels > 0])]] = False
-    return labels + (is_kept * (count + is_kept.cumsum()))[faint]
+    # A faint piece that holds no likely one is a region of its own.
+    alone = np.setdiff1d(np.arange(1, faint.max() + 1), faint[labels > 0])
+    numbers = np.zeros(faint.max() + 1, int)
+    numbers[alone] = np.arange(count + 1, count + 1 + len(alone))
+    return labels + numbers[faint]
 
 
 def join_slices(tumor: np.ndarray, thickness: float, span: float) -> np.ndarray:

@@ -186,13 +186,11 @@ def _change(before: list[Visit], later: Visit, margins: Margins, lost: Collectio
 def _compare(earlier: Visit, later: Visit, margins: Margins, lost: Collection[str]) -> _Comparison:
     whole, margin = _needs_whole_lesions([earlier, later]), margins.of(later)
     earlier_ml, later_ml = earlier.volume_ml(whole), later.volume_ml(whole)
-    doubts, remarks = _doubts(earlier, later, lost), _remarks(later, whole, margin)
+    doubts, remarks = _doubts(earlier, later, lost), _remarks(earlier, later, whole, margin)
     motion = later.from_earlier(earlier).motion
     if motion is None:
         return _Comparison(earlier_ml, later_ml, None, UNCERTAIN, doubts, remarks, beyond_noise=False)
 
-    if later.tool and not later.from_earlier(earlier).same_head:
-        remarks.append("the heads do not match well, which may mean another scanner or another person")
     first, second = earlier.image, later.image
     noise_ml = voxel_noise_ml((earlier_ml + later_ml) / 2, max(first.grid.steps, second.grid.steps, key=np.mean))
     earlier_share = second.share_shown(first.whole if whole else first.outline, motion)
@@ -230,12 +228,15 @@ def _doubts(earlier: Visit, later: Visit, lost: Collection[str]) -> list[str]:
     return doubts
 
 
-def _remarks(later: Visit, whole: bool, margin: float | None) -> list[str]:
+def _remarks(earlier: Visit, later: Visit, whole: bool, margin: float | None) -> list[str]:
     remarks = ["whole lesions are compared, as not every lesion has a core"] if whole else []
     if margin is None and later.tool:
         remarks.append("only the voxel size counts as noise; give the masks' own noise as --change_margin")
     elif margin is None:
         remarks.append("this model's own noise was never measured; `calfuse calibrate` on whole volumes does that")
+    registration = later.from_earlier(earlier)
+    if later.tool and registration.motion is not None and not registration.same_head:
+        remarks.append("the heads do not match well, which may mean another scanner or another person")
     return remarks
 
 

@@ -92,7 +92,8 @@ def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
     }
     text = "scans.csv has each scan before and after. The outlines' levels were chosen on these same scans."
     section = Section("The rule for scans", text, [_numbers(fitted)])
-    helped = after["nll"] < before["nll"] if after["right"] == before["right"] else after["right"] > before["right"]
+    more_right = after["right"] - before["right"]
+    helped = more_right > 0 or (more_right == 0 and after["nll"] < before["nll"])
     return _Part(summary, [sentence], [section], f"{rule.fitted_on} scans.", helped)
 
 

@@ -22,14 +22,12 @@ from calfuse.inference.description import Description
 from calfuse.inference.model import Model
 from calfuse.inference.onnx_network import graph_path, has_graph
 from calfuse.locations import CONFIGS, PACKAGE, ROOT
-from calfuse.runs.onnx_export import example_images, write_graph
+from calfuse.runs.onnx_export import TOLERANCE, example_images, write_graph
 from calfuse.settings.commands import COMMANDS
 from calfuse.settings.records import TrainSettings
 
 # MONAI Label takes a bundle's task from its folder's name.
 BUNDLE_NAME = "calfuse_classification"
-# How far TorchScript's outputs may lie from the model's.
-_TOLERANCE = 1e-4
 
 
 def write_bundle(checkpoint: Path, description: Description, folder: Path, trust_code: bool = False) -> None:
@@ -130,6 +128,6 @@ def export_formats(model: Model, folder: Path) -> dict[str, float]:
         except (RuntimeError, torch.jit.frontend.FrontendError) as error:
             raise CalfuseError(f"This network cannot be exported: {first_line(error)}") from error
         differences[name] = max(float((loaded(part) - module(part)).abs().max()) for part in (images[:1], images[1:]))
-        if not differences[name] <= _TOLERANCE:
-            raise CalfuseError(f"{name} differs from the model by {differences[name]:.2g}, over {_TOLERANCE:g}.")
+        if not differences[name] <= TOLERANCE:
+            raise CalfuseError(f"{name} differs from the model by {differences[name]:.2g}, over {TOLERANCE:g}.")
     return differences | {"model.onnx": write_graph(model, folder / "model.pt")}

@@ -28,8 +28,10 @@ from calfuse.transforms.steps import normalise
 
 logger = logging.getLogger(__name__)
 
-# How far an export's output may lie from the model's: an amount, plus a share of the output's largest value.
-_LOGIT_TOLERANCE, _OTHER_TOLERANCE = (1e-4, 1e-5), (2e-4, 2e-4)
+# How far an export's logits may lie from the model's.
+TOLERANCE = 1e-4
+# What ONNX is allowed: an amount, plus a share of the output's largest value, since it rounds in another order.
+_LOGIT_TOLERANCE, _OTHER_TOLERANCE = (TOLERANCE, 1e-5), (2e-4, 2e-4)
 _TYPES = {torch.float32: TensorProto.FLOAT, torch.float16: TensorProto.FLOAT16}
 
 
