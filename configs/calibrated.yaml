@@ -22,6 +22,14 @@ kept_network: $@averaging.ema_model
 handlers#checkpoints#state#kept_network: "@kept_network"
 
 +train#augmentations:
+  # Without these two, the network takes a sharp image, or a contrast that it has never seen, for a tumor.
+  - _target_: RandSimulateLowResolutiond
+    keys: image
+    prob: 0.5
+    zoom_range: [0.43, 1.0]
+    downsample_mode: area
+    upsample_mode: bilinear
+  - {_target_: calfuse.transforms.augment.IntensityCurve, prob: 0.5}
   - {_target_: calfuse.transforms.augment.BiasField, prob: 0.3, strength: 0.3}
   - {_target_: calfuse.transforms.augment.Gamma, prob: 0.3, limit: 1.5}
   - {_target_: calfuse.transforms.augment.Blur, prob: 0.2, width: 0.01}

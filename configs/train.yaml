@@ -84,6 +84,7 @@ note: ''
 precision: auto
 # Compile the network with torch.compile.
 compile: false
+attention: auto
 # Processes that run slow transforms in train#dataset#transform. It is a whole number from 0 to 256.
 num_workers: 0
 
@@ -126,6 +127,7 @@ network_def:
   num_classes: $len(@plan.classes)
   pretrained: $@plan.resumed is None and @pretrained
   image_size: "@image_size"
+  attention: "@attention"
 network: $@plan.start(@network_def).to(@device, memory_format=torch.channels_last)
 # How slices' answers become a scan's, as changes to calfuse.inference.rule.Rule. The checkpoint stores it.
 scan_rule: null
@@ -170,11 +172,20 @@ handlers:
     recorder: "@validate#recorder"
 
 train:
-  # Each acts on a whole batch, on the device.
+  # MONAI's dictionary transforms run first, on each slice. Any others then run on the whole batch, on the device.
   augmentations:
-    - {_target_: calfuse.transforms.augment.Mirror, prob: 0.5}
-    - {_target_: calfuse.transforms.augment.Affine, prob: 0.5, degrees: 15, scale: 0.1, shift: 0.1}
-    - {_target_: calfuse.transforms.augment.Jitter, brightness: 0.2, contrast: 0.2}
+    - {_target_: RandFlipd, keys: [image, mask], allow_missing_keys: true, prob: 0.5, spatial_axis: 1}
+    - _target_: RandAffined
+      keys: [image, mask]
+      allow_missing_keys: true
+      prob: 0.5
+      rotate_range: 0.2618  # 15 degrees
+      scale_range: [0.1, 0.1]
+      translate_range: $[0.1 * @image_size] * 2
+      mode: [bicubic, bilinear]
+      padding_mode: zeros
+    - {_target_: RandScaleIntensityd, keys: image, prob: 1.0, factors: 0.2}  # Brightness
+    - {_target_: RandScaleIntensityFixedMeand, keys: image, prob: 1.0, factors: 0.2}  # Contrast
   dataset:
     _target_: calfuse.datasets.batches.SliceDataset
     # A list of {image, label} here takes the place of dataset_dir's, as MONAI's tools expect.
@@ -183,6 +194,7 @@ train:
     classes: $@plan.classes
     # Random MONAI transforms of single slices, with the keys image and, where masks are used, mask.
     transform: null
+    augmentations: "@train#augmentations"
   dataloader:
     _target_: torch.utils.data.DataLoader
     dataset: "@train#dataset"

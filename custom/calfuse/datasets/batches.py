@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.engines import PrepareBatch
+from monai.transforms import Compose
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler, default_collate
 
 from calfuse import processes
 from calfuse.datasets.slices import SliceSet, as_float
-from calfuse.transforms.augment import Batch, augmented, brain_level, check_augmentations
+from calfuse.transforms.augment import Batch, augmented, brain_level, by_slice_and_batch
 from calfuse.transforms.steps import normalise
 
 Item = dict[str, Any]
@@ -21,9 +22,9 @@ Item = dict[str, Any]
 class SliceDataset(Dataset[Item]):
     """Items of `image` (1, H, W), `label` (-1 if unknown), `row` and, in a set with masks, `mask` (1, H, W).
 
-    `transform` is any MONAI dict transform, and gets the image as the preprocessing left it. Its random draws depend
-    on `seed` and the row alone, so the number of workers changes nothing. `data` is the list, if a config gave one,
-    that `slices` were read from.
+    `transform`, and then MONAI's dict transforms among `augmentations`, get the image as the preprocessing left it.
+    Their random draws depend on `seed` and the row alone, so the number of workers changes nothing. `data` is the
+    list, if a config gave one, that `slices` were read from.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class SliceDataset(Dataset[Item]):
         classes: Sequence[str],
         transform: Callable[[Item], Item] | None = None,
         data: Sequence[Item] | None = None,
+        augmentations: Sequence[Any] = (),
     ):
         self.data = data
         stored = {"image": "pixels"} | ({"mask": "mask"} if "mask" in (slices.store.dtype.names or ()) else {})
@@ -42,6 +44,8 @@ class SliceDataset(Dataset[Item]):
         outlined = slices.table.assign(label=self.labels)[slices.field("area") > 0].drop_duplicates("record")
         self._outlined = {label: rows.tolist() for label, rows in outlined.groupby("label").groups.items()}
         self.transform = transform
+        by_slice, _ = by_slice_and_batch(augmentations)
+        self.steps = Compose([*filter(None, [transform]), *by_slice])
         self.seed = torch.zeros((), dtype=torch.long).share_memory_()  # Workers that outlive an epoch see it change.
 
     def __len__(self) -> int:
@@ -50,11 +54,10 @@ class SliceDataset(Dataset[Item]):
     def __getitem__(self, row: int) -> Item:
         arrays = {key: torch.tensor(np.asarray(array[self.records[row]]))[None] for key, array in self.arrays.items()}
         known = {"label": self.labels[row], "row": row}
-        if self.transform is None:
+        if not self.steps.transforms:
             return arrays | known
-        if hasattr(self.transform, "set_random_state"):
-            self.transform.set_random_state((int(self.seed) + row) % 2**32)
-        item = self.transform({key: MetaTensor(as_float(array)) for key, array in arrays.items()} | known)
+        self.steps.set_random_state((int(self.seed) + row) % 2**32)
+        item = self.steps({key: MetaTensor(as_float(array)) for key, array in arrays.items()} | known)
         return {key: torch.as_tensor(item[key]).as_subclass(Tensor).float() for key in arrays} | known
 
     def outlined(self, label: int) -> list[int]:
@@ -96,8 +99,8 @@ class PrepareSlices(PrepareBatch):
     """
 
     def __init__(self, augmentations: Sequence[Any] = (), masks: bool = False) -> None:
-        check_augmentations(augmentations)
-        self.augmentations, self.masks = augmentations, masks
+        _, self.augmentations = by_slice_and_batch(augmentations)
+        self.masks = masks
 
     def __call__(self, batchdata: Item, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
         # Apple's GPUs lack bicubic resampling, so there the CPU augments.

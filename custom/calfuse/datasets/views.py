@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 
 from calfuse.datasets.batches import Item, SliceDataset
 from calfuse.datasets.slices import as_float
-from calfuse.transforms.augment import Batch, augmented, check_augmentations
+from calfuse.transforms.augment import Batch, augmented, by_slice_and_batch
 from calfuse.transforms.lesions import HealthyHalf
 
 
@@ -27,8 +27,8 @@ class FixedViews(Dataset[Item]):
     """
 
     def __init__(self, dataset: SliceDataset, augmentations: Sequence[Any], count: int, seed: int) -> None:
-        check_augmentations(augmentations)
-        self.dataset, self.augmentations, self.count, self.first_seed = dataset, augmentations, count, seed
+        self.dataset, self.count, self.first_seed = dataset, count, seed
+        _, self.augmentations = by_slice_and_batch(augmentations)
         self.repeats = pd.Series(dataset.records).groupby(dataset.records).cumcount().tolist()
 
     def __len__(self) -> int:

@@ -66,28 +66,41 @@ class FusionCnnOnly(SliceNetwork):
 
 
 def build_network(
-    architecture: str, num_classes: int, pretrained: backbones.Pretrained, image_size: int
+    architecture: str,
+    num_classes: int,
+    pretrained: backbones.Pretrained,
+    image_size: int,
+    attention: str = "exact",
+    **ablation: Any,
 ) -> SliceNetwork:
-    fused = _fused(architecture, num_classes, pretrained, image_size)
-    return fused or WholeBackbone(architecture, num_classes, pretrained, image_size)
+    """`attention`, and the `fusion` and `scales` of an `ablation`, are `FusionNet`'s."""
+    network = _fused(architecture, num_classes, pretrained, image_size, attention=attention, **ablation)
+    if ablation and not isinstance(network, FusionNet):
+        raise CalfuseError(f"{architecture} fuses nothing, so it takes no {next(iter(ablation))}. Use fusion.")
+    return network or WholeBackbone(architecture, num_classes, pretrained, image_size)
 
 
 def build_locator(
-    architecture: str, num_classes: int, pretrained: backbones.Pretrained, image_size: int, absent: int
+    architecture: str,
+    num_classes: int,
+    pretrained: backbones.Pretrained,
+    image_size: int,
+    absent: int,
+    attention: str = "exact",
 ) -> Locator:
-    """The same architecture under the locating head."""
+    """The same architecture under the locating head. A map needs every query, whatever `attention` is."""
     fused = _fused(architecture, num_classes, pretrained, image_size)
     trunk = _FusedMaps(fused) if fused else _Stages(backbones.stages(architecture, pretrained, image_size, deepest=32))
     return Locator(trunk, num_classes, absent, image_size)
 
 
 def _fused(
-    architecture: str, num_classes: int, pretrained: backbones.Pretrained, image_size: int
+    architecture: str, num_classes: int, pretrained: backbones.Pretrained, image_size: int, **options: Any
 ) -> FusionNet | FusionCnnOnly | None:
     if architecture == "fusion_cnn_only":
         return FusionCnnOnly(num_classes, pretrained, image_size)
     local, joined, context = ("resnet50+swin_t" if architecture == "fusion" else architecture).partition("+")
-    return FusionNet(num_classes, pretrained, image_size, local, context) if joined else None
+    return FusionNet(num_classes, pretrained, image_size, local, context, **options) if joined else None
 
 
 class _FusedMaps(nn.Module):

@@ -7,10 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from calfuse.errors import CalfuseError
 from calfuse.networks.backbones import channels_first, channels_last, stages
 from calfuse.networks.base import SliceNetwork
 
 WIDTHS = (96, 192, 384)
+_OPTIONS: dict[str, tuple[str | int, ...]] = {
+    "attention": ("exact", "sampled"),
+    "fusion": ("attention", "addition", "concatenation"),
+    "scales": (1, 2, 3),
+}
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -51,10 +57,19 @@ class FusionBlock(nn.Module):
 
     Attention lets a cell draw on all of the context S, but does not give it the token at its own place. `add` does:
     M = alpha C + beta A + gamma S. Without `attend` there is no A.
+
+    With a `step` over 1, A is replaced by its mean over every `step`-th row and column. Each query attends on its own,
+    so a grid that starts at a random place estimates the mean of M without bias, and that is all that the head reads.
     """
 
     def __init__(
-        self, cnn_width: int, width: int, context_width: int | None = None, attend: bool = True, add: bool = False
+        self,
+        cnn_width: int,
+        width: int,
+        context_width: int | None = None,
+        attend: bool = True,
+        add: bool = False,
+        step: int = 1,
     ) -> None:
         super().__init__()
         self.project = nn.Conv2d(cnn_width, width, 1)
@@ -63,28 +78,58 @@ class FusionBlock(nn.Module):
         self.alpha = nn.Parameter(torch.tensor(1.0))
         self.beta = nn.Parameter(torch.tensor(0.1)) if attend else None
         self.gamma = nn.Parameter(torch.tensor(1.0)) if add else None
+        self.step = step
 
     def forward(self, cnn: Tensor, swin: Tensor) -> Tensor:
-        local, swin = self.project(cnn), self.adapt(swin)
-        if swin.shape[2:] != local.shape[2:]:
-            swin = F.interpolate(swin, size=local.shape[2:], mode="bilinear")
+        local = self.project(cnn)
+        swin = _resized(self.adapt(swin), local)
         fused = self.alpha * local
         if self.attention is not None and self.beta is not None:
-            fused = fused + self.beta * self.attention(local, swin)
+            attended = self.attention(self._queries(local), swin)
+            fused = fused + self.beta * (attended if self.step == 1 else attended.mean((2, 3), keepdim=True))
         if self.gamma is not None:
             fused = fused + self.gamma * swin
         return fused
 
+    def _queries(self, local: Tensor) -> Tensor:
+        if self.step == 1:
+            return local
+        row = column = self.step // 2
+        if self.training:
+            start = torch.randint(self.step, (2,))
+            row, column = int(start[0]), int(start[1])
+        return local[:, :, row :: self.step, column :: self.step]
 
-def fusion_head(num_classes: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(sum(WIDTHS), 256), nn.ReLU(), nn.Dropout(0.5), nn.Linear(256, num_classes))
+
+class ConcatenationBlock(nn.Module):
+    """M = conv(concat(C, S)), an ablation of the attention."""
+
+    def __init__(self, cnn_width: int, width: int, context_width: int) -> None:
+        super().__init__()
+        self.project = nn.Conv2d(cnn_width, width, 1)
+        self.mix = nn.Conv2d(width + context_width, width, 1)
+
+    def forward(self, cnn: Tensor, swin: Tensor) -> Tensor:
+        local = self.project(cnn)
+        return self.mix(torch.cat([local, _resized(swin, local)], 1))
+
+
+def _resized(context: Tensor, like: Tensor) -> Tensor:
+    if context.shape[2:] == like.shape[2:]:
+        return context
+    return F.interpolate(context, size=like.shape[2:], mode="bilinear")
+
+
+def fusion_head(num_classes: int, width: int = sum(WIDTHS)) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, 256), nn.ReLU(), nn.Dropout(0.5), nn.Linear(256, num_classes))
 
 
 class FusionNet(SliceNetwork):
     """Normalised slices (B, 3, image_size, image_size) to logits (B, num_classes).
 
     `pretrained` is True for ImageNet weights from the Hugging Face hub, a folder that holds them, or False. Any timm
-    model can take the place of either branch.
+    model can take the place of either branch. `attention` is `exact`, or `sampled` for as many queries at each scale
+    as the coarsest has. For ablations, `fusion` is `addition` or `concatenation`, and `scales` keeps only the coarsest.
     """
 
     def __init__(
@@ -94,18 +139,32 @@ class FusionNet(SliceNetwork):
         image_size: int = 224,
         local: str = "resnet50",
         context: str = "swin_t",
+        attention: str = "exact",
+        fusion: str = "attention",
+        scales: int = 3,
     ) -> None:
-        super().__init__(sum(WIDTHS), fusion_head(num_classes))
+        for name, value in {"attention": attention, "fusion": fusion, "scales": scales}.items():
+            if value not in _OPTIONS[name]:
+                raise CalfuseError(f"{name} must be one of {', '.join(map(str, _OPTIONS[name]))}, not {value!r}.")
+        super().__init__(sum(WIDTHS[-scales:]), fusion_head(num_classes, sum(WIDTHS[-scales:])))
         self.cnn, self.swin = (stages(name, pretrained, image_size) for name in (local, context))
         self.permute = channels_last(self.cnn), channels_last(self.swin)
-        widths = self.cnn.feature_info.channels(), WIDTHS, self.swin.feature_info.channels()
-        self.blocks = nn.ModuleList(map(FusionBlock, *widths))
+        self.first_scale = len(WIDTHS) - scales
+        self.blocks = nn.ModuleList()
+        strides = self.cnn.feature_info.reduction()
+        for scale in range(self.first_scale, len(WIDTHS)):
+            widths = self.cnn.feature_info.channels()[scale], WIDTHS[scale], self.swin.feature_info.channels()[scale]
+            if fusion == "concatenation":
+                self.blocks.append(ConcatenationBlock(*widths))
+            else:
+                step = strides[-1] // strides[scale] if attention == "sampled" else 1
+                self.blocks.append(FusionBlock(*widths, fusion == "attention", fusion == "addition", step))
 
     def maps(self, image: Tensor) -> list[Tensor]:
         cnn, swin = channels_first(self.cnn(image), self.permute[0]), channels_first(self.swin(image), self.permute[1])
         fused = []
-        for scale, block in enumerate(self.blocks):
-            fused.append(block(cnn[scale], swin[scale]))
+        for index, block in enumerate(self.blocks):
+            fused.append(block(cnn[self.first_scale + index], swin[self.first_scale + index]))
         return fused
 
     def embed(self, image: Tensor) -> Tensor:

@@ -67,7 +67,8 @@ class _Probe(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         # At full scale, Adam's steps on so many inputs would swing the logits.
         own, around = self.linear(tokens.permute(0, 2, 3, 1) / 4).permute(0, 3, 1, 2).float().chunk(2, 1)
-        return own + F.avg_pool2d(around, 5, 1, 2, count_include_pad=False)
+        # Older CUDA builds give wrong gradients for a channels-last input.
+        return own + F.avg_pool2d(around.contiguous(), 5, 1, 2, count_include_pad=False)
 
 
 class Outliner(nn.Module):
@@ -85,6 +86,7 @@ class Outliner(nn.Module):
     With `two_maps`, `map` is of the whole lesion, and `core` of its core, which the whole always holds. With `probe`,
     `types` is the mean of conv(M) and a linear reading of S, at each place and in the ring around it. With
     `full_size`, LOCAL's first stages also read the slice at its full size, and the maps are (B, 1, H / 2, W / 2).
+    A map needs every query, whatever `attention` is.
     """
 
     def __init__(
@@ -99,6 +101,7 @@ class Outliner(nn.Module):
         two_maps: bool = False,
         probe: bool = False,
         full_size: bool = False,
+        attention: str = "exact",
     ) -> None:
         super().__init__()
         local, joined, context = architecture.partition("+")

@@ -224,6 +224,11 @@ class TrainSettings(_Running, _Masks):
     precision: str = setting(
         "auto", ranges.PRECISION, "The precision of training; auto is bfloat16 on a GPU that has it."
     )
+    attention: str = setting(
+        "auto",
+        one_of("auto", "exact", "sampled"),
+        "sampled takes the fusion's attention at 14 x 14 places of each scale; auto does so on a CPU.",
+    )
     compile: bool = setting(False, FLAG, "Compile the network with torch.compile.")
     num_workers: int = setting(0, whole(0, 256), "Processes that run slow transforms in train#dataset#transform.")
 

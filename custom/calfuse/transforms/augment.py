@@ -6,11 +6,12 @@ One that moves pixels or changes labels has `on_batch`, which takes the masks an
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from monai.transforms import LazyTrait, MapTransform
+from monai.transforms import Compose, LazyTrait, MapTransform
 from torch import Tensor
 
 from calfuse.errors import CalfuseError
@@ -25,14 +26,15 @@ class Batch:
     label: Tensor
 
 
-def check_augmentations(augmentations: Sequence[Any]) -> None:
-    """MONAI's dictionary transforms take no tensor, and its spatial ones would take the batch for a volume."""
-    for one in augmentations:
-        if isinstance(one, MapTransform | LazyTrait):
-            raise CalfuseError(
-                f"{type(one).__name__} works on single slices, and train#augmentations on whole batches. "
-                "Put it in train#dataset#transform, in its dictionary form with the key image."
-            )
+def by_slice_and_batch(augmentations: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """MONAI's dictionary transforms, which the loader runs on each slice, and the rest, which take a whole batch."""
+    by_slice = [one for one in augmentations if isinstance(one, MapTransform | Compose)]
+    by_batch = [one for one in augmentations if not isinstance(one, MapTransform | Compose)]
+    for one in by_batch:
+        if isinstance(one, LazyTrait):  # MONAI's spatial transforms would take the batch for a volume.
+            name = type(one).__name__
+            raise CalfuseError(f"{name} cannot augment a batch. Use its dictionary form, {name}d, with the key image.")
+    return by_slice, by_batch
 
 
 def augmented(batch: Batch, augmentations: Sequence[Any]) -> Batch:
@@ -157,6 +159,24 @@ class Gamma:
 
     def __call__(self, grey: Tensor) -> Tensor:
         return _sometimes(self.prob, grey ** (self.limit ** _spread(grey, 1)), grey)
+
+
+@dataclass(frozen=True)
+class IntensityCurve:
+    """Another sequence's contrast: a piecewise linear curve that keeps air dark, and often inverts the tissues.
+
+    It takes the grey levels 0 and 20 to 0 and 15, and 60, 100, 150 and 255 each to a random level from 30 to 255.
+    """
+
+    prob: float
+
+    def __call__(self, grey: Tensor) -> Tensor:
+        knots = [level / 255 for level in (0, 20, 60, 100, 150, 255)]
+        levels = [0.0, 15 / 255, *(uniform(grey, 30 / 255, 1) for _ in knots[2:])]
+        curved = torch.zeros_like(grey)
+        for (start, end), (low, high) in zip(pairwise(knots), pairwise(levels), strict=True):
+            curved += ((grey - start) / (end - start)).clamp(0, 1) * (high - low)
+        return _sometimes(self.prob, curved, grey)
 
 
 @dataclass(frozen=True)

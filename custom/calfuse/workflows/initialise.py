@@ -78,6 +78,8 @@ def _on_device(chosen: DeviceSettings) -> Settings:
     devices.start(device)
     if isinstance(chosen, TrainSettings) and device.type == "cpu":
         devices.keep_freed_memory()
+    if isinstance(chosen, TrainSettings) and chosen.attention == "auto":
+        chosen = replace(chosen, attention="sampled" if device.type == "cpu" else "exact")
     if isinstance(chosen, TrainSettings | InferenceSettings):
         chosen = replace(chosen, precision=devices.choose_precision(chosen.precision, device))
     return replace(chosen, device=device)

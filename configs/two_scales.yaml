@@ -1,0 +1,2 @@
+# An overlay for train.yaml: an ablation that fuses only the two coarsest scales.
+network_def#scales: 2
