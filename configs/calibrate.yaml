@@ -12,7 +12,7 @@ class_map: null
 mask_labels: null
 # Which series to use: auto for each study's contrast T1, all, a sequence, or a part of a name.
 series: auto
-# A model.pt or its run folder. To predict or evaluate, several make an ensemble. Unset: the shipped model.
+# A model.pt, its run folder, or `fusion` for the paper's. Several make an ensemble. Unset: the scan model.
 checkpoint: null
 # Allow a checkpoint to run code from outside calfuse, MONAI and timm.
 trust_code: false

@@ -1,4 +1,4 @@
-# Train several architectures with several seeds, test each, and compare them. Takes training's settings too.
+# Train several networks or recipes with several seeds, and compare them. Takes training's settings too.
 
 # The set to train on. Unset: BRISC2025, from Kaggle.
 dataset_dir: null
@@ -10,16 +10,15 @@ shift: false
 show_images: true
 # Where the network runs. It is auto, cpu, mps, cuda or cuda:N.
 device: auto
-# The set to test on. Unset: what test_fraction holds out, or else BT-MRI, from Kaggle.
+# One or more sets to test on. Unset: what test_fraction holds out, or else BT-MRI.
 test_dir: null
 # Which split of test_dir to use; auto means test. It is one of auto, train, validation, test, all.
 test_split: auto
-# Any that train's architecture takes.
-architectures:
-- fusion
-- resnet50
-- swin_t
-# One run of each architecture for each of these.
+# A column for each. Unset: fusion, resnet50 and swin_t, or with overlays only train.yaml's.
+architectures: null
+# A further column for each, as FILE or NAME=FILE, laid over the first architecture.
+overlays: null
+# One run of each column for each of these.
 seeds:
 - 43
 - 356

@@ -10,7 +10,7 @@ encoding: null
 series: auto
 # Which volume of a 4D file, counting from 0. It is a whole number from 0 to 100000.
 frame: null
-# A model.pt or its run folder. To predict or evaluate, several make an ensemble. Unset: the shipped model.
+# A model.pt, its run folder, or `fusion` for the paper's. Several make an ensemble. Unset: the scan model.
 checkpoint: null
 # Allow a checkpoint to run code from outside calfuse, MONAI and timm.
 trust_code: false

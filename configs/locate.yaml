@@ -2,6 +2,7 @@
 #   calfuse train --overlay locate.yaml --architecture efficientnet_b0 --image_size 192 --epochs 9
 
 use_masks: true
+attention: exact
 learning_rate: 1.0e-3
 select_by: last
 mirror_average: true

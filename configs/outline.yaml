@@ -2,7 +2,9 @@
 #   calfuse train --overlay outline.yaml --dataset_dir DATA
 
 architecture: resnet18.tv_in1k+vit_small_patch14_dinov2.lvd142m
+attention: exact
 epochs: 5
+# Read the masks, and outline both the whole lesion and its core, which mask_labels names.
 use_masks: true
 two_maps: true
 learning_rate: 1.0e-3

@@ -2,12 +2,16 @@
 
 # Where the results go. Unset: a new folder under runs/.
 output_dir: null
-# A model.pt or its run folder. To predict or evaluate, several make an ensemble. Unset: the shipped model.
+# A model.pt, its run folder, or `fusion` for the paper's. Several make an ensemble. Unset: the scan model.
 checkpoint: null
 # Allow a checkpoint to run code from outside calfuse, MONAI and timm.
 trust_code: false
 # The metrics.json of its evaluation, for the model card.
 metrics: null
+# Who made the model, for metadata.json.
+authors: ''
+# Its version there.
+model_version: 0.1.0
 # Where you will publish the bundle's models/, for large_files.yml.
 weights_url: null
 

@@ -12,8 +12,10 @@ mask_labels: null
 show_images: true
 # A column of your table, such as site, by which to split the report.
 by: null
-# One or more tables with a label column and a p_CLASS column for each class.
+# One or more tables with a label, and p_CLASS or logit_CLASS for each class.
 predictions: null
+# For each, the same model's table of other slices, to fit a temperature on.
+validation: null
 # A folder or a table of masks for each tool.
 masks: null
 # A folder or a table of the true masks.

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pandas as pd
 import paper_tables
-import torch
 from storing import read_predictions, store, store_description
 
 from calfuse import cli
@@ -45,7 +44,7 @@ def keep_results(run: Path, arguments: argparse.Namespace) -> None:
             data = "--dataset_dir", arguments.outside / name / table, "--output_dir", run / name
             calfuse("evaluate", "--checkpoint", run, *data, "--device", arguments.device, "--show_images", "false")
         store(read_predictions(run / name), arguments.results / name / f"{run.name}.csv")
-    epochs = torch.load(run / "last.pt", map_location="cpu", mmap=True)["epoch"]
+    epochs = json.loads((run / "cost.json").read_bytes())["epochs"]
     store_description(run, arguments.results / f"{run.name}.json", arguments.device, epochs_trained=epochs)
 
 

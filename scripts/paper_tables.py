@@ -9,7 +9,6 @@ from statistics import mean, stdev
 
 import pandas as pd
 
-from calfuse.calibration.temperature import ensemble
 from calfuse.evaluation.comparison import compare_models
 from calfuse.evaluation.predictions import Predictions
 from calfuse.evaluation.summary import Summary, headline, summarise
@@ -37,8 +36,9 @@ class Run:
 
     def scaled(self) -> "Run":
         """Under the temperature that its validation split fitted."""
-        old, remaining = self.predictions, self.description["fitted_temperature"] / self.description["temperature"]
-        return Run(Predictions.build(old.table, ensemble([old.probabilities], [remaining]), old.classes), {})
+        return Run(
+            self.predictions.scaled(self.description["fitted_temperature"] / self.description["temperature"]), {}
+        )
 
 
 def read_runs(folder: Path, architecture: str) -> list[Run]:

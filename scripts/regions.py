@@ -11,8 +11,8 @@ from nibabel.processing import resample_from_to
 from scipy import ndimage
 
 from calfuse.locations import TEMPLATE
-from calfuse.measuring.atlas import REGIONS
-from calfuse.measuring.registration import SELLA
+from calfuse.studies.measuring.atlas import REGIONS
+from calfuse.studies.measuring.registration import SELLA
 
 # The parcels are finer than an affine alignment can tell apart. Each goes to the first region whose words it has.
 PARCELS = {

@@ -13,11 +13,11 @@ from scipy import ndimage
 from storing import store
 
 from calfuse.calibration.scans import MIN_CONFIDENCE
-from calfuse.inference.external_mask import DISPUTED_BELOW, Overlay
-from calfuse.inference.planes import is_thin
 from calfuse.scans.formats.reader import read_scan
 from calfuse.scans.masks.mask import mask_for
 from calfuse.scans.scan import Scan
+from calfuse.studies.verdicts.external_mask import DISPUTED_BELOW, Overlay
+from calfuse.studies.verdicts.planes import is_thin
 
 GOOD, SHIFT_MM, MAX_DISPUTED = "whole", 10, 0.1
 

@@ -9,14 +9,14 @@ from paper_tables import NONE, Table, side_by_side
 
 from calfuse.calibration.tumor_types import UNNAMED
 from calfuse.evaluation.predictions import Predictions
-from calfuse.evaluation.scan_scores import is_found
-from calfuse.evaluation.scan_summary import estimate, summarise_scans
-from calfuse.evaluation.shrinking import summarise_sizes
 from calfuse.evaluation.summary import Summary, summarise
-from calfuse.inference.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN
 from calfuse.report.phrases import format_headline, format_interval, format_value, with_interval
 from calfuse.report.slice_conclusions import NAMES
 from calfuse.scans.phantoms import CLASSES
+from calfuse.studies.scoring.scan_scores import is_found
+from calfuse.studies.scoring.scan_summary import estimate, summarise_scans
+from calfuse.studies.scoring.shrinking import summarise_sizes
+from calfuse.studies.verdicts.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN
 
 TEST_SETS = {"Enhancing gliomas": ["gliomas"], "TCGA-LGG": ["lgg"], "Tumor-free": ["ixi", "stripped", "tumor_free"]}
 VALIDATION_SETS = {"BraTS-Africa": "africa", "PROTEAS": "proteas", "TCGA-LGG": "lgg", "BraTS 2018": "brats"}

@@ -12,8 +12,8 @@ import pytest
 import yaml
 from hypothesis import HealthCheck, Phase, settings
 
-from calfuse.measuring.registration import align
 from calfuse.scans.phantoms import write_phantoms
+from calfuse.studies.measuring.registration import align
 from commands import ROOT, TINY, calfuse
 from generated import write_heads
 
@@ -46,7 +46,7 @@ def each_head_aligned_once():
             known[key] = align(voxels, grid)
         return known[key]
 
-    with mock.patch("calfuse.inference.judge.align", remembered):
+    with mock.patch("calfuse.studies.verdicts.judge.align", remembered):
         yield
 
 

@@ -74,14 +74,13 @@ def test_the_papers_network_stays_on_the_device():
         assert on(GPU, network)(torch.rand(2, 3, 64, 64, device=GPU)).device == torch.device(GPU)
 
 
-@pytest.mark.parametrize("config", ["train.yaml", "calibrated.yaml", "locate.yaml"])
+@pytest.mark.parametrize("config", ["calibrated.yaml", "locate.yaml"])
 def test_a_recipes_augmentations_stay_on_the_device(fake, config):
-    """Those of outline.yaml make fixed views, on the CPU."""
+    """MONAI's own run in the loader, and those of outline.yaml make fixed views, both on the CPU."""
     recipe = yaml.safe_load((ROOT / "configs" / config).read_text())
     steps = []
-    for step in (
-        recipe.get("train#augmentations") or recipe.get("+train#augmentations") or recipe["train"]["augmentations"]
-    ):
+    listed = recipe.get("train#augmentations") or recipe["+train#augmentations"]
+    for step in (step for step in listed if step["_target_"].startswith("calfuse.")):
         # A reference is to a class's index, or to a setting, for which 1 serves as well.
         given = {name: 1 if isinstance(value, str) else value for name, value in step.items() if name[0] != "_"}
         steps.append(pydoc.locate(step["_target_"])(**given))

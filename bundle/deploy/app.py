@@ -19,15 +19,7 @@ from monai.deploy.core.runtime_env import RuntimeEnv
 from calfuse import CalfuseError
 from calfuse.errors import printable
 from calfuse.inference.network import Network
-from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import Case, JudgedStudy, judge_studies
-from calfuse.report.pictures import key_slice
-from calfuse.report.terminal import closing_lines
-from calfuse.results import dicom_headers, dicom_images, dicom_reports
-from calfuse.results import folder as run
-from calfuse.results.records import Results
-from calfuse.results.tables import predictions_table, write_tables
-from calfuse.results.writing import write_findings
+from calfuse.runs import folder as run
 from calfuse.runs.runtime import open_network
 from calfuse.scans.catalog.entries import Entry
 from calfuse.scans.catalog.sources import find_unlabelled, log_unreadable
@@ -35,6 +27,14 @@ from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.files import write_text
 from calfuse.scans.formats.reader import file_format
 from calfuse.scans.tables import write_table
+from calfuse.studies.pages.pictures import key_slice
+from calfuse.studies.pages.terminal import closing_lines
+from calfuse.studies.results import dicom_headers, dicom_images, dicom_reports
+from calfuse.studies.results.records import Results
+from calfuse.studies.results.tables import predictions_table, write_tables
+from calfuse.studies.results.writing import write_findings
+from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.study_loop import Case, JudgedStudy, judge_studies
 
 
 def write_key_image(case: Case, folder: Path) -> None:
@@ -50,7 +50,7 @@ class JudgeStudy(Operator):
     """Reads the study with calfuse's own reader, as `predict` does. A user's mistake ends up in `mistakes`."""
 
     def __init__(self, fragment: Fragment, network: Network, study: Path, output: Path, mistakes: list[str]) -> None:
-        self.predictor, self.study, self.output, self.mistakes = Predictor(network), study, output, mistakes
+        self.predictor, self.study, self.output, self.mistakes = ScanPredictor(network), study, output, mistakes
         super().__init__(fragment, CountCondition(fragment, 1), name="judge")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:

@@ -1,7 +1,7 @@
 # For `monai-deploy package --config`.
 application:
   title: calfuse
-  version: 0.4.0
+  version: 0.6.0
   input-formats: [file]
   output-formats: [file]
 resources:

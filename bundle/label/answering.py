@@ -13,17 +13,17 @@ from fastapi import HTTPException
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 
 from calfuse import CalfuseError
-from calfuse.inference.finding import Finding
-from calfuse.inference.judge import judge
-from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import JudgedStudy, judge_studies
-from calfuse.results.records import Results, records
-from calfuse.results.tables import scans_table
-from calfuse.results.writing import nifti_mask
 from calfuse.runs.runtime import open_network
 from calfuse.scans.catalog.sources import find_unlabelled
 from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.formats.reader import read_scan
+from calfuse.studies.results.records import Results, records
+from calfuse.studies.results.tables import scans_table
+from calfuse.studies.results.writing import nifti_mask
+from calfuse.studies.verdicts.finding import Finding
+from calfuse.studies.verdicts.judge import judge
+from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.study_loop import JudgedStudy, judge_studies
 
 # Neither plug-in shows an answer's flags, so the label's own name must.
 DOUBTFUL = "doubtful_"
@@ -37,10 +37,10 @@ class Served:
         self.path, self.trust_code, self.version = path, trust_code, 0
 
     @property
-    def predictor(self) -> Predictor:
+    def predictor(self) -> ScanPredictor:
         if self.version != (version := self.path.stat().st_mtime_ns):
             network = open_network(self.path, "auto", trust_code=self.trust_code)
-            self._predictor, self.version = Predictor(network), version
+            self._predictor, self.version = ScanPredictor(network), version
         return self._predictor
 
     @property

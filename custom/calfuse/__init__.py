@@ -7,7 +7,7 @@ from typing import Any
 from calfuse.errors import CalfuseError
 
 __all__ = ["CalfuseError", "Classifier"]
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 # ONNX Runtime reports its use to its maker, unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

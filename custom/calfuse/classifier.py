@@ -9,14 +9,7 @@ from typing import Any
 import pandas as pd
 
 from calfuse.errors import CalfuseError
-from calfuse.inference.external_mask import ExternalMask
-from calfuse.inference.finding import Finding
-from calfuse.inference.judge import judge
 from calfuse.inference.network import Network
-from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import judge_studies, read_acquisition
-from calfuse.results.records import Results, ScanResult, Unreadable
-from calfuse.results.tables import predictions_table, scans_table
 from calfuse.runs.paths import Checkpoints
 from calfuse.runs.runtime import open_network
 from calfuse.scans.catalog.series_selection import check_series_setting, select_series
@@ -28,6 +21,13 @@ from calfuse.scans.masks.mask import Mask
 from calfuse.scans.masks.segments import of_labels, read_segments
 from calfuse.scans.scan import Scan
 from calfuse.settings.records import PredictSettings
+from calfuse.studies.results.records import Results, ScanResult, Unreadable
+from calfuse.studies.results.tables import predictions_table, scans_table
+from calfuse.studies.verdicts.external_mask import ExternalMask
+from calfuse.studies.verdicts.finding import Finding
+from calfuse.studies.verdicts.judge import judge
+from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.study_loop import judge_studies, read_acquisition
 
 Paths = str | Path | Iterable[str | Path]
 
@@ -36,7 +36,7 @@ class Classifier:
     """`Classifier.load(path).judge(scan)` gives the verdict of `calfuse predict`. It downloads nothing."""
 
     def __init__(self, network: Network) -> None:
-        self._predictor = Predictor(network)
+        self._predictor = ScanPredictor(network)
         self.classes = self._predictor.description.classes
 
     @classmethod

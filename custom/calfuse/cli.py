@@ -1,4 +1,4 @@
-"""The `calfuse` command. It runs a MONAI config, except for `list` and `predict` in one process with no overlay."""
+"""The `calfuse` command. It runs a MONAI config, and for `list` and `predict` does so without MONAI where it can."""
 
 import argparse
 import logging
@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 
 from calfuse import __version__
 from calfuse.errors import CalfuseError, find_user_error, printable, unknown_name_error
-from calfuse.settings.base import Setting, plain_data
-from calfuse.settings.commands import COMMANDS, without_config
+from calfuse.settings.base import Setting
+from calfuse.settings.commands import COMMANDS, without_monai
+from calfuse.settings.configs import plain_data
 from calfuse.settings.ranges import PATH
 
 _SUMMARY = (
@@ -49,12 +50,12 @@ def _flush_output() -> None:
 
 def _run(command: str, settings: dict[str, Any]) -> None:
     """Importing MONAI takes longer than judging a study, so it waits until a config has to be run."""
-    needs_config = "overlay" in settings or "WORLD_SIZE" in os.environ
-    if command in ("list", "predict") and not needs_config:
+    is_plain = COMMANDS[command].wiring_hash and "overlay" not in settings and "WORLD_SIZE" not in os.environ
+    chosen: Any = without_monai(command, settings) if is_plain else None
+    if chosen:
         from calfuse.workflows.listing import list_studies
         from calfuse.workflows.prediction import predict_directly
 
-        chosen: Any = without_config(command, settings)
         (list_studies if command == "list" else predict_directly)(chosen)
     else:
         from calfuse.workflows.launch import launch
@@ -98,7 +99,7 @@ def _flags(command: str) -> dict[str, Setting]:
 
 def _add_flag(options: argparse.ArgumentParser, name: str, setting: Setting) -> None:
     default = "" if setting.default in (None, "") else f" Default: {str(plain_data(setting.default)).lower()}."
-    how: dict[str, Any] = {"nargs": "+"} if setting.range.several else {}
+    how: dict[str, Any] = {"nargs": "+", "action": "extend"} if setting.range.several else {}
     if setting.range.bare or setting.default is True:
         how = {"nargs": "?", "const": True}
     text = (setting.explanation + default).replace("%", "%%")

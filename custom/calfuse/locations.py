@@ -8,8 +8,13 @@ ROOT = next(
 )
 CONFIGS = ROOT / "configs"
 BUNDLE = ROOT / "bundle"
-# As a checkpoint, the model that came with calfuse, unless a folder has that name.
-SHIPPED = "shipped"
+# As a checkpoint, each names a model that came with calfuse: the one for whole scans, and the paper's network.
+SHIPPED, FUSION = "shipped", "fusion"
 # Other people's work, whose terms are in its NOTICES.txt.
 THIRD_PARTY = PACKAGE / "third_party"
 TEMPLATE = THIRD_PARTY / "icbm152.nii.gz"
+
+
+def is_shipped(checkpoint: object) -> bool:
+    """A file or folder of the same name comes first."""
+    return str(checkpoint) in (SHIPPED, FUSION) and not Path(str(checkpoint)).exists()

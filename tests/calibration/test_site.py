@@ -6,9 +6,8 @@ from mapie.classification import SplitConformalClassifier
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 from calfuse import CalfuseError
-from calfuse.calibration.fitting import Sample, cross_fitted
+from calfuse.calibration.fitting import Sample, cross_fitted, fit_priors
 from calfuse.calibration.sets import fit_set_scores, prediction_sets
-from calfuse.calibration.temperature import fit_priors
 
 CLASSES = ["a", "b", "c"]
 

@@ -4,8 +4,8 @@ import SimpleITK
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from calfuse.evaluation.scan_scores import score_mask
 from calfuse.scans.grid import Grid
+from calfuse.studies.scoring.scan_scores import score_mask
 
 SHAPE = (40, 40, 20)
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from calfuse.evaluation.shrinking import shrunk_scans
 from calfuse.scans.formats.volumes import scan_of
+from calfuse.studies.scoring.shrinking import shrunk_scans
 from heads import LEFT_FRONTAL, whole_head
 
 

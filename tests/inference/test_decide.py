@@ -8,23 +8,23 @@ import pytest
 from nibabel.affines import from_matvec
 from scipy.special import logit
 
-from calfuse.inference.decide import decide
 from calfuse.inference.description import Description
-from calfuse.inference.external_mask import ExternalMask, with_external_mask
-from calfuse.inference.infer import Inference
 from calfuse.inference.predictor import FAR_FROM_TRAINING
-from calfuse.inference.regions import Evidence, core_score
-from calfuse.inference.rule import Rule
-from calfuse.inference.verdict import study_finding
-from calfuse.measuring.registration import Alignment
 from calfuse.runs.checkpoint import read_description
 from calfuse.runs.paths import find_checkpoint
 from calfuse.scans.grid import FROM_LPS, Grid
 from calfuse.scans.masks.mask import Mask
 from calfuse.scans.scan import Metadata, Scan
+from calfuse.studies.measuring.registration import Alignment
+from calfuse.studies.verdicts.decide import decide
+from calfuse.studies.verdicts.external_mask import ExternalMask, with_external_mask
+from calfuse.studies.verdicts.infer import Inference
+from calfuse.studies.verdicts.regions import Evidence, core_score
+from calfuse.studies.verdicts.rule import Rule, scan_rule
+from calfuse.studies.verdicts.verdict import study_finding
 
 DESCRIPTION = Description("any", ["glioma", "meningioma", "no_tumor"], 24)
-SHIPPED = read_description(find_checkpoint(None)).rule
+SHIPPED = scan_rule(read_description(find_checkpoint(None)))
 FORMAT_3 = Rule.of(span=0, core_ml=0.5, threshold=2.2, level=0.5)
 BY_PEAK = Rule.of(by_peak=True, span=0, threshold=2, level=0.5)
 THREE = replace(DESCRIPTION, classes=["glioma", "meningioma", "no_tumor", "pituitary"])

@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage
 
 from calfuse import Classifier
-from calfuse.inference.planes import Plane, _best_view
+from calfuse.studies.verdicts.planes import Plane, _best_view
 from heads import LEFT_FRONTAL, as_scan, whole_head
 
 

@@ -20,7 +20,7 @@ from pinned import write_pinned_inputs
 
 pytestmark = pytest.mark.integration
 
-RELEASES = {"0.1.0": "5a6b4d3", "0.2.0": "e9ae179", "0.3.0": "0bac791", "0.4.0": "cd58e44"}
+RELEASES = {"0.1.0": "5a6b4d3", "0.2.0": "e9ae179", "0.3.0": "0bac791", "0.4.0": "cd58e44", "0.5.0": "d431ab7"}
 RECIPE = TINY | {"architecture": "fusion_cnn_only", "epochs": 2}
 # The first release's calibrated.yaml addresses handlers as train#handlers#5 and train#handlers#6#state.
 MAKE = """
@@ -92,7 +92,7 @@ def test_the_second_releases_shipped_model_gives_its_pinned_probabilities(tmp_pa
     np.testing.assert_allclose(now.filter(regex="^p_"), pinned.filter(regex="^p_"), atol=1e-4)
 
 
-@pytest.mark.parametrize("version", ["0.3.0", "0.4.0"])
+@pytest.mark.parametrize("version", ["0.3.0", "0.4.0", "0.5.0"])
 def test_a_folder_that_a_release_predicted_into_continues(tmp_path, made, version):
     release, source = made(version), write_studies(tmp_path / "in")
     if version == "0.3.0":  # It read its template, its atlas and its viewer from these.
@@ -107,7 +107,7 @@ def test_a_folder_that_a_release_predicted_into_continues(tmp_path, made, versio
 
 
 def test_copies_of_the_last_releases_configs_still_run(tmp_path, made, phantoms):
-    configs = shutil.copytree(made("0.4.0") / "configs", tmp_path / "configs")
+    configs = shutil.copytree(made("0.5.0") / "configs", tmp_path / "configs")
     runs = [
         ("training", "train.yaml", TINY | {"output_dir": tmp_path / "run"}),
         ("evaluation", "evaluate.yaml", {"checkpoint": tmp_path / "run", "output_dir": tmp_path / "scores"}),

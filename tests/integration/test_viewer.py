@@ -21,8 +21,8 @@ from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
-from calfuse.inference.rule import Rule
 from calfuse.runs.checkpoint import load_model, save_model
+from calfuse.studies.verdicts.rule import Rule
 from commands import calfuse
 from generated import head, lesion_stack, write_nifti, write_series, write_studies, write_visits
 
@@ -220,7 +220,7 @@ def test_pan_zoom_and_window_change_the_image_until_a_reset(page, out):
 
 def test_a_candidate_is_marked_and_overruling_it_is_a_correction(tmp_path, page, locator):
     model = load_model(locator)
-    strict = replace(model.describe(), rule=Rule.of(by_peak=True, threshold=1000, spread=1000))
+    strict = replace(model.describe(), rule=Rule.of(by_peak=True, threshold=1000, spread=1000).as_stored())
     save_model(model.described_as(strict), tmp_path / "model.pt")
     scan = write_nifti(tmp_path / "a.nii", lesion_stack()[0])
     calfuse("predict", checkpoint=tmp_path / "model.pt", dataset_dir=scan, output_dir=tmp_path / "out")

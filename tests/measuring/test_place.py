@@ -10,14 +10,14 @@ from nibabel.affines import apply_affine
 from scipy import ndimage
 
 from calfuse import CalfuseError
-from calfuse.inference.finding import Finding
-from calfuse.inference.localize import localize
-from calfuse.measuring.atlas import Atlas
-from calfuse.measuring.coarse_head import STEP_MM, CoarseHead
-from calfuse.measuring.follow_up import direction
-from calfuse.measuring.lesions import Lesion, diameters
-from calfuse.measuring.registration import align, to_other_visit
-from calfuse.measuring.visits import VisitImage
+from calfuse.studies.measuring.atlas import Atlas
+from calfuse.studies.measuring.coarse_head import STEP_MM, CoarseHead
+from calfuse.studies.measuring.follow_up import direction
+from calfuse.studies.measuring.lesions import Lesion, diameters
+from calfuse.studies.measuring.registration import align, to_other_visit
+from calfuse.studies.measuring.visits import VisitImage
+from calfuse.studies.verdicts.finding import Finding
+from calfuse.studies.verdicts.localize import localize
 from heads import LEFT_FRONTAL, RIGHT_PARIETAL, as_scan, whole_head
 
 LOBES = Atlas()

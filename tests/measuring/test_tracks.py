@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from calfuse.measuring.follow_up import Margins, follow_up
-from calfuse.measuring.lesions import Lesion, number_lesions
-from calfuse.measuring.visits import Visit, VisitImage
-from calfuse.report.follow_up import changes_section
-from calfuse.results.tables import tracks_table
+from calfuse.studies.measuring.follow_up import Margins, follow_up
+from calfuse.studies.measuring.lesions import Lesion, number_lesions
+from calfuse.studies.measuring.visits import Visit, VisitImage
+from calfuse.studies.pages.follow_up import changes_section
+from calfuse.studies.results.tables import tracks_table
 from heads import LEFT_FRONTAL, RIGHT_PARIETAL, as_scan, whole_head
 
 WIDE = Margins(0.45)

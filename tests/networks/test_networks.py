@@ -3,9 +3,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 
 from calfuse import CalfuseError
 from calfuse.inference.torch_network import grad_cam
+from calfuse.locations import CONFIGS
 from calfuse.networks import FusionNet, build_locator, build_network
 from calfuse.networks.architectures import ARCHITECTURES
 from calfuse.networks.folding import for_prediction
@@ -54,6 +56,51 @@ def test_training_in_bfloat16_on_a_cpu_gives_the_equations_gradients():
         output = block(*inputs)
     found, wanted = (torch.autograd.grad((x * direction).sum(), weights) for x in (output, equations(block, *inputs)))
     assert max((a - b).norm() / b.norm() for a, b in zip(found, wanted, strict=True)) < 0.03
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_the_sampled_mean_and_its_gradients_are_unbiased(step):
+    torch.manual_seed(0)
+    block = FusionBlock(20, 96, step=step).double()
+    inputs = [(3 * torch.randn(2, width, 8, 8, dtype=torch.float64)).requires_grad_() for width in (20, 96)]
+    direction, drawn = torch.randn(2, 96, dtype=torch.float64), set()
+
+    def with_gradients(mean):
+        return [mean, *torch.autograd.grad((mean * direction).sum(), [*inputs, *block.parameters()])]
+
+    estimates = []
+    for _ in range(150):  # Each start of the grid is as likely as any other, so each counts once.
+        mean = block(*inputs).mean((2, 3))
+        if (key := float(mean.detach().sum())) not in drawn:
+            drawn.add(key)
+            estimates.append(with_gradients(mean))
+    assert len(estimates) == step**2
+    averaged = [torch.stack(parts).mean(0) for parts in zip(*estimates, strict=True)]
+    torch.testing.assert_close(averaged, with_gradients(equations(block, *inputs).mean((2, 3))), atol=1e-11, rtol=0)
+
+
+def test_prediction_takes_the_queries_in_the_middle_of_each_cell():
+    torch.manual_seed(0)
+    block, inputs = FusionBlock(20, 96, step=4).eval(), [3 * torch.randn(2, width, 8, 8) for width in (20, 96)]
+    local = block.alpha * block.project(inputs[0])
+    attended = (equations(block, *inputs) - local)[..., 2::4, 2::4]
+    torch.testing.assert_close(block(*inputs).mean((2, 3)), local.mean((2, 3)) + attended.mean((2, 3)))
+    assert [one.step for one in FusionNet(4, False, 64, attention="sampled").blocks] == [4, 2, 1]
+
+
+@pytest.mark.parametrize(
+    "overlay, width", [("addition", 672), ("concatenation", 672), ("two_scales", 576), ("one_scale", 384)]
+)
+def test_each_ablation_uses_all_its_fusing_weights_and_can_be_scripted(overlay, width):
+    ((at, value),) = yaml.safe_load((CONFIGS / f"{overlay}.yaml").read_text()).items()
+    options = {"attention": "sampled", at.removeprefix("network_def#"): value}
+    network, images = build_network("test_resnet+test_convnext", 3, False, 64, **options), IMAGES[:2, :, :64, :64]
+    network(images).sum().backward()
+    assert network.num_features == width and all(p.grad.any() for p in network.blocks.parameters())
+    assert any("attention" in name for name, _ in network.blocks.named_parameters()) == ("scale" in overlay)
+    torch.testing.assert_close(torch.jit.script(network.eval())(images), network(images))
+    with pytest.raises(CalfuseError, match="fuses nothing"):
+        build_network("test_resnet", 3, False, 64, **options)
 
 
 def test_the_network_joins_its_scales_as_the_paper_does():

@@ -94,7 +94,7 @@ def test_the_recipe_trains_and_fine_tunes_all_but_the_context(tmp_path):
     before, after = (load_model(folder).network.state_dict() for folder in (first, tuned))
     changed = pd.Series({name: not before[name].equal(after[name]) for name in before})
     assert changed["map.weight"] and changed.filter(like="context").value_counts().index.tolist() == [False]
-    assert load_model(tuned).describe().rule.sampling.step == 4 and not (first / "tokens").exists()
+    assert load_model(tuned).describe().rule["step"] == 4 and not (first / "tokens").exists()
     assert EventAccumulator(str(first)).Reload().Images("val_outlines") and "probe.linear.weight" in after
     assert load_model(tuned).describe().absent == "negative"
     assert len(Classifier.load(tuned).predict(data / "images")) == 16

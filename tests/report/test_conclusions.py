@@ -13,19 +13,20 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from calfuse.evaluation.scan_summary import summarise_scans
-from calfuse.evaluation.tools import lead
-from calfuse.report.calibration import write_calibration_report
 from calfuse.report.methods import methods
 from calfuse.report.page import as_latex
-from calfuse.report.pictures import Gallery
-from calfuse.report.scan_conclusions import best_and_worst, better_tool, scan_findings
-from calfuse.report.scans import _froc
+from calfuse.report.slice_conclusions import best_and_worst
 from calfuse.runs.checkpoint import load_model, read_description, save_model
 from calfuse.runs.paths import find_checkpoint
 from calfuse.scans.catalog.sources import find_labelled
 from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.phantoms import phantom
+from calfuse.studies.pages.calibration import write_calibration_report
+from calfuse.studies.pages.pictures import MarkedGallery
+from calfuse.studies.pages.scan_conclusions import better_tool, scan_findings
+from calfuse.studies.pages.scans import _froc
+from calfuse.studies.scoring.scan_summary import summarise_scans
+from calfuse.studies.scoring.tools import lead
 from commands import calfuse
 from generated import head, lesion_stack, write_nifti
 
@@ -46,7 +47,7 @@ def skipping(tmp_path_factory, locator):
     """A model that first reads every fourth slice, on two tumors. The second has one more lesion, which it misses."""
     folder, model = tmp_path_factory.mktemp("skipping"), load_model(locator)
     about = model.describe()
-    save_model(model.described_as(replace(about, rule=about.rule.updated(step=60))), folder / "model.pt")
+    save_model(model.described_as(replace(about, rule=about.rule | {"step": 60})), folder / "model.pt")
     for name, mask in (("a", MASK), ("b", MASK | lesion_stack([1], place=(44, 38))[1])):
         write_nifti(folder / f"{name}.nii", VALUES), write_nifti(folder / f"{name}_seg.nii", 4 * mask)
     (folder / "t.csv").write_text("path,label,patient,site\na.nii,glioma,P1,north\nb.nii,glioma,P1,south\n")
@@ -102,7 +103,9 @@ def test_an_error_is_shown_with_its_reference(tmp_path):
     values, mask = head((24, 19))
     Image.fromarray(values).save(tmp_path / "a.png"), Image.fromarray(mask).save(tmp_path / "a_mask.png")
     (study,) = find_studies(find_labelled(tmp_path, "all"))
-    (card,) = Gallery(outlined=study.acquisitions).explained(pd.DataFrame({"path": [str(tmp_path / "a.png")]}), str)
+    (card,) = MarkedGallery(acquisitions=study.acquisitions).explained(
+        pd.DataFrame({"path": [str(tmp_path / "a.png")]}), str
+    )
     green = np.argwhere((np.asarray(card.pictures[-1]) == (60, 220, 130)).all(2))
     assert green.mean(0) == pytest.approx([3.5 * 24.5, 14 + 3.5 * 19.5], abs=3)
 

@@ -19,17 +19,17 @@ from pydicom.uid import generate_uid
 from scipy.spatial.transform import Rotation
 
 from calfuse import CalfuseError, Classifier
-from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import judge_studies
 from calfuse.inference.torch_network import TorchNetwork
-from calfuse.report.terminal import describe_answer
-from calfuse.results.records import records
-from calfuse.results.tables import scans_table
-from calfuse.results.writing import nifti_mask, write_findings
 from calfuse.runs import load_model
 from calfuse.scans.catalog.sources import find_unlabelled
 from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.formats.reader import read_scan
+from calfuse.studies.pages.terminal import describe_answer
+from calfuse.studies.results.records import records
+from calfuse.studies.results.tables import scans_table
+from calfuse.studies.results.writing import nifti_mask, write_findings
+from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.study_loop import judge_studies
 from generated import AXIAL, dicom, enhanced, lesion_stack, save, write_nifti
 
 VALUES, MASKS = lesion_stack()
@@ -42,7 +42,7 @@ UNITS = {"mm": 1, "meter": 1000, "micron": 0.001}
 
 @pytest.fixture(scope="module")
 def predictor(locator):
-    return Predictor(TorchNetwork(load_model(locator)))
+    return ScanPredictor(TorchNetwork(load_model(locator)))
 
 
 def predicted(source, predictor, folder):

@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from calfuse import CalfuseError
+from calfuse import CalfuseError, Classifier
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
 from calfuse.networks import build_network
@@ -43,7 +43,7 @@ def test_damaged_and_foreign_checkpoints_get_one_line(tmp_path, network):
     (tmp_path / "truncated.pt").write_bytes((tmp_path / "whole.pt").read_bytes()[:100_000])
     torch.save(network.state_dict(), tmp_path / "foreign.pt")
     torch.save(dict(list(weights.items())[:-1]), tmp_path / "partial.pt")
-    torch.save(Model(network, dataclasses.replace(DESCRIPTION, format_version=6)).state_dict(), tmp_path / "newer.pt")
+    torch.save(Model(network, dataclasses.replace(DESCRIPTION, format_version=7)).state_dict(), tmp_path / "newer.pt")
     causes = {
         "missing": "does not exist",
         "truncated": "truncated",
@@ -110,3 +110,10 @@ def test_a_flipped_byte_in_the_weights_is_noticed(tmp_path, network):
     path.write_bytes(content)
     with pytest.raises(CalfuseError, match="is damaged"):
         load_model(path)
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (tmp_path / "model.pt").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n")
+    for load in (load_model, Classifier.load):
+        with pytest.raises(CalfuseError, match="Git LFS pointer"):
+            load(tmp_path)

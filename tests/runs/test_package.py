@@ -1,9 +1,11 @@
 import json
 import os
+import re
 import shutil
 import sysconfig
 import tomllib
 import zipfile
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -11,12 +13,13 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from monai.bundle import download_large_files
+from monai.bundle import ConfigWorkflow, download_large_files
 from packaging.requirements import Requirement
 
-from calfuse import Classifier
+from calfuse import Classifier, __version__
 from calfuse.inference.model import Model
 from calfuse.runs import load_model
+from calfuse.runs.checkpoint import save_model
 from calfuse.transforms import LoadSliced
 from commands import ROOT, calfuse, python, refusal
 
@@ -107,6 +110,12 @@ assert bundle.create_workflow(workflow_type="inference", **files).check_properti
 bundle.run("inference", config_file=f"{root}/configs/inference.json", dataset_dir=data, output_dir=out)
 loaded = bundle.load(os.path.basename(root), bundle_dir=os.path.dirname(root), workflow_type="inference", device="cpu")
 torch.save(loaded.eval()(torch.randn(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))), "loaded.pt")
+where = {"name": os.path.basename(root), "bundle_dir": os.path.dirname(root), "device": "cpu"}
+images = torch.randn(2, 3, 64, 64)
+scripted, metadata, _ = bundle.load(**where, load_ts_module=True)
+for network in (bundle.load(**where), scripted):
+    torch.testing.assert_close(network(images), loaded(images), atol=1e-4, rtol=0)
+assert metadata["name"] == "calfuse classification"
 assert sys.modules["calfuse"].__file__.startswith(root)
 """
 
@@ -137,3 +146,31 @@ def test_a_model_that_outlines_also_exports_its_map(tmp_path, locator):
         lambda batch: onnx_function(models / "model.onnx", "map")(batch).sigmoid(),
     ):
         torch.testing.assert_close(exported(images), expected, atol=1e-4, rtol=0)
+
+
+def test_results_from_before_a_new_rule_stay_off_the_card(tmp_path, trained, packaged):
+    model = load_model(trained)
+    save_model(model.described_as(replace(model.describe(), rule={"even_at": 3})), tmp_path / "model.pt")
+    metrics = packaged.parent / "test" / "metrics.json"
+    assert "of this checkpoint" in refusal("package", checkpoint=tmp_path, metrics=metrics, output_dir=tmp_path / "out")
+
+
+def test_the_metadata_is_of_the_packaged_model(packaged, trained):
+    metadata = json.loads((packaged / "configs" / "metadata.json").read_bytes())
+    test = json.loads((packaged.parent / "test" / "metrics.json").read_bytes())
+    assert (metadata["version"], list(metadata["changelog"]), metadata["authors"]) == ("0.1.0", ["0.1.0"], "Not stated")
+    assert metadata["eval_metrics"]["validation_nll"] == load_model(trained).describe().validation["nll"]
+    assert metadata["eval_metrics"]["test_nll"] == test["nll"]
+
+
+def test_the_packaged_training_config_repeats_the_run(tmp_path, packaged, trained, phantoms):
+    workflow = ConfigWorkflow(str(packaged / "configs" / "train.json"), dataset_dir=phantoms, output_dir=tmp_path)
+    workflow.initialize()
+    assert workflow.check_properties() == []
+    workflow.run()
+    torch.testing.assert_close(load_model(tmp_path).network.state_dict(), load_model(trained).network.state_dict())
+
+
+def test_every_file_that_names_the_version_has_todays():
+    for name in ("configs/metadata.json", "bundle/deploy/app.yaml", "bundle/deploy/requirements.txt", "CHANGELOG.md"):
+        assert re.search(r"\d\.\d\.\d", (ROOT / name).read_text().replace("0.8.1", ""))[0] == __version__, name

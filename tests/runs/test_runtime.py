@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 import torch
 
-from calfuse.inference import prefetch
 from calfuse.inference.model import Model
 from calfuse.inference.onnx_network import OnnxNetwork
 from calfuse.inference.torch_network import TorchNetwork
@@ -19,6 +18,7 @@ from calfuse.runs.runtime import open_network
 from calfuse.scans.catalog.sources import find_unlabelled
 from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.phantoms import CLASSES, phantom
+from calfuse.studies.verdicts import prefetch
 from commands import calfuse, flags, python, refusal
 
 
@@ -132,3 +132,18 @@ def test_an_export_that_changes_the_answers_is_never_used(tmp_path, locator, stu
     assert isinstance(open_network(tmp_path), TorchNetwork)
     settings = {"checkpoint": tmp_path, "dataset_dir": studies, "output_dir": tmp_path / "out"}
     assert "no matching model.onnx" in refusal("predict", **settings, runtime="onnx")
+
+
+def test_linked_files_load_and_overwriting_them_leaves_a_loaded_model_alone(tmp_path, trained):
+    (tmp_path / "snapshot").mkdir()
+    for name, blob in (("model.pt", tmp_path / "1f3a"), ("model.onnx", tmp_path / "9c2e")):
+        (tmp_path / "snapshot" / name).symlink_to(shutil.copy(trained / name, blob))
+    network = open_network(tmp_path / "snapshot", runtime="onnx")
+    with (tmp_path / "1f3a").open("r+b") as file:
+        file.write(bytes((tmp_path / "1f3a").stat().st_size))
+    np.testing.assert_array_equal(network(squares(64))["logits"], open_network(trained)(squares(64))["logits"])
+
+
+@pytest.mark.parametrize("command", ["predict", "evaluate"])
+def test_onnx_on_a_gpu_is_refused(tmp_path, studies, command):
+    assert "only on a CPU" in refusal(command, dataset_dir=studies, output_dir=tmp_path, runtime="onnx", device="cuda")

@@ -11,12 +11,12 @@ import SimpleITK
 from pydicom.sr.codedict import codes
 
 from calfuse import CalfuseError
-from calfuse.results.dicom_headers import read_source
 from calfuse.scans.catalog.sources import find_unlabelled
 from calfuse.scans.formats.reader import read_scan
 from calfuse.scans.masks.labels import checked_labels, readable_masks
 from calfuse.scans.masks.mask import mask_for
 from calfuse.scans.masks.pairing import MaskFinder
+from calfuse.studies.results.dicom_headers import read_source
 from generated import AFFINE, dicom, lesion_stack, save, write_nifti, write_series
 
 VALUES = lesion_stack()[0]

@@ -1,4 +1,3 @@
-import re
 import shutil
 
 import pytest
@@ -6,8 +5,7 @@ import yaml
 from monai.bundle import ConfigWorkflow
 
 from calfuse.cli import main
-from calfuse.errors import find_user_error
-from calfuse.settings.commands import COMMANDS
+from calfuse.settings.commands import COMMANDS, FURTHER, WIRING
 from commands import ROOT, TINY, bundle_run, python, refusal
 
 
@@ -17,19 +15,25 @@ def test_help_lists_every_setting_and_each_default_is_valid(command, capsys):
         main([command, "--help"])
     shown = capsys.readouterr().out
     text = COMMANDS[command].config.read_text()
-    assert text.startswith(COMMANDS[command].top_of_config()), "Run scripts/write_configs.py"
+    wiring = text.partition(WIRING)[2].partition(FURTHER)[0]
+    assert text == COMMANDS[command].text(wiring), "Run scripts/write_configs.py"
     config, declared = yaml.safe_load(text), COMMANDS[command].record.declared()
-    for name in list(config)[: list(config).index("bundle_root")]:
+    for name in declared:
         assert f"--{name} " in shown
+    for name in declared.keys() & config.keys():
         assert declared[name].convert(name, config[name]) == config[name]
 
 
-def test_a_copy_of_an_earlier_releases_config_is_told_how_to_upgrade(tmp_path):
-    config = yaml.safe_load(COMMANDS["predict"].config.read_text())
-    (tmp_path / "old.yaml").write_text(yaml.safe_dump({key: config[key] for key in config if key != "cache_dir"}))
-    with pytest.raises(RuntimeError) as raised:
-        ConfigWorkflow(str(tmp_path / "old.yaml"), workflow_type=None).initialize()
-    assert re.search("lacks cache_dir.*--overlay", str(find_user_error(raised.value)))
+@pytest.mark.parametrize("command", ["list", "predict"])
+def test_the_wiring_that_runs_without_monai_is_the_configs(command):
+    entry = COMMANDS[command]
+    assert entry.hash_of_wiring(yaml.safe_load(entry.config.read_text())) == entry.wiring_hash
+
+
+def test_the_training_config_opens_with_the_papers_settings_and_has_none_for_outlining():
+    config = yaml.safe_load(COMMANDS["train"].config.read_text())
+    assert {"epochs", "batch_size", "learning_rate", "seed"} <= set(list(config)[:12])
+    assert list(config)[12] == "preprocessing" and not {"use_masks", "two_maps", "scan_rule"} & set(config)
 
 
 def test_help_imports_nothing_heavy():

@@ -15,6 +15,7 @@ from calfuse.transforms.augment import (
     BiasField,
     Blur,
     Gamma,
+    IntensityCurve,
     Jitter,
     Mirror,
     Motion,
@@ -149,3 +150,16 @@ def test_a_pasted_small_tumor_is_bright_and_has_its_mask_and_label():
     diameters = 2 * (pasted.mask[:12].mean((1, 2, 3)) / torch.pi).sqrt()
     assert 0.05 < diameters.min() < diameters.max() < 0.11
     assert pasted.grey[pasted.mask > 0].mean() > 0.6
+
+
+def test_the_intensity_curve_keeps_air_dark_and_often_inverts_the_tissues():
+    torch.manual_seed(0)
+    levels = torch.tensor([0, 20, 60, 80, 100, 255.0]).expand(400, 1, 1, 6)
+    curved = 255 * IntensityCurve(1)(levels / 255)[:, 0, 0]
+    torch.testing.assert_close(curved[:, :2], torch.tensor([0, 15.0]).expand(400, 2))
+    torch.testing.assert_close(curved[:, 3], (curved[:, 2] + curved[:, 4]) / 2)
+    assert (
+        curved[:, 2:].min() >= 30
+        and curved.max() <= 255.01
+        and 0.4 < (curved[:, 2] > curved[:, 4]).float().mean() < 0.6
+    )

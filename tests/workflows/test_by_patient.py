@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from calfuse import Classifier
 from calfuse.runs.checkpoint import read_description
+from calfuse.studies.verdicts.rule import scan_rule
 from commands import TINY, calfuse, refusal
 from generated import AFFINE, lesion_stack, write_nifti
 
@@ -131,9 +132,9 @@ def test_calibrate_fits_the_rule_for_scans_and_its_margin(tmp_path, locator, tab
     before, after = (read_description(at / "model.pt") for at in (locator, tmp_path / "scans"))
     assert "On 11 scans" in printed and after.temperature == before.temperature
     assert (
-        after.rule.detection.threshold != before.rule.detection.threshold
-        and after.rule.flagging.defer_below >= 0.8
-        and 0 < after.rule.change_margin < 1
+        scan_rule(after).detection.threshold != scan_rule(before).detection.threshold
+        and after.rule["defer_below"] >= 0.8
+        and 0 < after.rule["change_margin"] < 1
     )
     ours, theirs = (
         pd.read_csv(tmp_path / "scans" / "scans.csv").query("stage == 'before'"),
@@ -143,7 +144,7 @@ def test_calibrate_fits_the_rule_for_scans_and_its_margin(tmp_path, locator, tab
     assert ours["right"].sum() == metrics(evaluated)["by_scan"]["right"]["hits"]
     calfuse("calibrate", checkpoint=locator, dataset_dir=table, output_dir=tmp_path / "both")
     both = read_description(tmp_path / "both" / "model.pt")
-    assert both.rule.fitted_on == 11 and both.class_shifts
+    assert both.rule["fitted_on"] == 11 and both.class_shifts
 
     pd.read_csv(table).head(7).to_csv(table.with_name("few.csv"), index=False)
     message = refusal(
@@ -245,7 +246,7 @@ def test_fine_tuning_on_volumes_with_new_classes_refits_the_rule_and_reports_by_
     settings = {"epochs": 2, "validation_fraction": 0.3, "select_by": "dice"}
     printed = calfuse("train", checkpoint=locator, dataset_dir=renamed, output_dir=tmp_path, **settings)
     description, scans = read_description(tmp_path / "model.pt"), pd.read_csv(tmp_path / "by_scan" / "scans.csv")
-    assert (description.absent, description.types, description.rule.fitted_on) == ("none", ["lesion"], 10)
+    assert (description.absent, description.types, description.rule["fitted_on"]) == ("none", ["lesion"], 10)
     assert "were trained on" in printed and scans.query("stage == 'after'")["right"].all()
     assert 0.3 < EventAccumulator(str(tmp_path)).Reload().Scalars("val_dice")[-1].value <= 1
 
@@ -262,4 +263,4 @@ def test_the_types_are_calibrated_with_unnamed_lesions_as_wrong(tmp_path, traine
     assert not lesions.query("label == 'other'")["right"].any() and lesions["after"].mean() < lesions["before"].mean()
     before, after = (Classifier.load(at).predict(lesions["path"]) for at in (trained, tmp_path / "out"))
     pd.testing.assert_frame_equal(before.filter(regex="^p_"), after.filter(regex="^p_"))
-    assert after["defer"].mean() > 0.8 and read_description(tmp_path / "out" / "model.pt").rule.typing.type_doubt > 0
+    assert after["defer"].mean() > 0.8 and read_description(tmp_path / "out" / "model.pt").rule["type_doubt"] > 0

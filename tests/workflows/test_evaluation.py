@@ -10,8 +10,8 @@ from sklearn import metrics as reference
 
 from calfuse import Classifier
 from calfuse.report.slice_conclusions import overlap
-from calfuse.results.folder import lock
 from calfuse.runs import load_model
+from calfuse.runs.folder import lock
 from calfuse.scans.phantoms import CLASSES, phantom
 from calfuse.transforms import LoadSliced
 from commands import calfuse, refusal

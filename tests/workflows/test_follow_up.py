@@ -15,7 +15,7 @@ from heads import whole_head
 def with_margin(locator, path, margin):
     model = load_model(locator)
     about = model.describe()
-    save_model(model.described_as(replace(about, rule=about.rule.updated(change_margin=margin))), path)
+    save_model(model.described_as(replace(about, rule=about.rule | {"change_margin": margin})), path)
     return path
 
 

@@ -11,8 +11,8 @@ import torch
 
 from calfuse import processes
 from calfuse.inference.devices import choose_device
+from calfuse.report.pictures import distinct_names
 from calfuse.runs import bundle
-from calfuse.workflows.reporting import _tails
 from commands import calfuse, python
 from generated import lesion_stack, write_nifti
 
@@ -70,8 +70,8 @@ def test_onnx_runtime_may_be_installed_under_another_name(monkeypatch):
 
 
 def test_inputs_on_two_drives_keep_their_drives_in_their_names():
-    assert _tails([PureWindowsPath("C:/a/x"), PureWindowsPath("D:/a/x")]) == ["C:/a/x", "D:/a/x"]
-    assert _tails([PureWindowsPath("C:/a/x"), PureWindowsPath("C:/a/y")]) == ["x", "y"]
+    assert distinct_names([PureWindowsPath("C:/a/x"), PureWindowsPath("D:/a/x")]) == ["C:/a/x", "D:/a/x"]
+    assert distinct_names([PureWindowsPath("C:/a/x"), PureWindowsPath("C:/a/y")]) == ["x", "y"]
 
 
 @pytest.mark.integration

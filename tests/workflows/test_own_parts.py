@@ -7,6 +7,7 @@ import torch
 from monai.bundle import ConfigWorkflow
 from PIL import Image
 from sklearn.metrics import log_loss
+from torch.utils.data import default_collate
 
 from calfuse import CalfuseError, Classifier
 from calfuse.runs import load_model
@@ -172,10 +173,20 @@ def test_evaluate_runs_the_parts_that_its_config_shows(tmp_path, trained, other_
         assert "config's own" in refusal("evaluate", **settings, output_dir=tmp_path / "onnx", runtime="onnx")
 
 
-def test_a_monai_transform_among_the_batch_augmentations_gets_the_right_id(tmp_path, phantoms):
-    text = "+train#augmentations: [{_target_: RandAffined, keys: image, prob: 1}]"
+@pytest.mark.parametrize("flips", [0, 1])
+def test_an_overlay_empties_or_replaces_the_augmentations(tmp_path, phantoms, flips):
+    steps = {"train#augmentations": [{"_target_": "RandFlipd", "keys": "image", "prob": 1, "spatial_axis": 0}] * flips}
+    trainer = workflow("train.yaml", **TINY, dataset_dir=phantoms, output_dir=tmp_path, **steps).train.trainer
+    dataset = trainer.data_loader.dataset
+    images, _ = trainer.prepare_batch(default_collate([dataset[0]]), "cpu")
+    plain = normalise(torch.tensor(dataset.arrays["image"][dataset.records[0]])[None, None] / 255)
+    torch.testing.assert_close(images, plain.flip(2) if flips else plain)
+
+
+def test_a_monai_transform_of_arrays_among_the_augmentations_is_told_its_dictionary_form(tmp_path, phantoms):
+    text = "+train#augmentations: [{_target_: RandAffine, prob: 1}]"
     said = refusal("train", **TINY, dataset_dir=phantoms, output_dir=tmp_path / "run", overlay=overlay(tmp_path, text))
-    assert "RandAffined" in said and "train#dataset#transform" in said and len(said.strip().splitlines()) == 1
+    assert "RandAffined" in said
 
 
 def test_the_packaged_recipe_has_the_overlay_and_no_path(tmp_path, phantoms):

@@ -271,7 +271,7 @@ def test_names_reach_no_file_name_and_no_page_without_images(tmp_path, locator, 
 
 def test_a_possible_tumor_is_listed_with_where_to_look(tmp_path, locator):
     model = load_model(locator)
-    strict = replace(model.describe(), rule=model.describe().rule.updated(threshold=30, spread=30))
+    strict = replace(model.describe(), rule=model.describe().rule | {"even_at": 30, "spread": 30})
     save_model(model.described_as(strict), tmp_path / "model.pt")
     scan, out = write_nifti(tmp_path / "a.nii", lesion_stack()[0]), tmp_path / "out"
     assert "possible tumor" in calfuse("predict", checkpoint=tmp_path / "model.pt", dataset_dir=scan, output_dir=out)

@@ -15,7 +15,7 @@ from sklearn.metrics import log_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from calfuse import Classifier
-from calfuse.results import folder as run
+from calfuse.runs import folder as run
 from calfuse.runs.bundle import write_bundle
 from calfuse.runs.checkpoint import read_description
 from calfuse.scans.phantoms import phantom, write_phantoms
@@ -146,11 +146,10 @@ def test_an_existing_run_is_left_alone(recipe, unbroken, change, message):
     assert {path: path.stat().st_mtime_ns for path in unbroken.iterdir()} == before
 
 
-def test_a_run_records_only_the_wiring_that_was_changed_and_resumes_from_that_record(tmp_path, recipe, unbroken):
-    assert read_description(unbroken / "model.pt").recipe["changed_wiring"] == []
+def test_a_run_records_its_wiring_and_resumes_from_that_record(tmp_path, recipe):
     (tmp_path / "o.yaml").write_text("lr_scheduler#patience: 2")
     calfuse("train", **recipe | {"epochs": 1}, output_dir=tmp_path / "run", overlay=tmp_path / "o.yaml")
-    assert read_description(tmp_path / "run" / "model.pt").recipe["changed_wiring"] == ["lr_scheduler#patience"]
+    assert read_description(tmp_path / "run" / "model.pt").recipe["overlay"]["lr_scheduler"]["patience"] == 2
     assert "after epoch 1" in calfuse("train", overlay=tmp_path / "run" / "config.yaml", resume=True, epochs=2)
     assert torch.load(tmp_path / "run" / "last.pt")["state"]["lr_scheduler"]["patience"] == 2
 
@@ -257,3 +256,24 @@ def test_a_run_that_crashed_before_its_first_model_is_tried_again_in_its_folder(
     assert (tmp_path / "run" / "config.yaml").exists() and not (tmp_path / "run" / "model.pt").exists()
     calfuse("train", **recipe, output_dir=tmp_path / "run")
     assert (tmp_path / "run" / "model.pt").exists()
+
+
+def test_watched_sets_are_scored_at_each_epoch_and_change_nothing(tmp_path, recipe, unbroken, other_phantoms):
+    calfuse("train", **recipe, output_dir=tmp_path, watch=f"site_b={other_phantoms}")
+    assert_same_run(tmp_path, unbroken)
+    events, best = EventAccumulator(str(tmp_path)).Reload(), read_description(tmp_path / "model.pt")
+    assert all(len(events.Scalars(f"site_b/{name}")) == 3 for name in ("accuracy", "ece", "brier", "nll"))
+    table = Classifier.load(tmp_path).predict(other_phantoms)
+    nll = log_loss(pd.read_csv(other_phantoms)["label"], table.filter(regex="^p_"))
+    assert events.Scalars("site_b/nll")[best.epoch - 1].value == pytest.approx(nll, abs=1e-5)
+    assert str(other_phantoms.parent) not in repr(best)
+
+
+def test_attention_is_sampled_on_a_cpu_and_stays_with_the_checkpoint(tmp_path, trained, phantoms):
+    assert read_description(trained / "model.pt").network["attention"] == "sampled"
+    fused = TINY | {"architecture": "test_resnet+test_convnext", "dataset_dir": phantoms}
+    (tmp_path / "o.yaml").write_text("network_def#scales: 2")
+    calfuse("train", **fused, attention="exact", output_dir=tmp_path / "exact", overlay=tmp_path / "o.yaml")
+    calfuse("train", checkpoint=tmp_path / "exact", epochs=1, dataset_dir=phantoms, output_dir=tmp_path / "tuned")
+    network = read_description(tmp_path / "tuned" / "model.pt").network
+    assert (network["attention"], network["scales"]) == ("exact", 2)

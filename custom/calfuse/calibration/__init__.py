@@ -1,1 +1,1 @@
-"""Pure functions that fit temperatures and thresholds on validation data."""
+"""Pure functions that fit and apply temperatures and thresholds."""

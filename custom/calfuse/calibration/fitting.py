@@ -1,21 +1,27 @@
 """From a network's outputs on labelled slices to its calibration. It touches no network and no file."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from scipy.optimize import minimize
 from torch import Tensor
 
 from calfuse.calibration.familiarity import FeatureDistance, fit_unfamiliar_threshold
 from calfuse.calibration.scans import DEFER_ALL
 from calfuse.calibration.sets import fit_set_scores
-from calfuse.calibration.temperature import Priors, fit_priors, fit_temperature
+from calfuse.calibration.temperature import TEMPERATURE_BOUNDS, Priors, fit_temperature
 from calfuse.metrics.curves import risk_coverage
 from calfuse.metrics.scores import tally
 from calfuse.metrics.tally import HEADLINE
 
 _MAX_FOLDS = 10
+# How far a site's log temperature, and each of its shifts, is expected to lie from the model's own.
+_DEVIATIONS = (0.25, 0.5)
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,23 @@ def fit_calibration(
         validation={name: float(getattr(total, name)) for name in ("n", *HEADLINE)},
         distance=FeatureDistance.fit(ordinary.features),
     )
+
+
+def fit_priors(logits: Tensor, labels: Tensor, patients: int, start: Priors = (1.0, ())) -> tuple[float, list[float]]:
+    """Temperature cannot move a wrong prior. The fewer the patients, the nearer the fit stays to `start`."""
+    own = torch.tensor([math.log(start[0]), *(start[1] or [0] * logits.shape[1])], dtype=torch.float64)
+    deviations = torch.tensor([_DEVIATIONS[0], *[_DEVIATIONS[1]] * logits.shape[1]])
+
+    def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
+        with torch.enable_grad():
+            fitted = torch.tensor(values, requires_grad=True)
+            total = F.cross_entropy(logits.double() / fitted[0].exp() + fitted[1:], labels)
+            total = total + ((fitted - own) / deviations).square().sum() / (2 * patients)
+            return float(total.detach()), torch.autograd.grad(total, fitted)[0].numpy()
+
+    bounds = [tuple(map(math.log, TEMPERATURE_BOUNDS))] + [(None, None)] * logits.shape[1]
+    best = minimize(cost, own.numpy(), jac=True, bounds=bounds).x
+    return round(math.exp(best[0]), 3), best[1:].round(4).tolist()
 
 
 def cross_fitted(sample: Sample) -> Tensor:

@@ -4,6 +4,8 @@ import numpy as np
 from scipy import special
 from scipy.optimize import minimize
 
+# The rule for scans needs so many volumes with a tumor, and so many without.
+MIN_OF_EACH = 3
 # A threshold that no confidence reaches.
 DEFER_ALL = 2.0
 # A few error-free volumes would otherwise set the threshold at their own lowest confidence, however low.
@@ -15,8 +17,6 @@ _MIN_REPEATS, _MIN_FREE = 3, 20
 _SLICE_FALSE_POSITIVES = 0.1
 # The bounds of `possible_above`.
 _POSSIBLE = (0.02, 0.2)
-
-TEMPERATURE_BOUNDS = (0.25, 10.0)
 
 
 def fit_presence(scores: np.ndarray, tumor: np.ndarray, threshold: float, spread: float) -> tuple[float, float]:

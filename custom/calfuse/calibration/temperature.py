@@ -1,21 +1,23 @@
-"""Temperature scaling (Guo et al. 2017): alone, with a shift for each class, and in an ensemble."""
+"""Temperature scaling (Guo et al. 2017). Every temperature of a checkpoint is listed here.
+
+    temperature          Divides the network's logits inside the model, so every export and server applies it.
+    fitted_temperature   What validation called for, whether or not the recipe applies it. `compare` shows both.
+    rule.temperature     What `temperature` was when the rule for scans was fitted. The rule goes back to it.
+    type_temperature     Softens a lesion's types, to fit how often they are right at other hospitals.
+
+This module needs no PyTorch, since prediction uses it.
+"""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from scipy import special
-from scipy.optimize import minimize, minimize_scalar
-from torch import Tensor
+from scipy.optimize import minimize_scalar
 
-from calfuse.calibration.scans import TEMPERATURE_BOUNDS
-from calfuse.metrics.tally import log_probabilities
-
-# How far a site's log temperature, and each of its shifts, is expected to lie from the model's own.
-_DEVIATIONS = (0.25, 0.5)
+TEMPERATURE_BOUNDS = (0.25, 10.0)
+# A temperature, and what is then added to each class's logit.
 Priors = tuple[float, Sequence[float]]
 
 
@@ -34,24 +36,21 @@ def fit_temperature(logits: ArrayLike, labels: ArrayLike) -> float:
     return round(fitted, 3)
 
 
-def fit_priors(logits: Tensor, labels: Tensor, patients: int, start: Priors = (1.0, ())) -> tuple[float, list[float]]:
-    """Temperature cannot move a wrong prior. The fewer the patients, the nearer the fit stays to `start`."""
-    own = torch.tensor([math.log(start[0]), *(start[1] or [0] * logits.shape[1])], dtype=torch.float64)
-    deviations = torch.tensor([_DEVIATIONS[0], *[_DEVIATIONS[1]] * logits.shape[1]])
-
-    def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
-        with torch.enable_grad():
-            fitted = torch.tensor(values, requires_grad=True)
-            total = F.cross_entropy(logits.double() / fitted[0].exp() + fitted[1:], labels)
-            total = total + ((fitted - own) / deviations).square().sum() / (2 * patients)
-            return float(total.detach()), torch.autograd.grad(total, fitted)[0].numpy()
-
-    bounds = [tuple(map(math.log, TEMPERATURE_BOUNDS))] + [(None, None)] * logits.shape[1]
-    best = minimize(cost, own.numpy(), jac=True, bounds=bounds).x
-    return round(math.exp(best[0]), 3), best[1:].round(4).tolist()
+def logits_of(probabilities: ArrayLike) -> np.ndarray:
+    return np.log(np.asarray(probabilities, float) + 1e-300)
 
 
-def ensemble(members: Sequence[Tensor], temperatures: Sequence[float]) -> Tensor:
+def rescaled(probabilities: ArrayLike, wanted: Priors, applied: Priors = (1.0, ())) -> np.ndarray:
+    """Probabilities (..., C) that were made under `applied`, as they would be under `wanted`."""
+    raw = (logits_of(probabilities) - (applied[1] or 0)) * applied[0]
+    return special.softmax(raw / wanted[0] + (wanted[1] or 0), -1)
+
+
+def soften_types(shares: np.ndarray, temperature: float, doubt: float) -> np.ndarray:
+    """Along the last axis, with the share `doubt` spread evenly. The order of the types stays."""
+    return (1 - doubt) * rescaled(shares, (temperature, ())) + doubt / shares.shape[-1]
+
+
+def ensemble(members: Sequence[ArrayLike], temperatures: Sequence[float]) -> np.ndarray:
     """Scale each member's probabilities by its own temperature, then average them."""
-    scaled = [(log_probabilities(p) / t).softmax(1) for p, t in zip(members, temperatures, strict=True)]
-    return torch.stack(scaled).mean(0)
+    return np.mean([rescaled(one, (own, ())) for one, own in zip(members, temperatures, strict=True)], 0)

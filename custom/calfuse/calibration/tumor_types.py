@@ -1,10 +1,10 @@
 """How far a lesion's type can be trusted, from lesions that may have none of the model's types."""
 
 import numpy as np
-from scipy import special
 from scipy.optimize import minimize
 
 from calfuse.calibration.scans import DEFER_ALL
+from calfuse.calibration.temperature import soften_types
 
 # The label of a lesion that the model has no name for.
 UNNAMED = "other"
@@ -13,11 +13,6 @@ _STIFFNESS = 1.0
 
 # What the rest of a lesion counts for its type, beside the core.
 EDEMA_WEIGHT = 0.05
-
-
-def soften_types(shares: np.ndarray, temperature: float, doubt: float) -> np.ndarray:
-    """Along the last axis. The order of the types stays."""
-    return (1 - doubt) * special.softmax(np.log(shares + 1e-300) / temperature, -1) + doubt / shares.shape[-1]
 
 
 def fit_types(shares: np.ndarray, right: np.ndarray) -> tuple[float, float]:

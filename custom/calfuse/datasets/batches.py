@@ -44,8 +44,8 @@ class SliceDataset(Dataset[Item]):
         outlined = slices.table.assign(label=self.labels)[slices.field("area") > 0].drop_duplicates("record")
         self._outlined = {label: rows.tolist() for label, rows in outlined.groupby("label").groups.items()}
         self.transform = transform
-        by_slice, _ = by_slice_and_batch(augmentations)
-        self.steps = Compose([*filter(None, [transform]), *by_slice])
+        self.by_slice, _ = by_slice_and_batch(augmentations)
+        self.steps = Compose([*filter(None, [transform]), *self.by_slice])
         self.seed = torch.zeros((), dtype=torch.long).share_memory_()  # Workers that outlive an epoch see it change.
 
     def __len__(self) -> int:
@@ -99,7 +99,7 @@ class PrepareSlices(PrepareBatch):
     """
 
     def __init__(self, augmentations: Sequence[Any] = (), masks: bool = False) -> None:
-        _, self.augmentations = by_slice_and_batch(augmentations)
+        self.by_slice, self.augmentations = by_slice_and_batch(augmentations)
         self.masks = masks
 
     def __call__(self, batchdata: Item, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:

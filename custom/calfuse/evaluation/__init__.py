@@ -1,1 +1,1 @@
-"""Results against the truth: scores by slice, lesion and patient, comparisons, and the audit."""
+"""Slices' predictions against their labels: scores, comparisons, and the audit."""

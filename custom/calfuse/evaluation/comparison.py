@@ -48,6 +48,12 @@ def _summary_row(name: str, runs: Sequence[Predictions], first: Predictions) -> 
     return row | {"ece_noise_floor": sum(noise_floor(run)["mean"] for run in runs) / len(runs)}
 
 
+def summary_table(models: Models) -> pd.DataFrame:
+    """A row for each model. Their runs must list the same slices in the same order."""
+    first = next(iter(models.values()))[0]
+    return pd.DataFrame([_summary_row(name, runs, first) for name, runs in models.items()])
+
+
 def _differences(models: Models, first: Predictions) -> list[tuple[object, ...]]:
     by_row = {
         name: Tally(
@@ -91,13 +97,33 @@ def compare_models(models: Models, by: str | None = None) -> Comparison:
         }
         for value in split_by(first, by):
             parts = {name: [split_by(run, by)[value] for run in runs] for name, runs in models.items()}
-            groups[value] = pd.DataFrame([_summary_row(name, runs, runs[0]) for name, runs in parts.items()])
+            groups[value] = summary_table(parts)
     return Comparison(
         models=models,
-        summary=pd.DataFrame([_summary_row(name, runs, first) for name, runs in models.items()]),
+        summary=summary_table(models),
         differences=pd.DataFrame(
             _differences(models, first), columns=["first", "second", "metric", "difference", "low", "high"]
         ),
         scores={name: [summarise(run, by) for run in runs] for name, runs in models.items()},
         by=groups,
     )
+
+
+def scaling_table(models: Mapping[str, Sequence[tuple[Predictions, Predictions, float]]]) -> pd.DataFrame:
+    """Each run is its table before and after scaling, and its temperature. A row is the mean of a model's runs."""
+    rows = []
+    for name, runs in models.items():
+        for before, after, temperature in runs:
+            for stage, table, divisor in (("before", before, 1.0), ("after", after, temperature)):
+                row = {"architecture": name, "scaling": stage, "temperature": divisor}
+                rows.append(row | headline(table) | {"ece_noise_floor": noise_floor(table)["mean"]})
+    return pd.DataFrame(rows).groupby(["architecture", "scaling"], sort=False).mean().reset_index()
+
+
+def unlinked(models: Models) -> Models:
+    """The slices that no run has a link to, if some have one and some have none."""
+    runs = [run for own in models.values() for run in own]
+    if not all("link" in run.table for run in runs):
+        return {}
+    new = pd.concat([run.table["link"] == "none" for run in runs], axis=1).all(axis=1)
+    return {name: [run.where(new) for run in own] for name, own in models.items()} if 0 < new.mean() < 1 else {}

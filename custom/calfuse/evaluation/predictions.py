@@ -1,5 +1,6 @@
 """The predictions table, which metrics, comparisons and reports read in place of a network."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from scipy import special
 from torch import Tensor
 
+from calfuse.calibration.temperature import rescaled
 from calfuse.errors import CalfuseError
-from calfuse.results.tables import FIRST, LAST, is_ours, slices_table, with_answers
+from calfuse.evaluation.slices_table import FIRST, LAST, is_ours, slices_table, with_answers
 from calfuse.scans.catalog.classes import class_names
 from calfuse.scans.catalog.columns import LINKS, patient_column, users_column
 from calfuse.scans.masks.pairing import UNTYPED_TUMOR
@@ -31,9 +34,9 @@ class Predictions:
 
     @classmethod
     def build(
-        cls, rows: pd.DataFrame, probabilities: Tensor, classes: Sequence[str], extra: Sequence[str] = ()
+        cls, rows: pd.DataFrame, probabilities: Tensor | np.ndarray, classes: Sequence[str], extra: Sequence[str] = ()
     ) -> "Predictions":
-        return cls(with_answers(rows, probabilities.numpy(), classes, extra), list(classes))
+        return cls(with_answers(rows, np.asarray(probabilities), classes, extra), list(classes))
 
     @classmethod
     def of(cls, rows: pd.DataFrame, classes: Sequence[str], extra: Sequence[str] = ()) -> "Predictions":
@@ -42,32 +45,25 @@ class Predictions:
 
     @classmethod
     def read(cls, path: Path, class_map: Mapping[str, str] | None = None, encoding: str | None = None) -> "Predictions":
-        """Any model's table, with a `label` column and one `p_CLASS` column for each class, ready to be scored."""
+        """Any model's table, with a `label` column and a `p_CLASS` or `logit_CLASS` column for each class."""
         table = read_table(path, ["label"], [*FIRST, *LAST], encoding)
-        columns = [name for name in table if name[:2].lower() in ("p_", "p ")]
-        names = class_names([column[2:] for column in columns], class_map)
-        by_class = {names[column[2:]]: column for column in columns}
+        columns = _class_columns(table, "p") or _class_columns(table, "logits?")
+        names = class_names(list(columns), class_map)
+        by_class = {names[name]: column for name, column in columns.items()}
         if len(by_class) < max(2, len(columns)):
             raise CalfuseError(
-                f"{path} needs one probability column for each class, such as p_glioma; it has {columns}."
+                f"{path} needs one probability column for each class, such as p_glioma, or else its logits, such as "
+                f"logit_glioma; it has {list(columns.values())}."
             )
         classes = sorted(by_class)
         numbers = table[[by_class[name] for name in classes]].apply(_numbers)
-        unit = _rounding_unit(numbers.to_numpy(float))
-        sums_to_1 = (numbers.sum(axis=1) - 1).abs().le(max(_ROUNDING, len(classes) * unit / 2 + 1e-9))
-        valid = numbers.ge(0).all(axis=1) & numbers.le(1).all(axis=1) & sums_to_1
-        _require(valid, path, "the p_ columns must be numbers from 0 to 1 that sum to 1. Apply softmax to logits")
+        probabilities, remark = (_probabilities if _class_columns(table, "p") else _softmax)(numbers, path)
         _require(table["label"] != "", path, "the label is empty")
         table["label"] = table["label"].map(class_names(table["label"], class_map, with_unknown_type(classes)))
         if "set" in table and not set("|".join(table["set"]).split("|")) <= set(classes):
             table = table.rename(columns={"set": users_column("set")})
-        probabilities, remark = torch.tensor(numbers.to_numpy(float)), ""
-        if unit and (zeros := int((probabilities == 0).sum())):
-            probabilities[probabilities == 0] = unit / 4  # The middle of what rounds to 0.
-            remark = f"The probabilities are rounded to {unit:g}, so {zeros:,} zeros count as {unit / 4:g}. "
-            remark += "NLL is approximate: export more digits."
         table = _typed(table, path)
-        built = cls.build(table, probabilities / probabilities.sum(1, keepdim=True), classes, list(table))
+        built = cls.build(table, probabilities, classes, list(table))
         if not len((scored := replace(built, remark=remark).scored()).table):
             raise CalfuseError(f"{path} has no slice that a network read and that shows a head.")
         return scored
@@ -112,6 +108,12 @@ class Predictions:
         codes = pd.factorize(names)[0]
         return torch.tensor(np.where(names == "", len(names) + np.arange(len(names)), codes))
 
+    def scaled(self, temperature: float) -> "Predictions":
+        """With the logits divided by this. The flags and the sets, which followed the old confidence, are dropped."""
+        rows = self.table.drop(columns=["defer", "set"], errors="ignore")
+        built = self.build(rows, rescaled(self.probabilities, (temperature, ())), self.classes, self.extra)
+        return replace(built, remark=self.remark)
+
     def where(self, mask: pd.Series | np.ndarray) -> "Predictions":
         return replace(self, table=self.table[mask].reset_index(drop=True))
 
@@ -119,6 +121,40 @@ class Predictions:
 def with_unknown_type(classes: Sequence[str], absent: str = "no_tumor") -> list[str]:
     """The labels that can be scored. A mask with no label says only `tumor`, which any of the types then matches."""
     return [*classes, UNTYPED_TUMOR] if absent in classes and UNTYPED_TUMOR not in classes else list(classes)
+
+
+def _class_columns(table: pd.DataFrame, prefix: str) -> dict[str, str]:
+    """By the class as it is written there, its column."""
+    found = (re.fullmatch(rf"(?:{prefix})[_ ](.+)", name, re.I) for name in table)
+    return {one[1]: one[0] for one in found if one}
+
+
+def _probabilities(numbers: pd.DataFrame, path: Path) -> tuple[np.ndarray, str]:
+    """Rows that sum to 1, and a remark if they were rounded."""
+    values, remark = numbers.to_numpy(float, copy=True), ""
+    unit = _rounding_unit(values)
+    valid = _are_probabilities(numbers, max(_ROUNDING, numbers.shape[1] * unit / 2 + 1e-9))
+    _require(
+        valid,
+        path,
+        "the p_ columns must be numbers from 0 to 1 that sum to 1. Name logits as logit_CLASS, or apply softmax",
+    )
+    if unit and (zeros := int((values == 0).sum())):
+        values[values == 0] = unit / 4  # The middle of what rounds to 0.
+        remark = f"The probabilities are rounded to {unit:g}, so {zeros:,} zeros count as {unit / 4:g}. "
+        remark += "NLL is approximate: export more digits."
+    return values / values.sum(1, keepdims=True), remark
+
+
+def _softmax(logits: pd.DataFrame, path: Path) -> tuple[np.ndarray, str]:
+    _require(np.isfinite(logits.astype(float)).all(axis=1), path, "the logit_ columns must be numbers")
+    if _are_probabilities(logits, _ROUNDING).all():
+        raise CalfuseError(f"The logit_ columns of {path} hold probabilities. Name them as p_CLASS.")
+    return special.softmax(logits.to_numpy(float), 1), ""
+
+
+def _are_probabilities(numbers: pd.DataFrame, tolerance: float) -> pd.Series:
+    return numbers.ge(0).all(axis=1) & numbers.le(1).all(axis=1) & (numbers.sum(axis=1) - 1).abs().le(tolerance)
 
 
 def _numbers(column: pd.Series) -> pd.Series:

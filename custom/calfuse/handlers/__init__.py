@@ -1,10 +1,17 @@
 """The Ignite metrics, inferers and handlers that the configs name."""
 
 from calfuse.handlers.checkpointer import Checkpointer, StopEarly
-from calfuse.handlers.metrics import Accuracy, BrierScore, ExpectedCalibrationError, MacroF1, NegativeLogLikelihood
+from calfuse.handlers.metrics import (
+    Accuracy,
+    BrierScore,
+    ExpectedCalibrationError,
+    MacroF1,
+    NegativeLogLikelihood,
+    ReliabilityDiagram,
+)
 from calfuse.handlers.outputs import AutocastInferer, FeatureInferer, Recorder
 from calfuse.handlers.progress import EpochLog, PassProgress, Progress
-from calfuse.handlers.tensorboard import TensorBoardFigures, TensorBoardSteps, summary_writer
+from calfuse.handlers.tensorboard import TensorBoardFigures, TensorBoardSteps, Watch, summary_writer
 from calfuse.handlers.training import CacheContext, NetworkStatistics, SeedEpochs, StopIfNotFinite, warmup_cosine
 
 __all__ = [
@@ -22,11 +29,13 @@ __all__ = [
     "PassProgress",
     "Progress",
     "Recorder",
+    "ReliabilityDiagram",
     "SeedEpochs",
     "StopEarly",
     "StopIfNotFinite",
     "TensorBoardFigures",
     "TensorBoardSteps",
+    "Watch",
     "summary_writer",
     "warmup_cosine",
 ]

@@ -11,8 +11,8 @@ from calfuse import processes
 from calfuse.errors import CalfuseError, first_line
 from calfuse.handlers.outputs import Recorder
 from calfuse.inference.description import FORMAT_VERSION
-from calfuse.results.folder import BEST, LAST
 from calfuse.runs.checkpoint import save_model, write_tensors
+from calfuse.runs.folder import BEST, LAST
 from calfuse.runs.plan import Plan
 
 
@@ -26,10 +26,9 @@ class BestModel:
 
     def __init__(self, plan: Plan, evaluator: Any, recorder: Recorder) -> None:
         self.plan, self.evaluator, self.recorder = plan, evaluator, recorder
-        stored = plan.resumed or {}
-        # A last.pt of format 1 has the score alone, so there the earlier epoch keeps a tie.
-        usual = {"best": -math.inf, "best_nll": 0.0, "best_epoch": stored.get("epoch", 0)}
-        self.record = {name: stored.get(name, value) for name, value in usual.items()}
+        self.record = {"best": -math.inf, "best_nll": 0.0, "best_epoch": 0}
+        if plan.resumed:
+            self.record = {name: plan.resumed[name] for name in self.record}
 
     def attach(self, engine: Any) -> None:
         engine.state.best_epoch = self.record["best_epoch"]
@@ -52,7 +51,7 @@ class BestModel:
 
 
 class StopEarly:
-    """End the run `patience` epochs after its best one. Unlike Ignite's handler, it keeps count across a resume."""
+    """End the run `patience` epochs after its best one. Ignite's `EarlyStopping` trains on after a resume."""
 
     def __init__(self, patience: int) -> None:
         self.patience = patience

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
+from ignite.handlers import ProgressBar
 from tqdm import tqdm
 
 from calfuse import processes
@@ -20,22 +21,24 @@ LONG_RUN_HOURS = 2
 
 
 class Progress:
-    """Show a bar, warn of a run of many hours, and record each epoch's `train_loss`."""
+    """Show Ignite's bar, warn of a run of many hours, and record each epoch's `train_loss`."""
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.STARTED, self._start)
         engine.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._step)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._finish_epoch)
+        seconds = 0.5 if sys.stderr.isatty() else 30  # A log file gets a line only every half minute.
+        bar = ProgressBar(disable=not processes.is_main(), mininterval=seconds, maxinterval=60)
+        bar.attach(engine, output_transform=lambda _: self.shown)
 
     def _start(self, engine: Any) -> None:
         self.every = 1 if engine.state.device.type == "cpu" else GPU_STEPS_UNREAD
         self.steps, self.warmed_up = 0, 0.0
+        self.shown: dict[str, Any] = {}
 
     def _start_epoch(self, engine: Any) -> None:
-        state = engine.state
-        self.loss, self.slices = torch.zeros((), device=state.device), 0
-        self.bar = progress_bar(f"Epoch {state.epoch}/{state.max_epochs}", state.epoch_length)
+        self.loss, self.slices = torch.zeros((), device=engine.state.device), 0
 
     def _step(self, engine: Any) -> None:
         state = engine.state
@@ -48,13 +51,11 @@ class Progress:
                 self.warmed_up = time.monotonic()
             else:
                 self._show(loss, state.max_epochs * state.epoch_length - state.iteration)
-        self.bar.update()
 
     def _show(self, loss: float, steps_left: int) -> None:
         left = steps_left * (time.monotonic() - self.warmed_up) / (self.steps - self.every)
-        self.bar.set_postfix_str(f"loss {loss:.3f}, {tqdm.format_interval(left)} left in all", refresh=False)
+        self.shown = {"loss": loss, "left in all": tqdm.format_interval(left)}
         if self.steps == 2 * self.every and left > LONG_RUN_HOURS * 3600:
-            self.bar.clear()
             logger.warning(
                 "Warning: at its first steps' pace this run will take about %.0f hours. A GPU, a smaller --image_size "
                 "or fewer --epochs shortens it; --resume True continues it after a stop.",
@@ -62,7 +63,6 @@ class Progress:
             )
 
     def _finish_epoch(self, engine: Any) -> None:
-        self.bar.close()
         losses, slices = zip(*processes.gather((float(self.loss), self.slices)), strict=True)
         engine.state.metrics["train_loss"] = sum(losses) / sum(slices)
 
@@ -82,12 +82,6 @@ class EpochLog:
         scores |= self.evaluator.state.metrics if was_validated(engine) else {}
         listed = ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
         logger.info("Epoch %d: %s%s", state.epoch, listed, " (best)" * (getattr(state, "best_epoch", 0) == state.epoch))
-
-
-def progress_bar(title: str, steps: int) -> tqdm:
-    """In a log file it adds a line only every half minute."""
-    every = 0.5 if sys.stderr.isatty() else 30
-    return tqdm(None, title, steps, leave=False, disable=not processes.is_main(), mininterval=every, maxinterval=60)
 
 
 class PassProgress:

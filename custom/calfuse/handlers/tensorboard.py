@@ -1,22 +1,31 @@
 """What TensorBoard shows beyond the curves by epoch, which MONAI's own handler writes."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from ignite.engine import Engine, Events
+from monai.networks import eval_mode
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from calfuse import processes
+from calfuse.handlers.checkpointer import was_validated
 from calfuse.handlers.outputs import Recorder
 from calfuse.handlers.training import GPU_STEPS_UNREAD
+from calfuse.inference.torch_network import TorchNetwork
+from calfuse.metrics.scores import tally
 from calfuse.report import figures
 from calfuse.report.pictures import GREEN, outlined
+from calfuse.runs.plan import Plan, run_model
 from calfuse.scans.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
+
+logger = logging.getLogger(__name__)
 
 _MAX_INPUTS = 16
 
@@ -71,6 +80,28 @@ class TensorBoardFigures:
                 "val_outlines", np.stack([*map(_overlay, examples)]), engine.state.epoch, None, "NHWC"
             )
         self.writer.flush()
+
+
+class Watch:
+    """After each validation, score the plan's `watched` sets. Nothing in the run reads these scores."""
+
+    def __init__(self, plan: Plan, evaluator: Any, summary_writer: SummaryWriter | None) -> None:
+        self.plan, self.evaluator, self.writer = plan, evaluator, summary_writer
+
+    def attach(self, engine: Engine) -> None:
+        if self.writer and self.plan.watched:
+            engine.add_event_handler(Events.EPOCH_COMPLETED, self._score, self.writer)
+
+    def _score(self, engine: Engine, writer: SummaryWriter) -> None:
+        for name, slices in self.plan.watched.items() if was_validated(engine) else ():
+            with eval_mode(self.evaluator.network):
+                logits = run_model(TorchNetwork(self.evaluator.network), slices)["logits"]
+            labels = torch.tensor(slices.table["label"].map(self.plan.classes.index).tolist())
+            total = tally(logits.double().softmax(1), labels)
+            scores = {metric: float(getattr(total, metric)) for metric in ("accuracy", "ece", "brier", "nll")}
+            for metric, value in scores.items():
+                writer.add_scalar(f"{name}/{metric}", value, engine.state.epoch)
+            logger.info("  %s: %s", name, ", ".join(f"{metric} {value:.4f}" for metric, value in scores.items()))
 
 
 def _overlay(example: Tensor) -> np.ndarray:

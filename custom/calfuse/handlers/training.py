@@ -22,6 +22,8 @@ GPU_STEPS_UNREAD = 50
 
 
 class StopIfNotFinite:
+    """Ignite's `TerminateOnNan` would end the run as a success, and never looks at the weights."""
+
     def attach(self, engine: Any) -> None:
         every = 1 if engine.state.device.type == "cpu" else GPU_STEPS_UNREAD
         self.finite = torch.ones((), dtype=torch.bool, device=engine.state.device)

@@ -1,1 +1,1 @@
-"""From a `Scan` to a `Finding`, and the network behind it."""
+"""A checkpoint's network, run on slices in PyTorch or in ONNX Runtime."""

@@ -3,17 +3,21 @@
 import functools
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from calfuse import legacy
 from calfuse.errors import CalfuseError
-from calfuse.inference.rule import ONE_SLICE, Rule
 from calfuse.scans.catalog.classes import absent_among
 from calfuse.scans.preprocessing.pipeline import papers_steps
 from calfuse.scans.sequences import NOT_SCANS, base_sequence
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _STORED_AS = {"sequences": "kinds", "other_sequences": "other_kinds"}
+_MEASURED = (
+    *("type_temperature", "type_doubt", "type_defer_below"),
+    *("change_margin", "fitted_on", "temperature", "class_shifts"),
+)
 PREPROCESSING = "8-bit grey, bilinear resize to a square, 0..1, three channels, ImageNet mean and deviation"
 
 
@@ -21,8 +25,8 @@ PREPROCESSING = "8-bit grey, bilinear resize to a square, 0..1, three channels, 
 class Description:
     """It holds no path, patient number or thumbnail, so a checkpoint can be shared.
 
-    `network` and `transforms` are MONAI configs with every reference filled in. Format 1 had neither, and meant the
-    named architecture after the paper's preprocessing. `preprocessing` says the latter in words.
+    `network` and `transforms` are MONAI configs with every reference filled in. Left empty, they mean the named
+    architecture after the paper's preprocessing. `preprocessing` says the latter in words.
     """
 
     architecture: str
@@ -59,9 +63,9 @@ class Description:
     set_scores: dict[str, list[float]] = field(default_factory=dict)
     # For each earlier model that this one was fine-tuned or calibrated from, its own `unfamiliar_above`.
     earlier_limits: list[float | None] = field(default_factory=list)
-    # Formats 1 and 2 had none, and meant the defaults.
-    rule: Rule = Rule()
-    slice_rule: Rule = ONE_SLICE
+    # The numbers of the rules for a whole scan and for a lone slice. One that is left out has its default.
+    rule: dict[str, Any] = field(default_factory=dict)
+    slice_rule: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         named = {"architecture": self.architecture, "num_classes": len(self.classes), "image_size": self.image_size}
@@ -82,12 +86,9 @@ class Description:
         """The other classes."""
         return [name for name in self.classes if name != self.absent]
 
-    def with_own_rule(self) -> "Description":
-        """With a rule that no later calibration of slices moves."""
-        rule = self.rule
-        if rule.sampling.temperature is None:
-            rule = rule.updated(temperature=self.temperature, class_shifts=tuple(self.class_shifts))
-        return replace(self, rule=rule.updated(defer_below=rule.flagging.defer_below or self.defer_below))
+    def rule_for_new_weights(self) -> dict[str, Any]:
+        """Without what was measured of this network and says nothing of another."""
+        return {name: value for name, value in self.rule.items() if name not in _MEASURED}
 
     def is_foreign_sequence(self, sequence: str) -> bool:
         if self.sequences is None or not sequence or base_sequence(sequence) in self.sequences:
@@ -95,19 +96,18 @@ class Description:
         return bool(self.sequences) or sequence in NOT_SCANS
 
     def identity(self) -> str:
-        """Ties a `metrics.json` to the checkpoint that it measured."""
+        """Of the run and the epoch. It does not change when the rule is fitted again."""
         return hashlib.sha256(repr((self.split_digest, self.epoch, self.validation)).encode()).hexdigest()[:16]
 
     def to_json(self) -> bytes:
-        stored = asdict(self) | {"rule": self.rule.as_stored(), "slice_rule": self.slice_rule.as_stored()}
-        return json.dumps({_STORED_AS.get(name, name): value for name, value in stored.items()}).encode()
+        return json.dumps({_STORED_AS.get(name, name): value for name, value in asdict(self).items()}).encode()
 
     @classmethod
     @functools.lru_cache(8)  # A model asks for its own with every slice.
     def from_json(cls, data: bytes) -> "Description":
         stored = json.loads(data)
         check_format(stored["format_version"])
-        stored |= {name: Rule.of(**stored[name]) for name in stored.keys() & {"rule", "slice_rule"}}
+        stored = legacy.description(stored)
         stored |= {name: stored[key] for name, key in _STORED_AS.items() if key in stored}
         stored["format_version"] = FORMAT_VERSION
         return cls(**{part.name: stored[part.name] for part in fields(cls) if part.name in stored})

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from calfuse.errors import CalfuseError
 from calfuse.inference.model import Model
 from calfuse.inference.network import MAPS
-from calfuse.inference.rule import ONE_SLICE
 
 
 class _Members(nn.Module):
@@ -53,8 +52,8 @@ class Ensemble(Model):
             set_scores={},
             other_sequences=[],
             earlier_limits=[],
-            rule=each[0].rule.for_new_weights().updated(defer_below=None, unfamiliar_above=None),
-            slice_rule=ONE_SLICE,
+            rule=each[0].rule_for_new_weights() | {"defer_below": None, "unfamiliar_above": None},
+            slice_rule={},
             split_digest=" ".join(one.identity() for one in each),
         )
         super().__init__(_Members(members), description)

@@ -9,6 +9,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +28,9 @@ _MAX_AT_ONCE = 4
 class OnnxNetwork:
     """Each core takes one slice at a time, so no answer depends on its batch. `in_torch` loads the same model."""
 
-    def __init__(self, checkpoint: Path, in_torch: Callable[[], Network]) -> None:
+    def __init__(self, graph: "Graph", in_torch: Callable[[], Network]) -> None:
         at_once = min(cores(), _MAX_AT_ONCE)
-        self.session = open_session(graph_path(checkpoint), threads=cores() - at_once + 1, batch_size=1)
+        self.session = graph.session(threads=cores() - at_once + 1, batch_size=1)
         self.workers = ThreadPoolExecutor(at_once)
         self.in_torch = functools.cache(in_torch)
         self.names = ["logits", *(output.name for output in self.session.get_outputs()[1:])]
@@ -53,27 +54,35 @@ def graph_path(checkpoint: Path) -> Path:
     return checkpoint.with_suffix(".onnx")
 
 
-def graph_checksum(graph: bytes, checkpoint: Path) -> bytes:
-    """`graph` is all of its file but the checksum."""
-    with checkpoint.open("rb") as file:
-        start = hashlib.sha256(graph + ascii(checkpoint.name).encode())
-        return hashlib.file_digest(file, lambda: start).hexdigest().encode()
+@dataclass(frozen=True)
+class Graph:
+    """A graph and its checkpoint, whose file has this `name`. Both are read once, so no later write can part them."""
 
+    content: bytes
+    weights: bytes
+    name: str
 
-def has_graph(checkpoint: Path) -> bool:
-    """Whether the graph beside it was made from this very file, and is intact."""
-    if not (checkpoint.is_file() and graph_path(checkpoint).is_file()):
-        return False
-    content = graph_path(checkpoint).read_bytes()
-    return content[-CHECKSUM_LENGTH:] == graph_checksum(content[:-CHECKSUM_LENGTH], checkpoint)
+    @classmethod
+    def beside(cls, checkpoint: Path) -> "Graph | None":
+        """If it was made from this very file, and is intact."""
+        if not (checkpoint.is_file() and graph_path(checkpoint).is_file()):
+            return None
+        graph = cls(graph_path(checkpoint).read_bytes(), checkpoint.read_bytes(), checkpoint.name)
+        return graph if graph.content[-CHECKSUM_LENGTH:] == graph.checksum() else None
 
+    def checksum(self) -> bytes:
+        """What the content must end with."""
+        digest = hashlib.sha256(self.content[:-CHECKSUM_LENGTH] + ascii(self.name).encode())
+        digest.update(self.weights)
+        return digest.hexdigest().encode()
 
-def open_session(graph: Path, threads: int = 1, batch_size: int | None = None) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 3
-    # Idle threads leave their cores to the reading of the next study.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if batch_size:
-        options.add_free_dimension_override_by_name("batch", batch_size)
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    def session(self, threads: int = 1, batch_size: int | None = None) -> onnxruntime.InferenceSession:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        # Idle threads leave their cores to the reading of the next study.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if batch_size:
+            options.add_free_dimension_override_by_name("batch", batch_size)
+        options.add_external_initializers_from_files_in_memory([self.name], [self.weights], [len(self.weights)])
+        return onnxruntime.InferenceSession(self.content, options, providers=["CPUExecutionProvider"])

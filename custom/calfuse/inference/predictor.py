@@ -9,12 +9,10 @@ import pandas as pd
 from scipy import special
 
 from calfuse.calibration.sets import name_sets, prediction_sets
+from calfuse.calibration.temperature import soften_types
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
 from calfuse.inference.network import Network, Outputs
-from calfuse.inference.rule import Rule
-from calfuse.measuring.atlas import Atlas
-from calfuse.scans.grid import Grid
 
 FAR_FROM_TRAINING = "it is unlike the images that the model was calibrated on"
 
@@ -24,7 +22,7 @@ class Predictor:
     """A network, and how to use it. By default that is as its checkpoint says.
 
     A config may give its own `postprocessing`, from one slice's logits to its probabilities. `change` alters each grey
-    square first. With no `atlas`, lesions get no place.
+    square first.
     """
 
     network: Network
@@ -32,7 +30,6 @@ class Predictor:
     change: Callable[[np.ndarray], np.ndarray] | None = None
     batch_size: int = 16
     coverage: float | None = None
-    atlas: Atlas | None = Atlas()
 
     @cached_property
     def description(self) -> Description:
@@ -42,21 +39,20 @@ class Predictor:
     def locates(self) -> bool:
         return self.network.info.locates
 
-    def rule_for(self, grid: Grid) -> Rule:
-        return self.description.rule if grid.depth > 1 else self.description.slice_rule
-
     def outputs(self, squares: Sequence[np.ndarray]) -> Outputs:
         """The network's, with the `probabilities`."""
         outputs = self.network(np.stack([*map(self.change, squares)] if self.change else squares))
         return outputs | {"probabilities": self.probabilities(outputs["logits"])}
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        softmax = special.softmax(logits.astype(float), 1)
         if self.postprocessing is None:
-            return special.softmax(logits.astype(float), 1)
+            return softmax
         scores = np.stack([self.postprocessing(row) for row in logits]).astype(float)
         if scores.shape != logits.shape or not ((scores >= 0).all() and (np.abs(scores.sum(1) - 1) < 1e-3).all()):
             raise CalfuseError("postprocessing must leave `pred` as one probability for each class, summing to 1.")
-        return scores / scores.sum(1, keepdims=True)
+        # MONAI's own softmax is in float32, which loses the small probabilities that NLL depends on.
+        return softmax if np.allclose(scores, softmax, 1e-4, 1e-30) else scores / scores.sum(1, keepdims=True)
 
     def answers(self, probabilities: np.ndarray) -> pd.DataFrame:
         """What follows from the probabilities alone: the prediction, `defer`, and with a coverage the `set`."""
@@ -65,9 +61,10 @@ class Predictor:
         if description.defer_below is not None:
             # The threshold is one validation slice's own confidence, which rounding must not push under it.
             table["defer"] = table["confidence"] < description.defer_below - 1e-6
-        if description.slice_rule.typing.type_defer_below is not None:
+        if (rule := description.slice_rule).get("type_defer_below") is not None:
             shares = table[[f"p_{name}" for name in description.types]].to_numpy()
-            doubted = description.slice_rule.typing.is_uncertain(shares) & (table["prediction"] != description.absent)
+            confidence = soften_types(shares, rule["type_temperature"], rule["type_doubt"]).max(1)
+            doubted = (confidence < rule["type_defer_below"] - 1e-6) & (table["prediction"] != description.absent)
             table["defer"] = table.get("defer", False) | doubted
         if self.coverage:
             members = prediction_sets(probabilities, description.set_scores, description.classes, self.coverage)

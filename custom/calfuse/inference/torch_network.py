@@ -68,7 +68,10 @@ def concatenate_tensors(batches: list[Tensors]) -> Tensors:
 
 
 def grad_cam(network: Any, images: Tensor, classes: Tensor) -> Tensor:
-    """Maps (B, H, W) in 0..1 of the evidence for each image's given class, against the mean of all classes."""
+    """Maps (B, H, W) in 0..1 of the evidence for each image's given class, against the mean of all classes.
+
+    MONAI's `GradCAM` takes a layer's second axis for its channels, which in Swin-T's maps it is not.
+    """
     named = network.last_map() if hasattr(network, "last_map") else None
     layer, channel_dim = named or (_last_spatial(network, images[:1]), 1)
     if layer is None:

@@ -11,8 +11,9 @@ HEADLINE = ("accuracy", "precision", "recall", "f1", "ece", "brier", "brier_per_
 
 _FAULTS = (
     "{} rows of probabilities hold NaN or infinity.",
-    "{} rows are not probabilities: each must lie in 0..1 and sum to 1. Apply softmax to logits first.",
-    "{} labels are out of range: expected whole numbers from 0 to the number of classes minus 1.",
+    "{} rows are not probabilities: each must lie in 0..1 and sum to 1. "
+    "Apply softmax to logits first, or give a handler from_logits: true.",
+    "{} labels are out of range: expected whole numbers from 0 to the number of classes minus 1, or one-hot rows.",
 )
 # Rounding to bfloat16 moves a row's sum by up to 0.4%.
 _SUM_TOLERANCE = 0.01
@@ -132,6 +133,12 @@ def _one_hot(index: Tensor, size: int) -> Tensor:
     return (index[:, None] == torch.arange(size, device=index.device)).double()
 
 
+def look_like_probabilities(scores: Tensor) -> Tensor:
+    """Which rows lie in 0..1 and, if they have several columns, sum to 1."""
+    in_range = ((scores >= 0) & (scores <= 1 + 1e-6)).all(1)
+    return in_range if scores.shape[1] == 1 else in_range & ((scores.sum(1) - 1).abs() <= _SUM_TOLERANCE)
+
+
 def count_faults(probabilities: Tensor, labels: Tensor) -> Tensor:
     """Count the rows with each fault, without waiting for the device. Wrong shapes raise at once."""
     if probabilities.ndim != 2 or probabilities.shape[1] < 2 or labels.shape != probabilities.shape[:1]:
@@ -141,7 +148,7 @@ def count_faults(probabilities: Tensor, labels: Tensor) -> Tensor:
         )
     p = probabilities.double()
     not_finite = ~p.isfinite().all(1)
-    not_probabilities = ((p < 0) | (p > 1 + 1e-6)).any(1) | ((p.sum(1) - 1).abs() > _SUM_TOLERANCE)
+    not_probabilities = ~look_like_probabilities(p) & ~not_finite
     bad_labels = (labels < 0) | (labels >= p.shape[1]) | (labels != labels.long())
     return torch.stack([not_finite, not_probabilities, bad_labels]).sum(1)
 

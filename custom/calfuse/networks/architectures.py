@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from calfuse.errors import CalfuseError
 from calfuse.networks import backbones
 from calfuse.networks.base import SliceNetwork
 from calfuse.networks.fusion import WIDTHS, FusionNet, fusion_head

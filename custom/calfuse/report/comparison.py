@@ -1,12 +1,13 @@
 """Several models on one test set: means over seeds, paired differences and their report."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import torch
 
-from calfuse.evaluation.comparison import PAIRED_METRICS, Comparison
+from calfuse.evaluation.comparison import PAIRED_METRICS, Comparison, Models, summary_table, unlinked
 from calfuse.evaluation.predictions import Predictions
 from calfuse.evaluation.summary import write_summary
 from calfuse.metrics.tally import HEADLINE
@@ -18,7 +19,12 @@ from calfuse.scans.tables import write_table
 
 
 def write_comparison(
-    folder: Path, comparison: Comparison, subtitle: str, note: str = "", by: str | None = None
+    folder: Path,
+    comparison: Comparison,
+    subtitle: str,
+    note: str = "",
+    by: str | None = None,
+    more: Sequence[Section | None] = (),
 ) -> tuple[list[str], Path]:
     """Write `summary.csv`, `differences.csv`, `metrics.json` and the report. Returns its findings and path."""
     models, first, scores = comparison.models, comparison.first, comparison.scores
@@ -40,15 +46,20 @@ def write_comparison(
         name: (torch.cat([run.probabilities for run in runs]), first.labels.repeat(len(runs)))
         for name, runs in models.items()
     }
-    plots = [Plot("risk_coverage", figures.risk_coverage(pooled), "Risk and coverage, with each model's runs pooled.")]
+    caption = "Reliability, with each model's runs pooled. Points under the diagonal are overconfident."
+    plots = [
+        Plot("reliability", figures.reliability_of_each(pooled), caption),
+        Plot("risk_coverage", figures.risk_coverage(pooled), "Risk and coverage, with each model's runs pooled."),
+    ]
     for number, (name, runs) in enumerate(models.items(), 1):
         figure = figures.reliability(runs[0].probabilities, first.labels)
         plots.append(
             Plot(f"reliability_{number}", figure, f"Reliability of {name}" + (", first run" if len(runs) > 1 else ""))
         )
-    sections = [_results(summary), _paired(differences) if len(differences) else None, Section("Curves", plots=plots)]
+    sections = [results_section(summary), _paired(differences) if len(differences) else None, _unlinked(models), *more]
+    sections.append(Section("Curves", plots=plots))
     for number, (value, table) in enumerate(comparison.by.items(), 1):
-        sections.append(replace(_results(table), title=f"{by}: {value}", name=f"by_{number}_{value}"))
+        sections.append(replace(results_section(table), title=f"{by}: {value}", name=f"by_{number}_{value}"))
     return findings, write_report(folder, "Comparison", subtitle, findings, sections, note)
 
 
@@ -72,7 +83,7 @@ def _ranking(summary: pd.DataFrame, differences: pd.DataFrame, first: Prediction
     return sentence
 
 
-def _results(summary: pd.DataFrame) -> Section:
+def results_section(summary: pd.DataFrame) -> Section:
     def cell(row: pd.Series, metric: str) -> str:
         spread = f" ± {format_value(metric, row[f'{metric}_std'])}" if row["runs"] > 1 else ""
         return format_value(metric, row[f"{metric}_mean"]) + spread
@@ -86,6 +97,27 @@ def _results(summary: pd.DataFrame) -> Section:
         rows.append((f"{NAMES[metric]}, 95% interval", *(format_interval(metric, interval) for interval in ends)))
     table = pd.DataFrame([("Runs", *map(str, summary["runs"])), *rows], columns=["", *summary["architecture"]])
     return Section("Results", "Mean ± standard deviation over seeds.", [table])
+
+
+def _unlinked(models: Models) -> Section | None:
+    if not (new := unlinked(models)):
+        return None
+    counts = next(iter(new.values()))[0].table["label"].value_counts().sort_index()
+    text = (
+        f"These {count(int(counts.sum()), 'slice')} have no link to the training data: "
+        f"{', '.join(f'{number:,} {name}' for name, number in counts.items())}. "
+        "Their mix of classes may differ from the whole set's."
+    )
+    return replace(results_section(summary_table(new)), title="Unlinked slices", text=text)
+
+
+def scaling_section(table: pd.DataFrame) -> Section:
+    shown = {"Model": table["architecture"], "Scaling": table["scaling"]}
+    shown["Temperature"] = [format_value("thousandths", value) for value in table["temperature"]]
+    titles = NAMES | {"ece_noise_floor": "ECE's noise floor"}
+    shown |= {title: [format_value(metric, value) for value in table[metric]] for metric, title in titles.items()}
+    text = "Each temperature was fitted on validation slices, by NLL. A row is the mean of a model's runs."
+    return Section("Before and after temperature scaling", text, [pd.DataFrame(shown)], name="temperature")
 
 
 def _paired(differences: pd.DataFrame) -> Section:

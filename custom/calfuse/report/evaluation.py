@@ -33,9 +33,10 @@ def write_evaluation_report(
     note: str = "",
     methods: str = "",
     first: Sequence[Section | None] = (),
+    by_scan: Sequence[str] = (),
 ) -> Path:
     """With no `gallery`, the report holds no patient's image and no file's name. `first` opens the page."""
-    answer, further = findings(predictions, summary)
+    answer, further = findings(predictions, summary, by_scan)
     sections = [
         *first,
         Section("Further findings", " ".join(further)) if further else None,
@@ -55,6 +56,7 @@ def _by_slice(predictions: Predictions, summary: Summary, gallery: Gallery | Non
         *_by_column(predictions, summary),
         _by_link(predictions, summary, gallery),
         _errors(predictions, gallery),
+        _attention(predictions, gallery),
         _shift(summary),
     ]
 
@@ -197,14 +199,25 @@ def _errors(predictions: Predictions, gallery: Gallery | None) -> Section | None
         return f"Labelled {row['label']}, predicted {row['prediction']} at {row['confidence']:.1%}"
 
     if gallery and (cards := gallery.explained(worst, describe)):
-        reference = " The reference is in green." if gallery.outlined else ""
-        return Section("Most confident errors", gallery.legend + reference, cards=cards)
+        return Section("Most confident errors", gallery.legend, cards=cards)
     named = gallery and "path" in worst
     rows = [
         (short_path(row["path"]) if named else f"Error {k}", describe(row))
         for k, (_, row) in enumerate(worst.iterrows(), 1)
     ]
     return Section("Most confident errors", tables=[pd.DataFrame(rows, columns=["Image", "Error"])])
+
+
+def _attention(predictions: Predictions, gallery: Gallery | None) -> Section | None:
+    if not (gallery and gallery.shows_attention):
+        return None
+    right = predictions.table[predictions.table["label"] == predictions.table["prediction"]]
+    examples = (
+        right.sample(frac=1, random_state=0).groupby("label").head(3).sort_values("label", kind="stable").head(12)
+    )
+    cards = gallery.explained(examples, lambda row: f"Predicted {row['prediction']} at {row['confidence']:.1%}")
+    text = f"Right answers of each class, drawn at random. {gallery.legend}"
+    return Section("Where the model looked", text, cards=cards) if cards else None
 
 
 def _shift(summary: Summary) -> Section | None:

@@ -1,6 +1,6 @@
 """The plots. They use no pyplot, so they need no display and leave no global state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -19,8 +19,8 @@ def new_figure(width: float = 4.4, height: float = 4.2) -> Figure:
     return Figure((width, height), layout="constrained")
 
 
-def reliability(probabilities: Tensor, labels: Tensor) -> Figure:
-    size, confidence, accuracy = (part.numpy() for part in curves.reliability(probabilities, labels))
+def reliability(probabilities: Tensor, labels: Tensor, bins: int = 15) -> Figure:
+    size, confidence, accuracy = (part.numpy() for part in curves.reliability(probabilities, labels, bins))
     figure = new_figure()
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
     top.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="Perfect calibration")
@@ -32,6 +32,22 @@ def reliability(probabilities: Tensor, labels: Tensor) -> Figure:
     figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
     bottom.bar((np.arange(len(size)) + 0.5) / len(size), size, 0.9 / len(size), color=BLUE)
     bottom.set(yscale="log", ylim=(0.5, 2 * max(size.max(), 10)), xlabel="Confidence", ylabel="Slices")
+    return figure
+
+
+def reliability_of_each(scored: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
+    """A line for each model. A point's area grows with its number of slices."""
+    figure, lines = new_figure(4.8, 4.8), []
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1)
+    for probabilities, labels in scored.values():
+        size, confidence, accuracy = (part.numpy() for part in curves.reliability(probabilities, labels))
+        filled = size > 0
+        lines += axes.plot(confidence[filled], accuracy[filled], linewidth=1)
+        areas = 6 + 150 * np.sqrt(size[filled] / size.sum())
+        axes.scatter(confidence[filled], accuracy[filled], areas, color=lines[-1].get_color(), alpha=0.6, clip_on=False)
+    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="Confidence", ylabel="Accuracy")
+    figure.legend(lines, map(literal, scored), loc="outside upper center", ncols=2, frameon=False, fontsize=9)
     return figure
 
 

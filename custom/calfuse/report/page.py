@@ -4,7 +4,7 @@ import base64
 import io
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -72,8 +72,8 @@ class Section:
     plots: Sequence[Plot] = field(default_factory=list)
     cards: Sequence[Card] = field(default_factory=list)
     name: str = ""
-    # The data of the page's list and viewer, in viewer/.
-    viewer: Mapping[str, Any] = field(default_factory=dict)
+    # A part that `render` has made, such as the viewer.
+    html: str = ""
     # The others are folded.
     is_open: bool = False
 
@@ -83,19 +83,12 @@ def write_report(
 ) -> Path:
     """The page opens with its findings and, unless it starts with a viewer, the first figure of its sections."""
     present = [section for section in sections if section]
-    is_viewer = bool(present and present[0].viewer and present[0].is_open)
+    is_viewer = bool(present and present[0].html and present[0].is_open)
     leading = None if is_viewer else next((plot for section in present for plot in section.plots), None)
     plots = {plot.name: _save(plot, folder / "figures") for section in present for plot in section.plots}
     tables = [_export_tables(section, folder / "tables") for section in present]
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    environment.filters["jpeg"] = _jpeg
-    template = environment.get_template("page.html")
-    page = template.render(
+    page = render(
+        Path(__file__).with_name("page.html"),
         title=title,
         subtitle=subtitle,
         note=note,
@@ -109,6 +102,14 @@ def write_report(
     )
     write_text(folder / REPORT, page)
     return folder / REPORT
+
+
+def render(template: Path, **values: Any) -> str:
+    """Every value is escaped."""
+    loader = jinja2.FileSystemLoader(template.parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters["jpeg"] = _jpeg
+    return environment.get_template(template.name).render(**values)
 
 
 def _export_tables(section: Section, folder: Path) -> list[str]:

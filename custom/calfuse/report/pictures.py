@@ -1,29 +1,21 @@
 """Patients' images in a report. Each is read afresh from its file, and skipped if that is gone."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from nibabel.affines import apply_affine
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageOps
 from scipy.ndimage import binary_dilation
 
 from calfuse.errors import CalfuseError
-from calfuse.inference.finding import Finding
-from calfuse.inference.judge import judge
-from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import read_acquisition
 from calfuse.report.page import MAX_ROWS, Card, Section
-from calfuse.scans.catalog.studies import Acquisition
 from calfuse.scans.formats.reader import read_scan
-from calfuse.scans.masks.mask import mask_for
-from calfuse.scans.preprocessing.head import Survey, finite
-from calfuse.scans.preprocessing.pipeline import onto_slice
 from calfuse.scans.scan import Scan, to_8_bit
 
 _SIZE = 224
@@ -42,28 +34,30 @@ def short_path(name: str) -> str:
     return "/".join(re.split(r"[/\\]", name)[-2:])
 
 
+def distinct_names(paths: Sequence[PurePath]) -> list[str]:
+    """Each without the folders that all share. On two Windows drives, they share none."""
+    shared = len(os.path.commonprefix([path.parent.parts for path in paths]))
+    return [type(path)(*path.parts[shared:]).as_posix() for path in paths]
+
+
 @dataclass(frozen=True)
 class Gallery:
-    """Relative paths start at `base`. With a `predictor`, a slice is shown with its outline, or else with Grad-CAM."""
+    """Relative paths start at `base`."""
 
     base: Path = Path()
-    predictor: Predictor | None = None
-    # The scans that have a reference mask.
-    outlined: Sequence[Acquisition] = ()
-
-    @property
-    def outlines(self) -> bool:
-        return bool(self.predictor and self.predictor.locates)
 
     @property
     def legend(self) -> str:
-        if self.outlines:
-            return "The outline is where the model sees a tumor. It is no segmentation to plan by."
-        return (
-            "Grad-CAM marks the regions that raised the predicted class. It is no tumor outline."
-            if self.predictor
-            else ""
-        )
+        """What `marked` draws."""
+        return ""
+
+    @property
+    def shows_attention(self) -> bool:
+        return False
+
+    def marked(self, plain: Image.Image, scan: Scan, number: int, row: pd.Series) -> list[Image.Image]:
+        """The pictures of one slice. With no model at hand, there is only the `plain` one."""
+        return [plain]
 
     @cached_property
     def _read(self) -> Callable[[Path, int | None], Scan]:
@@ -75,7 +69,7 @@ class Gallery:
         cards = []
         for _, row in rows.iterrows():
             names = image_name(row), row["nearest"]
-            pictures = [_small(to_8_bit(scan.slices[number])) for scan, number in filter(None, map(self._load, names))]
+            pictures = [small(to_8_bit(scan.slices[number])) for scan, number in filter(None, map(self._load, names))]
             if len(pictures) == 2:
                 cards.append(
                     Card(pictures, [describe(row), f"Left: {short_path(names[0])}", f"Right: {short_path(names[1])}"])
@@ -83,28 +77,13 @@ class Gallery:
         return cards
 
     def explained(self, rows: pd.DataFrame, describe: Callable[[pd.Series], str]) -> list[Card]:
-        """Each row's image, and beside it the same with its mark, if there is a network to ask."""
         cards = []
         for _, row in rows.iterrows():
             if loaded := self._load(image_name(row)):
-                pictures = [_small(to_8_bit(loaded[0].slices[loaded[1]]))]
-                if self.predictor:
-                    marked = _small((255 * _mark(loaded[0].pick(loaded[1]), self.predictor)).astype(np.uint8))
-                    pictures.append((outlined if self.outlines else _heated)(pictures[0], np.asarray(marked)))
-                if (reference := self._reference(row)) is not None:
-                    pictures[-1] = outlined(pictures[-1], np.asarray(_small(255 * reference.view(np.uint8))), GREEN)
+                scan, number = loaded
+                pictures = self.marked(small(to_8_bit(scan.slices[number])), scan, number, row)
                 cards.append(Card(pictures, [describe(row), short_path(image_name(row))]))
         return cards
-
-    def _reference(self, row: pd.Series) -> np.ndarray | None:
-        frame = None if pd.isna(row.get("frame")) else row["frame"]
-        own = (one for one in self.outlined if Path(row["path"]) in one.entry.files and one.entry.frame == frame)
-        if not (one := next(own, None)):
-            return None
-        scan = read_acquisition(one)
-        volume = scan.context or scan
-        planes = volume.by_number(mask_for(volume, one.entry.masks, one.entry.mask_labels).outline)
-        return planes.get(0 if pd.isna(row.get("slice")) else int(row["slice"]))
 
     def _load(self, name: str) -> tuple[Scan, int] | None:
         match = re.fullmatch(r"(.*?)(?: frame (\d+))? slice (\d+)", name)
@@ -117,53 +96,8 @@ class Gallery:
         return (scan, number) if number in scan.slices else None
 
 
-def _mark(scan: Scan, predictor: Predictor) -> np.ndarray:
-    """On a single slice: its outline, or for a model that draws none, Grad-CAM's heat."""
-    finding = judge(scan, predictor)
-    if finding.mask is not None:
-        return scan.grid.stack(finding.mask)[0] > 0
-    survey = Survey(list((scan.context or scan).slices.values()))
-    square, affine = predictor.network.pipeline(scan.stack[0], survey, scan.grid.spacing)
-    heat = predictor.network.heat(square, int(np.argmax([*finding.probabilities.values()])))
-    return onto_slice(heat, affine, len(square), scan.stack.shape[1:])
-
-
-def key_slice(
-    scan: Scan, finding: Finding, number: int, only: int = 0, reference: np.ndarray | None = None, side: int = 512
-) -> Image.Image:
-    """One slice in its true proportions, with the outlines drawn in, and a ring around each candidate on it.
-
-    `only` picks one lesion or candidate by its number.
-    """
-    values, (low, high) = scan.slices[number], Survey(list(scan.slices.values())).window(99.5)
-    extent = np.multiply(values.shape, scan.grid.spacing)
-    height, width = np.maximum(1, np.rint(side * extent / extent.max())).astype(int).tolist()
-    grey = ((finite(values) - low) * (255 / (high - low))).clip(0, 255).astype(np.uint8)
-    picture = Image.fromarray(grey).resize((width, height), Image.Resampling.BICUBIC).convert("RGB")
-    for mask, colour in ((finding.whole, VIOLET), (reference, GREEN), (finding.mask, AMBER)):
-        if mask is not None:
-            plane = scan.by_number(mask)[number]
-            inside = Image.fromarray(
-                np.where(plane == only if only and mask is not reference else plane, 255, 0).astype(np.uint8)
-            )
-            picture = outlined(picture, np.asarray(inside.resize((width, height), Image.Resampling.BILINEAR)), colour)
-    for one in finding.candidates:
-        if one.voxel and one.key_slice == number and only in (0, one.number):
-            row, column = (apply_affine(np.linalg.inv(scan.grid.from_stack), one.voxel)[1:] + 0.5) / values.shape
-            x, y, radius = column * width, row * height, side / 16
-            ImageDraw.Draw(picture).ellipse((x - radius, y - radius, x + radius, y + radius), outline=VIOLET, width=2)
-    return picture
-
-
-def _small(grey: np.ndarray) -> Image.Image:
+def small(grey: np.ndarray) -> Image.Image:
     return ImageOps.pad(Image.fromarray(grey), (_SIZE, _SIZE), Image.Resampling.BILINEAR)
-
-
-def _heated(picture: Image.Image, heat: np.ndarray) -> Image.Image:
-    from matplotlib import colormaps  # It takes half a second.
-
-    colours = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
-    return Image.composite(colours, picture.convert("RGB"), Image.fromarray((0.7 * heat).astype(np.uint8)))
 
 
 def outlined(picture: Image.Image, mask: np.ndarray, colour: str = AMBER) -> Image.Image:

@@ -1,14 +1,15 @@
 """The plain sentences that open an evaluation."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
 from calfuse.evaluation.predictions import Predictions
 from calfuse.evaluation.summary import Summary
-from calfuse.report.phrases import count, format_interval
-from calfuse.report.scan_conclusions import best_and_worst, scan_findings, too_small
+from calfuse.report.phrases import bracket, count, format_interval, format_value
 
+MIN_PATIENTS = 10
 NAMES = {
     "accuracy": "Accuracy",
     "precision": "Precision, macro",
@@ -28,10 +29,10 @@ LINK_NAMES = {
 }
 
 
-def findings(predictions: Predictions, summary: Summary) -> tuple[list[str], list[str]]:
-    """The answer, which is by scan if there are whole scans, and the further findings by slice."""
-    scans, is_linked = summary.get("by_scan"), set(summary.get("by_link", ())) - {"none", "unknown"}
-    answer = too_small(scans["patients"] if scans else summary["groups"]) + (scan_findings(scans) if scans else [])
+def findings(predictions: Predictions, summary: Summary, by_scan: Sequence[str] = ()) -> tuple[list[str], list[str]]:
+    """The answer, which is the sentences `by_scan` if there are whole scans, and the further findings by slice."""
+    scans, is_in_doubt = summary.get("by_scan"), set(summary.get("by_link", ["unknown"])) - {"none"}
+    answer = too_small(scans["patients"] if scans else summary["groups"]) + [*by_scan]
     answer += filter(None, [summary.get("smallest_found")])
     further = [*filter(None, [summary.get("audited"), predictions.remark])]
     if not summary["n"]:
@@ -40,7 +41,7 @@ def findings(predictions: Predictions, summary: Summary) -> tuple[list[str], lis
     (further if scans else answer).extend([_accuracy(predictions, summary), _calibration(summary)])
     answer += [] if scans else _by_group(summary)
     (answer if chance_fault(summary) and not scans else further).append(chance(summary))
-    (answer if is_linked or not scans else further).append(overlap(predictions.table))
+    (answer if is_in_doubt or not scans else further).append(overlap(predictions.table))
     if skipped := summary.get("estimated"):
         further.append(f"The network skipped {count(skipped, 'slice')}, which are not scored.")
     if sets := summary.get("sets"):
@@ -103,27 +104,33 @@ def chance_fault(summary: Summary) -> str:
 
 def overlap(table: pd.DataFrame) -> str:
     links = table["link"].value_counts() if "link" in table else pd.Series({"unknown": len(table)})
-    copies, patients, similar = (int(links.get(link, 0)) for link in ("copy", "same_patient", "similar"))
-    if not (linked := copies + patients + similar):
-        if links.get("unknown"):
-            return (
-                "The slices were not checked against the training images, so this report cannot say whether they "
-                "were new to the model."
-            )
+    kinds = {
+        "copy": "are copies of training or validation images",
+        "same_patient": "more come from those patients" if "copy" in links else "come from its training patients",
+        "similar": "more look nearly the same as a training image",
+    }
+    linked, unknown = int(links.reindex(kinds).sum()), int(links.get("unknown", 0))
+    if unknown and not linked:
+        subject = "The slices" if unknown == len(table) else f"{unknown:,} of the slices"
+        return (
+            f"{subject} were not checked against the training images, so this report cannot say whether they were "
+            "new to the model."
+        )
+    if not linked:
         unnumbered = int((table["patient"] == "").sum()) if "patient" in table else len(table)
         caveat = (
             f" {unnumbered:,} have no patient number, so only their pixels could be compared." if unnumbered else ""
         )
         return f"No slice was found to be a copy of a training or validation image, or from such a patient.{caveat}"
+    counts = ", and ".join(f"{links[link]:,} {words}" for link, words in kinds.items() if link in links)
     sentence = (
-        f"{linked:,} of the {len(table):,} slices ({linked / len(table):.1%}) are not new to the model: {copies:,} are "
-        f"copies of training or validation images, {patients:,} more come from those patients, and {similar:,} more "
-        "look nearly the same as one."
+        f"{linked:,} of the {len(table):,} slices ({linked / len(table):.1%}) are not new to the model: {counts}."
     )
+    sentence += f" Another {unknown:,} could not be checked." if unknown else ""
     if linked < 0.01 * len(table):
         return sentence
     sentence += " The overall figures therefore do not show how it does on new patients."
-    rest = table["label"][table["link"] == "none"].value_counts(normalize=True)
+    rest = table["label"][~table["link"].isin(list(kinds))].value_counts(normalize=True)
     if len(rest) and rest.iloc[0] > 0.7:
         sentence += f" Nor do the rest alone, as {rest.iloc[0]:.0%} of them are {rest.index[0]}."
     return sentence
@@ -160,3 +167,33 @@ def deferral_sentence(deferral: Summary) -> str:
         return "Every slice is flagged for review."
     flagged, wrong = 1 - deferral["coverage"], deferral["risk"]
     return f"{flagged:.1%} of the slices are flagged for review. Of the others, {wrong:.1%} are wrong."
+
+
+def best_and_worst(column: str, measure: str, groups: Mapping[str, Summary], style: str = "share") -> list[str]:
+    """The two were picked as the extremes, so their gap counts only if their intervals lie wholly apart."""
+    ranked = sorted((one["value"], name) for name, one in groups.items() if one["value"] is not None)
+    if len(ranked) < 2:
+        return []
+    (low, worst), (high, best) = ranked[0], ranked[-1]
+    if low == high:
+        return [f"By {column}, the {measure} is {format_value(style, low)} in every group."]
+    top, bottom = groups[best]["interval"], groups[worst]["interval"]
+    if not (top and bottom):
+        verdict = "There are too few patients to say whether that is more than noise."
+    elif bottom[1] < top[0]:
+        verdict = "That gap is beyond noise: the two intervals lie apart."
+    else:
+        verdict = "That gap may be noise: the two intervals overlap."
+    named = [
+        f"{name} at {format_value(style, groups[name]['value'])}{bracket(style, groups[name])}"
+        for name in (best, worst)
+    ]
+    return [f"By {column}, the {measure} is best in {named[0]}, and worst in {named[1]}. {verdict}"]
+
+
+def too_small(patients: int) -> list[str]:
+    if patients >= MIN_PATIENTS:
+        return []
+    return [
+        f"This sample of {count(patients, 'patient')} is too small to conclude anything. Aim at {MIN_PATIENTS} or more."
+    ]

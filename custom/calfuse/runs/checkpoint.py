@@ -15,7 +15,7 @@ from calfuse.inference.description import Description
 from calfuse.inference.ensemble import Ensemble
 from calfuse.inference.model import Model
 from calfuse.locations import ROOT
-from calfuse.runs.paths import Checkpoints, find_checkpoints
+from calfuse.runs.paths import Checkpoints, check_present, find_checkpoints
 from calfuse.scans.files import atomic_file
 
 
@@ -72,14 +72,15 @@ def save_model(model: Model, path: Path, half_precision: bool = False) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise CalfuseError(f"The checkpoint {path} does not exist.")
+    check_present(path)
     try:
-        with zipfile.ZipFile(path) as archive:  # torch writes checksums, and never reads them.
+        file = io.BytesIO(path.read_bytes())
+        with zipfile.ZipFile(file) as archive:  # torch writes checksums, and never reads them.
             damaged = archive.testzip()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            file.seek(0)
+            content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # Damage surfaces as any of pickle's, zip's and torch's errors.
         raise CalfuseError(f"{path} is truncated, unreadable or not a calfuse checkpoint.") from error
     if damaged:

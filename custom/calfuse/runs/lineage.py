@@ -14,11 +14,10 @@ from calfuse.errors import CalfuseError, first_line
 from calfuse.evaluation.audit.fingerprints import Fingerprints
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
-from calfuse.inference.rule import ONE_SLICE
 from calfuse.networks.base import last_linear
 from calfuse.networks.locating import Locator
 from calfuse.networks.outlining import Outliner
-from calfuse.results import folder as run
+from calfuse.runs import folder as run
 from calfuse.scans.sequences import base_sequence
 
 
@@ -61,7 +60,7 @@ def calibrated_model(
     limits = [parent.describe().unfamiliar_above, *parent.describe().earlier_limits] if parent else []
     others = parent.describe().other_sequences if parent else []
     # The scale of the distances has changed, so the scans' own threshold on them no longer holds.
-    values |= {"rule": description.rule.updated(unfamiliar_above=None), "slice_rule": ONE_SLICE}
+    values |= {"rule": description.rule | {"unfamiliar_above": None}, "slice_rule": {}}
     model = Model(
         network, replace(description, **values, earlier_limits=limits, other_sequences=others), fitted.distance
     )
@@ -96,13 +95,21 @@ def stored_fingerprints(checkpoint: Path, description: Description) -> tuple[Fin
     return seen, not description.earlier_limits
 
 
+def stored_patients(checkpoint: Path) -> list[str]:
+    """The public sets' patients that a shipped model, which has no fingerprints, was trained or calibrated on."""
+    path = checkpoint.parent / run.PATIENTS
+    return path.read_text(encoding="utf-8").split() if path.exists() else []
+
+
 def pass_on_fingerprints(checkpoint: Path, parent: Model, folder: Path) -> None:
     if seen := stored_fingerprints(checkpoint, parent.describe())[0]:
         seen.save(folder / run.EARLIER)
+    if (checkpoint.parent / run.PATIENTS).exists():
+        shutil.copyfile(checkpoint.parent / run.PATIENTS, folder / run.PATIENTS)
 
 
 def copy_fingerprints(checkpoint: Path, folder: Path) -> None:
     """For a model that has seen no further slices."""
-    for name in (run.FINGERPRINTS, run.EARLIER):
+    for name in (run.FINGERPRINTS, run.EARLIER, run.PATIENTS):
         if (checkpoint.parent / name).exists():
             shutil.copyfile(checkpoint.parent / name, folder / name)

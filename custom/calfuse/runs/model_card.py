@@ -30,15 +30,17 @@ def write_docs(description: Description, test: Summary | None, folder: Path) -> 
         (folder / name).write_text(text, encoding="utf-8")
 
 
-def read_test_results(path: Path, description: Description) -> Summary:
-    """The `metrics.json` of an evaluation of this very checkpoint."""
+def read_test_results(path: Path, weights_digest: str) -> Summary:
+    """The `metrics.json` of an evaluation of this very checkpoint, with these weights, calibration and rule."""
     try:
         summary = json.loads(path.read_bytes())
         missing = {*HEADLINE, "intervals", "model"} - set(summary)
     except (OSError, TypeError, ValueError) as error:
         raise CalfuseError(f"Cannot read {path}: {first_line(error)}") from error
-    if missing or summary["model"] != description.identity():
-        raise CalfuseError(f"{path} is not the metrics.json of an evaluation of this checkpoint.")
+    if missing or summary["model"] != weights_digest:
+        raise CalfuseError(
+            f"{path} is not the metrics.json of an evaluation of this checkpoint. Run `calfuse evaluate` on it."
+        )
     return summary
 
 

@@ -6,7 +6,7 @@ import logging
 import struct
 import warnings
 import zipfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from calfuse.errors import CalfuseError, first_line
 from calfuse.inference import parts
 from calfuse.inference.model import Model
-from calfuse.inference.onnx_network import CHECKSUM_LENGTH, graph_checksum, graph_path, open_session
+from calfuse.inference.onnx_network import CHECKSUM_LENGTH, Graph, graph_path
 from calfuse.runs.checkpoint import load_model, read_tensors
 from calfuse.scans.files import atomic_file
 from calfuse.scans.phantoms import CLASSES, phantom
@@ -66,17 +66,19 @@ def write_graph(model: Model, checkpoint: Path) -> float:
         graph = _export(module, images[:2])
         _point_into(checkpoint, graph.graph)
         helper.set_model_props(graph, {"calfuse": json.dumps(asdict(model.facts()))})
-        content = graph.SerializeToString()
+        made = Graph(graph.SerializeToString(), checkpoint.read_bytes(), checkpoint.name)
         if _runs_without_torch(model):
             # Protocol buffers may be joined, so the checksum becomes the graph's last field.
-            content += onnx.ModelProto(doc_string=" " * CHECKSUM_LENGTH).SerializeToString()[:-CHECKSUM_LENGTH]
-            content += graph_checksum(content, checkpoint)
+            made = replace(
+                made, content=made.content + onnx.ModelProto(doc_string=" " * CHECKSUM_LENGTH).SerializeToString()
+            )
+            made = replace(made, content=made.content[:-CHECKSUM_LENGTH] + made.checksum())
+        session = made.session()
+        # Neither batch size is the one that was traced.
+        difference = max(_check(session, module, batch) for batch in (images[:1], images[1:]))
         with atomic_file(path) as file:
-            file.write(content)
-            file.flush()
-            session = open_session(Path(file.name))
-            # Neither batch size is the one that was traced.
-            return max(_check(session, module, batch) for batch in (images[:1], images[1:]))
+            file.write(made.content)
+        return difference
     except CalfuseError:
         raise
     except Exception as error:  # The exporter and ONNX Runtime share no error type.

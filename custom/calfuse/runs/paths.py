@@ -1,18 +1,19 @@
 """Which files a `checkpoint` setting names."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from calfuse.errors import CalfuseError
-from calfuse.locations import BUNDLE, ROOT, SHIPPED
+from calfuse.locations import BUNDLE, FUSION, ROOT, is_shipped
 
 Checkpoints = str | Path | Sequence[str | Path] | None
 
 
 def find_checkpoints(checkpoint: Checkpoints, bundle_root: str | Path = ROOT) -> list[Path]:
     """Each named file, each run folder's best model, and the model of every fold of a cross-validation."""
-    if checkpoint is None or (checkpoint == SHIPPED and not Path(SHIPPED).exists()):
-        return [_shipped(bundle_root)]
+    if checkpoint is None or is_shipped(checkpoint):
+        return [BUNDLE / "models" / FUSION / "model.pt" if str(checkpoint) == FUSION else _shipped(bundle_root)]
     if not isinstance(checkpoint, str | Path):
         return [path for one in checkpoint for path in find_checkpoints(one, bundle_root)]
     if not Path(checkpoint).is_dir():
@@ -27,6 +28,13 @@ def find_checkpoint(checkpoint: Checkpoints, bundle_root: str | Path = ROOT) -> 
             f"This takes one checkpoint, and was given {len(paths)}. Only predict and evaluate take several."
         )
     return paths[0]
+
+
+def check_present(checkpoint: Path) -> None:
+    if not os.path.isfile(checkpoint):
+        raise CalfuseError(f"The checkpoint {checkpoint} does not exist.")
+    if checkpoint.stat().st_size < 1024 and checkpoint.read_bytes().startswith(b"version https://git-lfs"):
+        raise CalfuseError(f"{checkpoint} is a Git LFS pointer, and not the weights. Run `git lfs pull` beside it.")
 
 
 def _shipped(bundle_root: str | Path) -> Path:

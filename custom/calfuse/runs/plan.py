@@ -1,8 +1,8 @@
 """Everything that a training run settles before its first step."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from calfuse.calibration.fitting import Sample, fit_calibration
-from calfuse.calibration.scans import TEMPERATURE_BOUNDS
+from calfuse.calibration.scans import MIN_OF_EACH
+from calfuse.calibration.temperature import TEMPERATURE_BOUNDS
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError
-from calfuse.evaluation.rule_fitting import MIN_OF_EACH
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
 from calfuse.inference.network import MAPS, peaks
@@ -51,6 +51,8 @@ class Plan:
     parent: Model | None = None
     # What the column `entry` of the slices counts.
     entries: Sequence[Entry] = ()
+    # Other sites' slices by name, which are scored during training and choose nothing.
+    watched: Mapping[str, SliceSet] = field(default_factory=dict)
 
     @cached_property
     def description(self) -> Description:

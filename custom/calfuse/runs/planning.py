@@ -1,9 +1,7 @@
 """What `train` does before its first step: reading, checking and splitting the data."""
 
-import json
 import logging
 import os
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from calfuse import processes
+from calfuse import legacy, processes
 from calfuse.datasets.slices import SliceSet, for_fitting, load_slices
 from calfuse.datasets.splits import assign_splits
 from calfuse.errors import CalfuseError
@@ -20,21 +18,22 @@ from calfuse.evaluation.audit.fingerprints import Fingerprints
 from calfuse.evaluation.audit.links import find_groups
 from calfuse.inference.description import Description, check_format
 from calfuse.inference.model import Model, pipeline_of
-from calfuse.inference.rule import Rule
-from calfuse.results import folder as run
-from calfuse.results.resuming import check_same_data, check_same_settings
+from calfuse.locations import is_shipped
+from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import load_model, read_description, read_tensors
 from calfuse.runs.lineage import sequences_of, stored_fingerprints
 from calfuse.runs.paths import find_checkpoint
 from calfuse.runs.plan import Plan
+from calfuse.runs.resuming import SHIPPED_MODEL_CHANGED, check_same_data, check_same_settings, stored_config
 from calfuse.scans.catalog import public
-from calfuse.scans.catalog.classes import absent_among, class_names, whole_number
+from calfuse.scans.catalog.classes import absent_among, class_names
 from calfuse.scans.catalog.entries import Entry
 from calfuse.scans.catalog.series_selection import selected_entries
 from calfuse.scans.catalog.sources import find_labelled, find_listed
 from calfuse.scans.preprocessing.pipeline import papers_steps
-from calfuse.settings.base import plain_data
 from calfuse.settings.commands import COMMANDS
+from calfuse.settings.configs import merged, plain_data, shareable, stored_wiring
+from calfuse.settings.fine_tuning import inherited
 from calfuse.settings.records import TrainSettings
 
 logger = logging.getLogger(__name__)
@@ -42,8 +41,7 @@ logger = logging.getLogger(__name__)
 # These say where things are or how they run, so a resumed run may change them. The data is compared by content.
 _PLACES = ("dataset_dir", "output_dir", "cache_dir", "checkpoint")
 _READING = ("class_map", "encoding", "series")
-LOCAL_SETTINGS = (*_PLACES, *_READING, "resume", "device", "compile", "num_workers", "trust_code")
-_LOCAL_PART = re.compile(r'\S/|/\S|\\\\|\.(csv|json|pt|nii|png|jpg|dcm)\b|#data[#"]|"data": [^n]|patient')
+LOCAL_SETTINGS = (*_PLACES, *_READING, "resume", "device", "compile", "num_workers", "trust_code", "watch")
 
 
 def plan_run(chosen: TrainSettings) -> Plan:
@@ -55,20 +53,24 @@ def plan_run(chosen: TrainSettings) -> Plan:
     continuing = chosen.resume and os.path.exists(folder / run.CONFIG) and not has_crashed
     outputs = () if continuing or has_crashed else (run.CONFIG, run.BEST, run.LAST, run.SPLIT)
     run.check_unused(folder, outputs, "Choose another output_dir, or pass --resume True to continue that run.")
+    parent = load_model(chosen.checkpoint, trust_code=chosen.trust_code) if chosen.checkpoint else None
     if continuing:
-        defaults = COMMANDS["train"].defaults()
-        check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, (*LOCAL_SETTINGS, "epochs"))
+        _check_same_config(chosen, parent)
     if continuing or has_crashed:
         with run.lock(folder):
             pass  # Refuse a run that is still going before anything is added to its folder.
     resumed = _last_state(folder, chosen.epochs, chosen.val_interval) if continuing else None
 
-    parent = load_model(chosen.checkpoint, trust_code=chosen.trust_code) if chosen.checkpoint else None
+    if (
+        resumed
+        and parent
+        and is_shipped(chosen.checkpoint)
+        and resumed["state"]["network"].keys() != parent.network.state_dict().keys()
+    ):
+        raise CalfuseError(f"Cannot continue in {folder}: {SHIPPED_MODEL_CHANGED}")
     if chosen.head_only and not parent:
         raise CalfuseError("head_only is for fine-tuning. Pass --checkpoint with the model to start from.")
-    # A run of an earlier format took every series.
-    series = "all" if resumed and resumed["format_version"] < 3 else chosen.series
-    entries = selected_entries(_entries(chosen), series, parent.describe().sequences if parent else None)
+    entries = selected_entries(_entries(chosen), chosen.series, parent.describe().sequences if parent else None)
     slices = _read(chosen, entries)
     classes = sorted(set(slices.table["label"]))
     if parent and chosen.classes != "own" and _are_known(classes, known := parent.describe().classes):
@@ -86,7 +88,18 @@ def plan_run(chosen: TrainSettings) -> Plan:
         raise CalfuseError("select_by dice needs a recipe that outlines, such as outline.yaml, and validation masks.")
     if parent:
         _name_held_out(slices.table)
-    return Plan(folder, slices, classes, partial(_describe, slices, classes, chosen, parent), resumed, parent, entries)
+    watched = {name: _read_watched(chosen, source, classes) for name, source in (chosen.watch or {}).items()}
+    describe = partial(_describe, slices, classes, chosen, parent)
+    return Plan(folder, slices, classes, describe, resumed, parent, entries, watched)
+
+
+def _check_same_config(chosen: TrainSettings, parent: Model | None) -> None:
+    path = chosen.output_dir / run.CONFIG
+    stored = stored_config(path, "train")
+    if parent:
+        overlay = inherited(stored, parent.describe().network, parent.describe().transforms)
+        stored = merged(stored, stored_wiring(overlay))
+    check_same_settings(path, stored, chosen.config, (*LOCAL_SETTINGS, "epochs"))
 
 
 def _are_known(classes: list[str], known: list[str]) -> bool:
@@ -115,6 +128,14 @@ def _read(chosen: TrainSettings, entries: list[Entry]) -> SliceSet:
     if masks:
         logger.info("%d slices have a mask that is not empty.", np.count_nonzero(slices.field("area")))
     return for_fitting(slices)
+
+
+def _read_watched(chosen: TrainSettings, source: Path, classes: list[str]) -> SliceSet:
+    """The part of a set that `evaluate` would score."""
+    entries = find_labelled(
+        source, "test", chosen.class_map, classes, encoding=chosen.encoding, mask_labels=chosen.mask_labels
+    )
+    return _read(replace(chosen, use_masks=False), selected_entries(entries, chosen.series))
 
 
 def _entries(chosen: TrainSettings) -> list[Entry]:
@@ -150,18 +171,13 @@ def _last_state(folder: Path, epochs: int, val_interval: int) -> dict[str, Any] 
         raise CalfuseError(f"epochs is {epochs}, but the run in {folder} has already finished {state['epoch']}.")
     if state["processes"] != processes.count():
         raise CalfuseError(f"The run in {folder} had {state['processes']} processes, and now has {processes.count()}.")
-    return state
+    return legacy.training_state(state)
 
 
 def _with_stored_splits(slices: SliceSet, folder: Path) -> SliceSet:
     stored = Fingerprints.load(folder / run.FINGERPRINTS).table
     if len(stored) == len(slices):
-        # Release 0.1.0 read patients by a narrower rule. Its runs keep the patients that they were split by.
-        guessed = slices.table["patient_from"] != "the table"
-        same = guessed | (stored["patient"].map(whole_number) == slices.table["patient"])
-        slices = replace(
-            slices, table=slices.table.assign(patient=stored["patient"].where(same, slices.table["patient"]))
-        )
+        slices = replace(slices, table=slices.table.assign(patient=legacy.patients_of_split(stored, slices.table)))
     check_same_data(folder, stored, slices.table)
     given = slices.table["split"]
     if len(moved := slices.table["path"][~given.isin(["", "train"]) & (given != stored["split"])]):
@@ -192,11 +208,8 @@ def _describe(slices: SliceSet, classes: list[str], chosen: TrainSettings, paren
         name: plain_data(value) for name, value in chosen.settings.items() if name not in (*LOCAL_SETTINGS, "note")
     }
     recipe |= {"pretrained": bool(chosen.pretrained), "processes": processes.count()}
-    recipe |= {
-        "changed_wiring": sorted(chosen.wiring),
-        "overlay": _shareable(chosen),
-        "unreadable": len(slices.unreadable),
-    }
+    overlay, withheld = shareable(COMMANDS["train"].wiring(chosen.config))
+    recipe |= {"overlay": overlay, "withheld": withheld, "unreadable": len(slices.unreadable)}
     recipe |= {"distinct_slices": len(table[table["split"] == "train"].drop_duplicates(["digest", "slice", "frame"]))}
     if not (chosen.data_name or chosen.dataset_dir or chosen.written("train::dataset::data")):
         recipe["data_name"] = "BRISC2025"
@@ -217,22 +230,11 @@ def _describe(slices: SliceSet, classes: list[str], chosen: TrainSettings, paren
         public_slices=public_slices,
         counts=_counts(table, classes),
         sequences=sequences_of(table, absent_among(classes, chosen.absent_class), parent),
-        network=chosen.written("network_def"),
+        # A packaged train.json has its trained model as network_def, which is where `monai.bundle.load` looks.
+        network=chosen.written("untrained_def") or chosen.written("network_def"),
         transforms=_transforms(chosen),
-        rule=_rule(chosen, parent),
+        rule=(parent.describe().rule_for_new_weights() if parent else {}) | (chosen.written("scan_rule") or {}),
     )
-
-
-def _shareable(chosen: TrainSettings) -> dict[str, Any]:
-    """The parts of the config that the user changed, less the lists of data and whatever names a file or an address."""
-    parts = {at: value for at, value in chosen.as_config().items() if at in chosen.wiring}
-    texts = {at: json.dumps([at, value], default=lambda _: "an/object") for at, value in parts.items()}
-    return {at: value for at, value in parts.items() if not _LOCAL_PART.search(texts[at])}
-
-
-def _rule(chosen: TrainSettings, parent: Model | None) -> Rule:
-    start = parent.describe().rule.for_new_weights() if parent else Rule()
-    return start.updated(**chosen.written("scan_rule") or {})
 
 
 def _counts(table: pd.DataFrame, classes: list[str]) -> dict[str, dict[str, int]]:

@@ -13,9 +13,9 @@ from typing import Any
 
 from calfuse.errors import CalfuseError
 from calfuse.inference.network import Network
-from calfuse.inference.onnx_network import OnnxNetwork, graph_path, has_graph
+from calfuse.inference.onnx_network import Graph, OnnxNetwork, graph_path
 from calfuse.locations import ROOT
-from calfuse.runs.paths import Checkpoints, find_checkpoints
+from calfuse.runs.paths import Checkpoints, check_present, find_checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -31,21 +31,27 @@ def open_network(
 ) -> Network:
     """The arguments are the settings of `predict` that have these names."""
     paths = find_checkpoints(checkpoint, bundle_root)
-    if missing := [path for path in paths if not os.path.isfile(path)]:
-        raise CalfuseError(f"The checkpoint {missing[0]} does not exist.")
+    for path in paths:
+        check_present(path)
     in_torch = partial(_load_in_torch, paths, device, precision, trust_code, cache_dir)
     if runtime == "torch" or (runtime == "auto" and not _runs_on_cpu(device)):
         return in_torch()
+    check_onnx_device(device)
     if len(paths) > 1 or cache_dir or precision == "bfloat16":
         obstacle = "only PyTorch has ensembles, bfloat16 and a cache of tokens"
-    elif not has_graph(paths[0]):
+    elif not (graph := Graph.beside(paths[0])):
         obstacle = f"{paths[0].name} has no matching {graph_path(paths[0]).name} beside it"
     else:
-        return OnnxNetwork(paths[0], in_torch)
+        return OnnxNetwork(graph, in_torch)
     if runtime == "onnx":
         raise CalfuseError(f"runtime is onnx, which cannot be had here, as {obstacle}. Leave it unset.")
     logger.info("PyTorch runs this model, as %s.", obstacle)
     return in_torch()
+
+
+def check_onnx_device(device: Any) -> None:
+    if str(device) not in ("auto", "cpu"):
+        raise CalfuseError(f"runtime is onnx, which runs only on a CPU, and device is {device}. Leave one unset.")
 
 
 def _load_in_torch(paths: list[Path], device: Any, precision: str, trust_code: bool, cache_dir: Path | None) -> Network:

@@ -14,7 +14,7 @@ def check(command: str, workflow: Any = None) -> None:
 
 
 def _calling_workflow() -> Any:
-    """`python -m monai.bundle run` gives a config no way to name its own parser, so it is found among the callers."""
+    """A config can refer only to its built parts. Its own text and the command line's overrides lie with its caller."""
     from monai.bundle import ConfigWorkflow
 
     frame = inspect.currentframe()

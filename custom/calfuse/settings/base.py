@@ -1,7 +1,5 @@
 """A setting, and the record of what a user chose for one command."""
 
-import re
-from collections import UserDict, UserString
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -16,6 +14,8 @@ class Setting:
     default: Any
     range: Range
     help: str
+    # Where its config has it: above the wiring, below it, or only in an `overlay` that needs it.
+    place: str = "top"
 
     @property
     def explanation(self) -> str:
@@ -28,23 +28,21 @@ class Setting:
             raise CalfuseError(f"{name} must be {self.range.expected}, not {str(value)[:200]!r}.") from None
 
 
-def setting(default: Any, range: Range, help: str) -> Any:
-    return field(metadata={"setting": Setting(default, range, help)})
+def setting(default: Any, range: Range, help: str, place: str = "top") -> Any:
+    return field(metadata={"setting": Setting(default, range, help, place)})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Each command's subclass has its settings as fields.
 
-    `wiring` has every entry below the settings that differs from the shipped config, by its id. `requested` has
-    `device` and `precision` as they were given, and `passed_on` what `compare` hands to `train`. `written` gives any
-    entry of the config as plain data.
+    `config` is the whole config as plain data, which alone repeats the command. `written` gives one of its entries with
+    the references filled in. `passed_on` is what `compare` hands to `train`.
     """
 
-    wiring: Mapping[str, Any]
-    requested: Mapping[str, Any]
-    passed_on: Mapping[str, Any]
+    config: Mapping[str, Any]
     written: Callable[[str], Any]
+    passed_on: Mapping[str, Any]
     output_dir: Path = setting(None, PATH.optional, "Where the results go. Unset: a new folder under runs/.")
 
     @classmethod
@@ -55,30 +53,3 @@ class Settings:
     @property
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.declared()}
-
-    def as_config(self) -> dict[str, Any]:
-        """Plain values that, laid over the shipped config, make the same choices."""
-        return plain_data({**self.settings, **self.requested, **self.wiring})
-
-
-def escaped(value: Any) -> Any:
-    """Text that MONAI's parser would rewrite or evaluate, wrapped so that it does not."""
-    return UserString(value) if isinstance(value, str) and re.search("^[$@%]|#", value) else value
-
-
-def plain_data(value: Any) -> Any:
-    if isinstance(value, dict | UserDict):
-        return {key: plain_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain_data(item) for item in value]
-    return value if value is None or type(value) in (bool, int, float) else str(value)
-
-
-def differences(config: Any, shipped: Any, at: str) -> dict[str, Any]:
-    """The smallest parts of `config` that, set by their ids, turn `shipped` into it."""
-    if isinstance(config, list) and isinstance(shipped, list) and len(config) == len(shipped):
-        config, shipped = dict(enumerate(config)), dict(enumerate(shipped))
-    elif not (isinstance(config, dict) and isinstance(shipped, dict) and config.keys() >= shipped.keys()):
-        return {} if config == shipped else {at: config}
-    parts = (differences(item, shipped.get(key), f"{at}#{key}") for key, item in config.items())
-    return {place: item for part in parts for place, item in part.items()}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from calfuse.locations import SHIPPED
+from calfuse.locations import is_shipped
 
 _TRUTH = dict.fromkeys(["true", "yes", "1"], True) | dict.fromkeys(["false", "no", "0"], False)
 
@@ -25,6 +25,8 @@ class Range:
     several: bool = False
     # Whether its flag may stand with no value, which means true.
     bare: bool = False
+    # Whether it is text, even where MONAI would see an expression or a reference.
+    literal: bool = False
 
     def besides(self, words: Mapping[str, Any]) -> "Range":
         return replace(self, parse=lambda value: words[str(value)] if str(value) in words else self.parse(value))
@@ -81,8 +83,8 @@ def _path(value: Any) -> Path:
 
 
 def _checkpoints(value: Any) -> Path | list[Path] | str:
-    if str(value) == SHIPPED and not os.path.exists(SHIPPED):
-        return SHIPPED
+    if is_shipped(value):
+        return str(value)
     paths = several(PATH).parse(value)
     return paths[0] if len(paths) == 1 else paths
 
@@ -102,10 +104,29 @@ def _class_map(value: Any) -> Mapping[str, str]:
     return _checked(UserDict(pairs), pairs and all([*pairs, *pairs.values()]))
 
 
+def _named_paths(value: Any) -> Mapping[str, Path]:
+    """NAME=PATH, or a path alone, which its last part names."""
+    if not isinstance(value, Mapping):
+        items = (
+            value
+            if isinstance(value, list | tuple)
+            else [value]
+            if os.path.exists(str(value))
+            else str(value).split(",")
+        )
+        pairs = [re.fullmatch(r"(?:([\w.-]+)=)?(.+)", str(item).strip()) for item in items]
+        value = {pair[1] or Path(pair[2]).stem: pair[2] for pair in pairs if pair}
+        _checked(value, len(value) == len(items))
+    named = {str(name): _path(path) for name, path in value.items()}
+    return _checked(UserDict(named), named and all(re.fullmatch(r"\w[\w. -]*", name) for name in named))
+
+
+NAMED_PATHS = Range("one or more NAME=PATH, each with its own name", _named_paths, several=True).optional
 FLAG = Range("true or false", lambda value: _TRUTH[str(value).lower()], bare=True)
 PATH = Range("one path (start it with ./ if it has a comma)", _path)
 # MONAI's command line reads words with commas between them as a tuple.
 TEXT = Range("text", lambda value: ", ".join(map(str, value)) if isinstance(value, tuple) else str(value))
+PROSE = replace(TEXT, literal=True)
 CHECKPOINTS = Range("one or more different paths", _checkpoints, several=True).optional
 PRETRAINED = Range("true, false or a folder of weights that exists", _pretrained)
 FOLDS = Range("a whole number from 2 to 100, or a column's name", _folds).optional

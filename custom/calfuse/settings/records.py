@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from calfuse.settings import ranges
-from calfuse.settings.base import Settings, setting
+from calfuse.settings.base import Setting, Settings, setting
 from calfuse.settings.ranges import FLAG, PATH, SEED, SPLIT, TEXT, matching, number, one_of, several, whole
+
+_PAPERS = """dataset_dir architecture pretrained image_size attention epochs batch_size learning_rate weight_decay
+    validation_fraction select_by seed""".split()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +58,7 @@ class _Model(Settings):
     checkpoint: Path | list[Path] | str | None = setting(
         None,
         ranges.CHECKPOINTS,
-        "A model.pt or its run folder. To predict or evaluate, several make an ensemble. Unset: the shipped model.",
+        "A model.pt, its run folder, or `fusion` for the paper's. Several make an ensemble. Unset: the scan model.",
     )
     trust_code: bool = setting(False, FLAG, "Allow a checkpoint to run code from outside calfuse, MONAI and timm.")
 
@@ -173,7 +176,7 @@ class TrainSettings(_Running, _Masks):
     checkpoint: Path | list[Path] | str | None = setting(
         None,
         ranges.CHECKPOINTS,
-        "Fine-tune this model.pt, run folder or `shipped`. Its network, preprocessing and settings left at auto stay.",
+        "Fine-tune this model.pt, run folder, `fusion` or `shipped`. Its network, preprocessing and recipe stay.",
     )
     head_only: bool = setting(False, FLAG, "When fine-tuning, train only the head.")
     classes: str = setting(
@@ -203,8 +206,12 @@ class TrainSettings(_Running, _Masks):
     absent_class: str = setting(
         "auto", TEXT, "The class that means there is nothing to find; auto means no_tumor, none or negative."
     )
-    use_masks: bool = setting(False, FLAG, "Read the masks, for a loss that uses them, as locate.yaml's does.")
-    two_maps: bool = setting(False, FLAG, "Outline both the whole lesion and its core, which mask_labels names.")
+    use_masks: bool = setting(
+        False, FLAG, "Read the masks, for a loss that uses them, as locate.yaml's does.", "overlay"
+    )
+    two_maps: bool = setting(
+        False, FLAG, "Outline both the whole lesion and its core, which mask_labels names.", "overlay"
+    )
     seed: int = setting(43, SEED, "Seeds the new weights, the order of slices and the augmentation.")
     split_seed: int = setting(43, SEED, "Seeds the splits. Runs to be compared or ensembled share it.")
     split_by: str = setting(
@@ -219,8 +226,10 @@ class TrainSettings(_Running, _Masks):
         "auto", number(0, 1).or_auto, "The error rate allowed among validation slices with no flag; auto means 0.01."
     )
     half_precision: bool = setting(False, FLAG, "Store model.pt's weights in half precision.")
-    data_name: str = setting("", TEXT, "What to call the training data in a report's methods, such as BRISC2025.")
-    note: str = setting("", TEXT, "A sentence for this model's reports and model card.")
+    data_name: str = setting(
+        "", ranges.PROSE, "What to call the training data in a report's methods, such as BRISC2025."
+    )
+    note: str = setting("", ranges.PROSE, "A sentence for this model's reports and model card.")
     precision: str = setting(
         "auto", ranges.PRECISION, "The precision of training; auto is bfloat16 on a GPU that has it."
     )
@@ -230,7 +239,20 @@ class TrainSettings(_Running, _Masks):
         "sampled takes the fusion's attention at 14 x 14 places of each scale; auto does so on a CPU.",
     )
     compile: bool = setting(False, FLAG, "Compile the network with torch.compile.")
-    num_workers: int = setting(0, whole(0, 256), "Processes that run slow transforms in train#dataset#transform.")
+    num_workers: int = setting("auto", whole(0, 256).or_auto, "Processes that augment; auto means none on a CPU.")
+    watch: Mapping[str, Path] | None = setting(
+        None,
+        ranges.NAMED_PATHS,
+        "Other sites' labelled sets, as NAME=DIR, to score at each validation.",
+    )
+
+    @classmethod
+    def declared(cls) -> dict[str, Setting]:
+        """The paper's settings open the config, and the others follow its wiring."""
+        own = super().declared()
+        rest = {name: one for name, one in own.items() if name not in _PAPERS}
+        below = {name: replace(one, place="below") for name, one in rest.items() if one.place == "top"}
+        return {name: own[name] for name in _PAPERS} | rest | below
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,17 +269,24 @@ class AuditSettings(_Page, _Labels):
 
 @dataclass(frozen=True, kw_only=True)
 class CompareSettings(DeviceSettings, _Page, _Shifts):
-    """Train several architectures with several seeds, test each, and compare them. Takes training's settings too."""
+    """Train several networks or recipes with several seeds, and compare them. Takes training's settings too."""
 
     dataset_dir: Path | None = setting(None, PATH.optional, "The set to train on. Unset: BRISC2025, from Kaggle.")
-    test_dir: Path | None = setting(
-        None, PATH.optional, "The set to test on. Unset: what test_fraction holds out, or else BT-MRI, from Kaggle."
+    test_dir: list[Path] | None = setting(
+        None,
+        several(PATH).optional,
+        "One or more sets to test on. Unset: what test_fraction holds out, or else BT-MRI.",
     )
     test_split: str = setting("auto", SPLIT, "Which split of test_dir to use; auto means test.")
-    architectures: list[str] = setting(
-        ("fusion", "resnet50", "swin_t"), several(ranges.ARCHITECTURE), "Any that train's architecture takes."
+    architectures: list[str] | None = setting(
+        None,
+        several(ranges.ARCHITECTURE).optional,
+        "A column for each. Unset: fusion, resnet50 and swin_t, or with overlays only train.yaml's.",
     )
-    seeds: list[int] = setting((43, 356, 433), several(SEED), "One run of each architecture for each of these.")
+    overlays: Mapping[str, Path] | None = setting(
+        None, ranges.NAMED_PATHS, "A further column for each, as FILE or NAME=FILE, laid over the first architecture."
+    )
+    seeds: list[int] = setting((43, 356, 433), several(SEED), "One run of each column for each of these.")
     overlay: Path | None = setting(None, PATH.optional, "A config to lay over train.yaml in every run.")
 
 
@@ -266,7 +295,14 @@ class ReportSettings(_SplitPage, _Masks):
     """Make metrics and a report from any model's predictions or masks, or compare several."""
 
     predictions: list[Path] | None = setting(
-        None, several(PATH).optional, "One or more tables with a label column and a p_CLASS column for each class."
+        None,
+        several(PATH).optional,
+        "One or more tables with a label, and p_CLASS or logit_CLASS for each class.",
+    )
+    validation: list[Path] | None = setting(
+        None,
+        several(PATH).optional,
+        "For each, the same model's table of other slices, to fit a temperature on.",
     )
     masks: list[Path] | None = setting(None, several(PATH).optional, "A folder or a table of masks for each tool.")
     reference: Path | None = setting(None, PATH.optional, "A folder or a table of the true masks.")
@@ -276,7 +312,7 @@ class ReportSettings(_SplitPage, _Masks):
         'mask_labels for single tools, such as "nnunet=2 3,other=core".',
     )
     split: str = setting("auto", SPLIT, "Which split of a table of masks to use; auto means all.")
-    note: str = setting("", TEXT, "A sentence for the top of the report.")
+    note: str = setting("", ranges.PROSE, "A sentence for the top of the report.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,6 +320,8 @@ class PackageSettings(_Model):
     """Turn a checkpoint into a bundle folder and zip in the model zoo's shape."""
 
     metrics: Path | None = setting(None, PATH.optional, "The metrics.json of its evaluation, for the model card.")
+    authors: str = setting("", ranges.PROSE, "Who made the model, for metadata.json.")
+    model_version: str = setting("0.1.0", matching(r"\d+\.\d+\.\d+", "a version such as 1.0.0"), "Its version there.")
     weights_url: str | None = setting(
         None,
         matching(r"(https?|file)://\S+", "the address of a folder, starting with https://").optional,

@@ -10,7 +10,7 @@ from calfuse.evaluation.audit.training_images import read_fingerprints
 from calfuse.report.audit import audit_findings, link_counts, write_audit_report
 from calfuse.report.page import REPORT
 from calfuse.report.pictures import Gallery, short_path
-from calfuse.results.folder import check_unused, claim, write_unreadable
+from calfuse.runs.folder import check_unused, claim, write_unreadable
 from calfuse.scans.catalog import public
 from calfuse.scans.tables import write_table
 from calfuse.settings.records import AuditSettings

@@ -8,20 +8,20 @@ from calfuse.datasets.slices import check_labelled
 from calfuse.errors import CalfuseError
 from calfuse.evaluation.predictions import with_unknown_type
 from calfuse.evaluation.summary import METRICS
-from calfuse.report.calibration import write_calibration_report
 from calfuse.report.page import REPORT
-from calfuse.results import folder as run
+from calfuse.runs import folder as run
 from calfuse.runs import lineage
 from calfuse.runs.checkpoint import load_model, save_model
 from calfuse.runs.onnx_export import add_graph
 from calfuse.runs.paths import find_checkpoint
-from calfuse.runs.scan_calibration import with_fitted_types, with_slice_threshold
-from calfuse.runs.site_calibration import fit_scans, fit_slices
 from calfuse.scans.catalog.series_selection import check_series_setting
 from calfuse.scans.catalog.sources import find_labelled
 from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.tables import write_table
 from calfuse.settings.records import CalibrateSettings
+from calfuse.studies.pages.calibration import write_calibration_report
+from calfuse.studies.scoring.scan_calibration import with_fitted_types, with_slice_threshold
+from calfuse.studies.scoring.site_calibration import fit_scans, fit_slices
 
 logger = logging.getLogger(__name__)
 

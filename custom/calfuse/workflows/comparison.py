@@ -1,130 +1,258 @@
-"""`compare`: training and testing each architecture with each seed, continuing from whatever is already there."""
+"""`compare`: training and testing each column with each seed, continuing from whatever is already there."""
 
+import json
 import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
-from calfuse import processes
+from calfuse import legacy, processes
 from calfuse.calibration.temperature import ensemble
 from calfuse.datasets.slices import load_slices
 from calfuse.errors import CalfuseError
-from calfuse.evaluation.comparison import compare_models
+from calfuse.evaluation.comparison import compare_models, scaling_table
 from calfuse.evaluation.predictions import Predictions
-from calfuse.report.comparison import write_comparison
-from calfuse.report.page import REPORT
-from calfuse.results import folder as run
-from calfuse.results.resuming import check_same_data, check_same_settings, read_images, write_config
-from calfuse.runs.checkpoint import read_description
+from calfuse.inference.torch_network import TorchNetwork
+from calfuse.networks.folding import for_prediction
+from calfuse.report.comparison import results_section, scaling_section, write_comparison
+from calfuse.report.page import REPORT, Section
+from calfuse.report.phrases import format_value
+from calfuse.report.pictures import distinct_names
+from calfuse.runs import folder as run
+from calfuse.runs.checkpoint import load_model, read_description, read_tensors
 from calfuse.runs.planning import LOCAL_SETTINGS
+from calfuse.runs.resuming import (
+    check_same_data,
+    check_same_settings,
+    kept_from,
+    read_images,
+    stored_config,
+    write_config,
+)
 from calfuse.scans.catalog import public
 from calfuse.scans.catalog.sources import find_labelled
+from calfuse.scans.files import write_text
 from calfuse.scans.tables import write_table
-from calfuse.settings.base import plain_data
 from calfuse.settings.commands import AUTOMATIC, COMMANDS
-from calfuse.settings.records import CompareSettings, TrainSettings
-from calfuse.workflows.launch import launch, read_overlay
+from calfuse.settings.configs import Config, merged, plain_data, read_config
+from calfuse.settings.records import CompareSettings
+from calfuse.workflows.launch import launch, whole_config
 
 logger = logging.getLogger(__name__)
 
-_CONFIG, _IMAGES = "comparison.yaml", "images.csv"
+_CONFIG, _IMAGES, _COST = "comparison.yaml", "images.csv", "cost.json"
+_PAPERS = ("fusion", "resnet50", "swin_t")
 _SHARED = ("device", "class_map", "encoding", "series", "mask_labels")
+_TIMED_SLICES = 16
+
+
+@dataclass(frozen=True)
+class _TestSet:
+    """`settings` are `evaluate`'s. Its results lie under `subfolder`, which for the first set is nothing."""
+
+    name: str
+    subfolder: str
+    settings: Config
+
+    def evaluation(self, place: Path) -> Path:
+        return place / (self.subfolder or "evaluation")
 
 
 def compare(chosen: CompareSettings) -> None:
     folder = chosen.output_dir
     run.check_unused(folder, () if (folder / _CONFIG).exists() else (REPORT, run.CONFIG, "summary.csv"))
-    training, testing = _settings(chosen)
+    shared = _training(chosen)
+    columns, tests = _columns(chosen, shared), _test_sets(chosen, shared)
     with run.lock(folder):
         if processes.is_main():
-            _check_unchanged(folder, training, testing)
+            _check_unchanged(chosen, shared, columns, tests[0])
         for seed in chosen.seeds:
-            for architecture in chosen.architectures:
-                place = folder / f"{architecture}-seed{seed}"
-                if processes.gather((place / "evaluation" / run.PREDICTIONS).exists())[0]:
-                    logger.info("%s is already tested.", place.name)
-                    continue
-                own = {"architecture": architecture, "seed": seed, "output_dir": place, "resume": True}
-                launch("train", training | own, finalize=False)
-                launch("evaluate", testing | {"checkpoint": place, "output_dir": place / "evaluation"}, finalize=False)
+            for name, config in columns.items():
+                _train_and_test(config | {"seed": seed}, tests, folder / f"{name}-seed{seed}")
         if processes.is_main():
-            _summarise(chosen)
+            _summarise(chosen, list(columns), tests)
 
 
-def _settings(chosen: CompareSettings) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What each run's `train` and `evaluate` are given."""
-    known = TrainSettings.declared()
-    training = read_overlay(chosen.overlay, known) if chosen.overlay else {}
+def _training(chosen: CompareSettings, overlay: Path | None = None) -> Config:
+    """The whole config of a run. A flag wins over the overlays."""
+    config = whole_config("train", chosen.overlay, overlay)
     given = {**chosen.settings, **chosen.passed_on}
-    training |= {name: value for name, value in given.items() if name in known and value is not None}
-    settled = {name: setting.convert(name, training.get(name, setting.default)) for name, setting in known.items()}
-    source = settled["dataset_dir"] or public.download(public.BRISC)
-    training |= {"dataset_dir": source, "cache_dir": settled["cache_dir"] or chosen.output_dir / "cache"}
-    testing = {name: training.get(name, settled[name]) for name in _SHARED}
-    # The checkpoints are this command's own, so whatever code they name came from the user's overlay.
-    testing |= {"show_images": chosen.show_images, "shift": chosen.shift, "trust_code": True}
-    if chosen.test_dir is None and settled["test_fraction"]:
-        return training, testing | {"split": "test", "class_map": None}
-    if chosen.test_dir is None and settled["dataset_dir"]:
-        raise CalfuseError("Nothing to test on. Pass --test_dir, or --test_fraction 0.2 to hold out patients.")
-    test_dir = chosen.test_dir or public.download(public.BT_MRI, "test_dir")
-    return training, testing | {"dataset_dir": test_dir, "split": chosen.test_split}
+    config |= {
+        name: value for name, value in given.items() if name in COMMANDS["train"].accepted() and value is not None
+    }
+    config["cache_dir"] = config["cache_dir"] or chosen.output_dir / "cache"
+    if (stored := chosen.output_dir / _CONFIG).exists() and legacy.is_partial(read_config(stored)) and not overlay:
+        config = merged(config, kept_from(stored, config))
+    return config
 
 
-def _check_unchanged(folder: Path, training: dict[str, Any], testing: dict[str, Any]) -> None:
-    """Read both sets into the cache, and refuse settings or data unlike those of the runs already there."""
-    defaults = COMMANDS["train"].defaults()
-    settings = defaults | {name: value for name, value in training.items() if name not in AUTOMATIC or value != "auto"}
-    size, cache, class_map = settings["image_size"], settings["cache_dir"], settings["class_map"]
-    split = settings["split"].replace("auto", "train")
-    entries = find_labelled(
-        settings["dataset_dir"], split, class_map, with_held_out=["validation", "test"], encoding=settings["encoding"]
-    )
-    sets = [entries]
-    if "dataset_dir" in testing:
-        classes = sorted({entry.label for entry in entries})
-        sets.append(
-            find_labelled(
-                testing["dataset_dir"],
-                testing["split"].replace("auto", "test"),
-                class_map,
-                classes,
-                encoding=settings["encoding"],
-            )
+def _columns(chosen: CompareSettings, shared: Config) -> dict[str, Config]:
+    """By its name, each column's config."""
+    follows_architecture = "@architecture" in repr(shared["network_def"])
+    if follows_architecture:
+        names = chosen.architectures or ([shared["architecture"]] if chosen.overlays else list(_PAPERS))
+        columns = {name: shared | {"architecture": name} for name in names}
+    elif len(chosen.architectures or ()) > 1:
+        raise CalfuseError(
+            "The config's network_def does not use @architecture, so every column would train the same network. "
+            "Give each network an overlay of its own, with --overlays."
         )
-    columns = ["path", "digest", "slice", "label", "patient"]
-    images = pd.concat(
-        [load_slices(part, size, cache, absent=str(settings["absent_class"])).table[columns] for part in sets],
-        ignore_index=True,
-    )
+    else:
+        columns = {(chosen.architectures or [chosen.overlay.stem if chosen.overlay else "network"])[0]: shared}
+    first = next(iter(columns.values()))["architecture"]
+    for name, path in (chosen.overlays or {}).items():
+        if name in columns:
+            raise CalfuseError(f"Two columns are called {name}. Give the overlay another name, as NAME=FILE.")
+        config = _training(chosen, path)
+        columns[name] = config | {"architecture": first} if config["architecture"] == shared["architecture"] else config
+    return columns
+
+
+def _test_sets(chosen: CompareSettings, training: Config) -> list[_TestSet]:
+    settings = {name: training[name] for name in _SHARED}
+    # The checkpoints are this command's own, so whatever code they name came from the user's overlay.
+    settings |= {"show_images": chosen.show_images, "shift": chosen.shift, "trust_code": True}
+    if chosen.test_dir is None and training["test_fraction"]:
+        return [_TestSet("Held-out patients", "", settings | {"split": "test", "class_map": None})]
+    if chosen.test_dir is None and training["dataset_dir"]:
+        raise CalfuseError("Nothing to test on. Pass --test_dir, or --test_fraction 0.2 to hold out patients.")
+    paths, tests = chosen.test_dir or [public.download(public.BT_MRI, "test_dir")], []
+    for name, path in zip(distinct_names(paths), paths, strict=True):
+        subfolder = f"on-{name.replace('/', '-')}" if path != paths[0] else ""
+        tests.append(_TestSet(name, subfolder, settings | {"dataset_dir": path, "split": chosen.test_split}))
+    return tests
+
+
+def _check_unchanged(chosen: CompareSettings, shared: Config, columns: Mapping[str, Config], test: _TestSet) -> None:
+    """Read both sets into the cache, and refuse a config or data unlike those of the runs already there."""
+    folder, images = chosen.output_dir, _images(shared, test.settings)
+    files = {folder / _CONFIG: shared} | {
+        folder / f"{name}.overlay.yaml": columns[name] for name in chosen.overlays or ()
+    }
     if any(folder.glob(f"*/{run.BEST}")) and (folder / _CONFIG).exists():
-        check_same_settings(folder / _CONFIG, plain_data(training), defaults, LOCAL_SETTINGS)
+        for path in filter(Path.exists, files):
+            stored, now = (_comparable(config) for config in (stored_config(path, "train"), files[path]))
+            check_same_settings(path, stored, now, (*LOCAL_SETTINGS, "seed"))
         check_same_data(folder, read_images(folder / _IMAGES), images)
     write_table(images, folder / _IMAGES)
-    write_config(plain_data(training), folder / _CONFIG)
+    for path, config in files.items():
+        if not (path.exists() and legacy.is_partial(read_config(path))):
+            write_config(_comparable(config), path)
 
 
-def _summarise(chosen: CompareSettings) -> None:
-    folder, models, ensembles = chosen.output_dir, {}, {}
-    for architecture in chosen.architectures:
-        places = [folder / f"{architecture}-seed{seed}" for seed in chosen.seeds]
-        runs = models[architecture] = [Predictions.read(place / "evaluation" / run.PREDICTIONS) for place in places]
-        descriptions = [read_description(place / run.BEST) for place in places]
+def _comparable(config: Config) -> Config:
+    command = COMMANDS["train"]
+    given = {name: value for name, value in config.items() if name in command.accepted()}
+    settings = command.defaults() | {name: one for name, one in given.items() if name not in AUTOMATIC or one != "auto"}
+    return command.as_stored(config, plain_data(settings))
+
+
+def _images(training: Config, testing: Config) -> pd.DataFrame:
+    class_map, encoding, split = training["class_map"], training["encoding"], training["split"].replace("auto", "train")
+    source = training["dataset_dir"] or public.download(public.BRISC)
+    sets = [find_labelled(source, split, class_map, with_held_out=["validation", "test"], encoding=encoding)]
+    if "dataset_dir" in testing:
+        classes, split = sorted({entry.label for entry in sets[0]}), testing["split"].replace("auto", "test")
+        sets.append(find_labelled(testing["dataset_dir"], split, class_map, classes, encoding=encoding))
+    absent = str(training["absent_class"]).replace("auto", str(AUTOMATIC["absent_class"]))
+    tables = [load_slices(part, training["image_size"], training["cache_dir"], absent=absent).table for part in sets]
+    return pd.concat([table[["path", "digest", "slice", "label", "patient"]] for table in tables], ignore_index=True)
+
+
+def _train_and_test(config: Config, tests: list[_TestSet], place: Path) -> None:
+    untested = [test for test in tests if not (test.evaluation(place) / run.PREDICTIONS).exists()]
+    is_trained = (place / _COST).exists() or len(untested) < len(tests)
+    untested, is_trained = processes.gather((untested, is_trained))[0]
+    if not untested:
+        logger.info("%s is already tested.", place.name)
+    if not is_trained:
+        started, was_whole = time.monotonic(), not (place / run.LAST).exists()
+        launch("train", config | {"output_dir": place, "resume": True}, finalize=False)
+        if processes.is_main():
+            minutes = (time.monotonic() - started) / 60 if was_whole else None
+            cost = {"epochs": read_tensors(place / run.LAST)["epoch"], "training_minutes": minutes}
+            write_text(place / _COST, json.dumps(cost | _size_and_speed(place, config["device"])))
+            (place / run.LAST).unlink()  # It is three times the model's size, and only a resume needs it.
+    for test in untested:
+        launch("evaluate", test.settings | {"checkpoint": place, "output_dir": test.evaluation(place)}, finalize=False)
+
+
+def _size_and_speed(place: Path, device: torch.device) -> dict[str, float]:
+    model = load_model(place, trust_code=True)
+    network, size = TorchNetwork(for_prediction(model, device)), model.describe().image_size
+    grey = torch.full((_TIMED_SLICES, 1, size, size), 0.5)
+    network.tensors(grey)  # The first batch allocates.
+    started = time.perf_counter()
+    network.tensors(grey)
+    milliseconds = 1000 * (time.perf_counter() - started) / len(grey)
+    return {"parameters": sum(weight.numel() for weight in model.network.parameters()), "ms_per_slice": milliseconds}
+
+
+def _summarise(chosen: CompareSettings, names: list[str], tests: list[_TestSet]) -> None:
+    places = {name: [chosen.output_dir / f"{name}-seed{seed}" for seed in chosen.seeds] for name in names}
+    descriptions = [read_description(own[0] / run.BEST) for own in places.values()]
+    schedules = dict.fromkeys(
+        f"{'At most ' * bool(one.recipe.get('patience'))}{one.recipe['epochs']} epochs at {one.image_size} px"
+        for one in descriptions
+    )
+    subtitle = f"{', or '.join(schedules)}; seeds {', '.join(map(str, chosen.seeds))}."
+    if len(chosen.seeds) > 1:
+        subtitle += " An ensemble averages its seeds, each scaled by its own validation temperature."
+    others: list[Section] = []
+    for test in [*tests[1:], tests[0]]:
+        folder = chosen.output_dir / test.subfolder
+        models, scaling = _read_runs(places, test, folder)
+        comparison = compare_models(models)
+        write_table(scaling, folder / "temperature.csv")
+        more = [scaling_section(scaling), *([] if test.subfolder else [_costs(places, folder), *others])]
+        title = f"{subtitle} Test set: {test.name}." if len(tests) > 1 and chosen.show_images else subtitle
+        sentences, page = write_comparison(folder, comparison, title, descriptions[0].note, more=more)
+        logger.info("%s%s\nReport: %s", f"{test.name}: " * (len(tests) > 1), "\n".join(sentences), page)
+        text = f"Mean ± standard deviation over seeds. {test.subfolder}/{REPORT} has the rest."
+        others.append(replace(results_section(comparison.summary), title=f"Results on {test.name}", text=text))
+
+
+def _read_runs(
+    places: Mapping[str, list[Path]], test: _TestSet, folder: Path
+) -> tuple[dict[str, list[Predictions]], pd.DataFrame]:
+    """Each column's tables, then those of its ensemble, and the scores before and after temperature scaling."""
+    models, ensembles, scalings = {}, {}, {}
+    for name, own in places.items():
+        runs = models[name] = [Predictions.read(test.evaluation(place) / run.PREDICTIONS) for place in own]
+        pairs = list(zip(runs, [read_description(place / run.BEST) for place in own], strict=True))
+        remaining = [model.fitted_temperature / model.temperature for _, model in pairs]
+        scalings[name] = [
+            (table.scaled(1 / model.temperature), table.scaled(rest), model.fitted_temperature)
+            for (table, model), rest in zip(pairs, remaining, strict=True)
+        ]
         if len(runs) > 1:
-            remaining = [one.fitted_temperature / one.temperature for one in descriptions]
             rows = runs[0].table.drop(
                 columns=["defer", "unfamiliar", "distance", "reason", "peak_in_mask"], errors="ignore"
             )
             joint = Predictions.build(
                 rows, ensemble([one.probabilities for one in runs], remaining), runs[0].classes, runs[0].extra
             )
-            joint.write(folder / f"{architecture}-ensemble.csv")
-            ensembles[f"{architecture} ensemble"] = [joint]
-    recipe = descriptions[0].recipe
-    subtitle = "At most " if recipe.get("patience") else ""
-    subtitle += f"{recipe['epochs']} epochs at {recipe['image_size']} px; seeds {', '.join(map(str, chosen.seeds))}."
-    if ensembles:
-        subtitle += " An ensemble averages its seeds, each scaled by its own validation temperature."
-    sentences, page = write_comparison(folder, compare_models(models | ensembles), subtitle, descriptions[0].note)
-    logger.info("%s\nReport: %s", "\n".join(sentences), page)
+            joint.write(folder / f"{name}-ensemble.csv")
+            ensembles[f"{name} ensemble"] = [joint]
+    return models | ensembles, scaling_table(scalings)
+
+
+def _costs(places: Mapping[str, list[Path]], folder: Path) -> Section:
+    rows: list[dict[str, Any]] = []
+    for name, own in places.items():
+        rows += [{"architecture": name} | (read_config(one / _COST) if (one / _COST).exists() else {}) for one in own]
+    columns = ["parameters", "training_minutes", "ms_per_slice"]
+    table = pd.DataFrame(rows).set_index("architecture").reindex(columns=columns).astype(float)
+    table = table.groupby("architecture", sort=False).mean()
+    write_table(table.reset_index(), folder / "networks.csv")
+    titles = ["Parameters, millions", "Training, minutes", "Prediction, ms a slice"]
+    shown = (table / [1e6, 1, 1]).map(lambda value: format_value("short", value)).set_axis(titles, axis=1)
+    text = (
+        f"Means over seeds. Prediction is one batch of {_TIMED_SLICES} in PyTorch. A resumed run has no training time."
+    )
+    return Section("Size and time", text, [shown.reset_index(names="Model")])

@@ -12,25 +12,24 @@ from torch import Tensor
 
 from calfuse import processes
 from calfuse.errors import CalfuseError
-from calfuse.evaluation.scan_scores import fingerprints, with_scores
-from calfuse.evaluation.shrinking import shrunk_rows
 from calfuse.handlers.outputs import FeatureInferer
 from calfuse.inference.model import Model
 from calfuse.inference.network import Network
-from calfuse.inference.predictor import Predictor
-from calfuse.inference.prefetch import batches
-from calfuse.inference.studies import JudgedStudy, judge_batch
 from calfuse.inference.torch_network import Tensors, TorchNetwork
 from calfuse.networks.context import cache_tokens
-from calfuse.results.records import Results
 from calfuse.scans.catalog.studies import Study
+from calfuse.scans.phantoms import phantom
+from calfuse.scans.preprocessing.head import Survey
 from calfuse.settings.records import EvaluateSettings, InferenceSettings, PredictSettings
+from calfuse.studies.results.records import Results
+from calfuse.studies.scoring.scan_scores import fingerprints, with_scores
+from calfuse.studies.scoring.shrinking import shrunk_rows
+from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.prefetch import batches
+from calfuse.studies.verdicts.study_loop import JudgedStudy, judge_batch
 from calfuse.transforms.pipeline import Step
 from calfuse.workflows.prediction import predict_batch
 from calfuse.workflows.studies import network_for, predictor_with, write_study
-
-# A config that changes one of these has parts of its own in the network's way.
-_NETWORKS_PARTS = ("network_def", "network", "inferer", "preprocessing")
 
 
 @dataclass(frozen=True)
@@ -61,9 +60,8 @@ def build_predictor(
     bundle_root: Path,
     preprocessing: Step | None = None,
     postprocessing: Step | None = None,
-) -> Predictor:
+) -> ScanPredictor:
     """It runs the config's own parts. Only `runtime: onnx` puts the checkpoint's graph in their place."""
-    changed = {at.partition("#")[0] for at in chosen.wiring}
 
     def run(image: Tensor) -> Tensors:
         logits = inferer(image, model)
@@ -75,16 +73,20 @@ def build_predictor(
         assert postprocessing
         return np.asarray(postprocessing({"pred": torch.from_numpy(logits)})["pred"])
 
-    if chosen.runtime != "onnx":
-        cache_tokens(model, chosen.cache_dir)
-        network: Network = TorchNetwork(model, preprocessing=preprocessing, run=run)
-    elif own := sorted(changed.intersection(_NETWORKS_PARTS)):
-        raise CalfuseError(f"runtime is onnx, which would not run the config's own {own[0]}. Leave it unset.")
-    else:
-        network = network_for(chosen, Path(bundle_root))
-    # The shipped postprocessing is the softmax that the predictor takes anyway, in float64.
-    has_own = postprocessing and "postprocessing" in changed
-    return replace(predictor_with(network, chosen), postprocessing=probabilities if has_own else None)
+    cache_tokens(model, chosen.cache_dir)
+    network: Network = TorchNetwork(model, preprocessing=preprocessing, run=run)
+    if chosen.runtime == "onnx":
+        graph = network_for(chosen, Path(bundle_root))
+        if not _answer_alike(network, graph):
+            raise CalfuseError("runtime is onnx, which would not run the config's own parts. Leave it unset.")
+        network = graph
+    return replace(predictor_with(network, chosen), postprocessing=probabilities if postprocessing else None)
+
+
+def _answer_alike(one: Network, other: Network) -> bool:
+    values = phantom("glioma", 0)
+    ours, theirs = (each(each.pipeline(values, Survey([values]), (1.0, 1.0))[0][None]) for each in (one, other))
+    return all(np.allclose(ours[name], theirs[name], 1e-3, 1e-3) for name in ("logits", "features"))
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class JudgeStudies:
     the `pred` and `label` that Ignite's metrics read."""
 
     chosen: PredictSettings | EvaluateSettings
-    predictor: Predictor
+    predictor: ScanPredictor
 
     def __call__(self, engine: Any, studies: Sequence[Study]) -> dict[str, Any]:
         if isinstance(self.chosen, PredictSettings):

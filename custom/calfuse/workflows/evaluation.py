@@ -19,30 +19,32 @@ from calfuse.errors import CalfuseError
 from calfuse.evaluation.audit.fingerprints import Fingerprints
 from calfuse.evaluation.audit.training_images import TrainingImages, reference_fingerprints
 from calfuse.evaluation.predictions import Predictions, with_unknown_type
-from calfuse.evaluation.scan_scores import with_scores
-from calfuse.evaluation.scan_summary import summarise_results
-from calfuse.evaluation.shrinking import summarise_sizes
 from calfuse.evaluation.summary import METRICS, Summary, headline, write_summary
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
-from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import judge_studies
-from calfuse.report.cases import cases_section
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
 from calfuse.report.page import REPORT
-from calfuse.report.scans import patient_sections, sizes_section, smallest_found
 from calfuse.report.slice_conclusions import findings
-from calfuse.results import folder as run
-from calfuse.results.records import Results
-from calfuse.results.tables import predictions_table, scans_table, write_tables
+from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
-from calfuse.runs.lineage import stored_fingerprints
+from calfuse.runs.lineage import stored_fingerprints, stored_patients
 from calfuse.runs.paths import find_checkpoint, find_checkpoints
 from calfuse.scans.catalog import public
 from calfuse.scans.catalog.sources import check_some_read, find_labelled
 from calfuse.scans.catalog.studies import Study
 from calfuse.settings.records import EvaluateSettings
+from calfuse.studies.pages.cases import cases_section
+from calfuse.studies.pages.methods import verdict_methods
+from calfuse.studies.pages.scan_conclusions import scan_findings
+from calfuse.studies.pages.scans import patient_sections, sizes_section, smallest_found
+from calfuse.studies.results.records import Results
+from calfuse.studies.results.tables import predictions_table, scans_table, write_tables
+from calfuse.studies.scoring.scan_scores import with_scores
+from calfuse.studies.scoring.scan_summary import summarise_results
+from calfuse.studies.scoring.shrinking import summarise_sizes
+from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.study_loop import judge_studies
 from calfuse.transforms.shifts import simulated_changes
 from calfuse.workflows.studies import Inputs, checked_studies, gallery_for, subtitle
 
@@ -66,7 +68,11 @@ def read_test_set(chosen: EvaluateSettings, model: Model, bundle_root: Path) -> 
 
 
 def evaluate(
-    chosen: EvaluateSettings, inputs: Inputs, predictor: Predictor, evaluator: SupervisedEvaluator, bundle_root: Path
+    chosen: EvaluateSettings,
+    inputs: Inputs,
+    predictor: ScanPredictor,
+    evaluator: SupervisedEvaluator,
+    bundle_root: Path,
 ) -> None:
     # This comes first, so that a mistake in its settings costs no pass over the data.
     paths = {one.entry.path for study in inputs.studies for one in study.acquisitions}
@@ -103,7 +109,7 @@ def _source(chosen: EvaluateSettings, description: Description, bundle_root: Pat
 
 def _report(
     chosen: EvaluateSettings,
-    predictor: Predictor,
+    predictor: ScanPredictor,
     studies: Sequence[Study],
     results: Results,
     images: list[Fingerprints],
@@ -122,7 +128,7 @@ def _report(
     if not (len(predictions.table) and set(every.table["label"]) <= set(description.classes)):
         engine = {}  # Its metrics have no class for a tumor of unknown type.
     summary = summarise_results(results, predictions, description, chosen.by)
-    summary |= {"engine": engine, "audited": seen.searched}
+    summary |= {"engine": engine, "audited": seen.searched, "model": predictor.network.info.weights_digest}
     scans = scans_table(results.volumes, description.classes)
     if chosen.shrink:
         summary["shrunk"] = summarise_sizes(pd.DataFrame(results.shrunk), description.absent) if results.shrunk else []
@@ -131,11 +137,15 @@ def _report(
         summary["simulated_shift"] = _under_shift(chosen, predictor, studies, predictions)
     write_summary(summary, folder)
     shown = predictions if summary["n"] else every
-    logger.info("%s", "\n".join(findings(shown, summary)[0]))
+    by_scan = scan_findings(summary["by_scan"]) if results.volumes else []
+    logger.info("%s", "\n".join(findings(shown, summary, by_scan)[0]))
     if engine:
         logger.info(", ".join(f"{name} {value:.4f}" for name, value in engine.items()))
-    outlined = [one for study in studies for one in study.acquisitions if one.entry.masks]
-    gallery = gallery_for(chosen, predictor, outlined)
+    acquisitions = [one for study in studies for one in study.acquisitions]
+    labels = {one.entry.mask_labels for one in acquisitions if one.entry.masks}
+    if gallery := gallery_for(chosen, predictor):
+        outlines = {(scan.path, scan.series): folder / scan.mask for scan in results.volumes if scan.mask}
+        gallery = replace(gallery, acquisitions=acquisitions, outlines=outlines)
     page = write_evaluation_report(
         folder,
         shown,
@@ -144,18 +154,19 @@ def _report(
         gallery,
         pd.DataFrame(results.unreadable),
         description.note,
-        methods(summary, description, {one.entry.mask_labels for one in outlined}),
+        methods(summary, description, verdict_methods(summary["by_scan"], description, labels) if by_scan else ()),
         [
             *patient_sections(scans, summary),
             sizes_section(summary.get("shrunk")),
             cases_section(results.volumes, description, folder, gallery),
         ],
+        by_scan,
     )
     logger.info("Report: %s", page)
 
 
 def _under_shift(
-    chosen: EvaluateSettings, predictor: Predictor, studies: Sequence[Study], plain: Predictions
+    chosen: EvaluateSettings, predictor: ScanPredictor, studies: Sequence[Study], plain: Predictions
 ) -> list[Summary]:
     description, table = predictor.description, []
     for change, strength, alter in simulated_changes():
@@ -177,9 +188,8 @@ def _on_array(alter: Callable[[Tensor], Tensor]) -> Callable[[np.ndarray], np.nd
 
 
 def training_images(chosen: EvaluateSettings, evaluated: Collection[Path], bundle_root: Path) -> TrainingImages:
-    stored = [
-        stored_fingerprints(path, read_description(path)) for path in find_checkpoints(chosen.checkpoint, bundle_root)
-    ]
+    paths = find_checkpoints(chosen.checkpoint, bundle_root)
+    stored = [stored_fingerprints(path, read_description(path)) for path in paths]
     parts, searched = [seen for seen, _ in stored if seen], ""
     if chosen.reference_dir:
         reference, searched = reference_fingerprints(
@@ -187,6 +197,10 @@ def training_images(chosen: EvaluateSettings, evaluated: Collection[Path], bundl
         )
         parts.append(reference)
     complete = bool(chosen.reference_dir) or all(whole for _, whole in stored)
-    if not complete:
+    listed = [stored_patients(path) for path, (_, whole) in zip(paths, stored, strict=True) if not whole]
+    patients = set() if complete or not all(listed) else {patient for one in listed for patient in one}
+    if patients:
+        searched = "The audit knew this model's training patients, and not its images. --reference_dir adds those."
+    elif not complete:
         logger.warning("Not all of this model's fingerprints are beside it. Pass --reference_dir to audit for overlap.")
-    return TrainingImages(Fingerprints.join(parts) if parts else None, complete, searched)
+    return TrainingImages(Fingerprints.join(parts) if parts else None, complete, searched, patients)

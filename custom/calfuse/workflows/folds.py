@@ -20,10 +20,10 @@ from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
 from calfuse.report.page import REPORT
 from calfuse.report.slice_conclusions import findings
-from calfuse.results import folder as run
-from calfuse.results.resuming import check_same_data, check_same_settings, read_images, write_config
+from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
 from calfuse.runs.planning import LOCAL_SETTINGS
+from calfuse.runs.resuming import check_same_data, check_same_settings, read_images, stored_config, write_config
 from calfuse.scans.catalog import public
 from calfuse.scans.catalog.classes import absent_among
 from calfuse.scans.catalog.columns import MAX_VALUES, column_named
@@ -31,7 +31,6 @@ from calfuse.scans.catalog.entries import Entry
 from calfuse.scans.catalog.series_selection import selected_entries
 from calfuse.scans.catalog.sources import find_labelled
 from calfuse.scans.tables import write_table
-from calfuse.settings.commands import COMMANDS
 from calfuse.settings.records import TrainSettings
 from calfuse.workflows.launch import launch
 
@@ -46,8 +45,9 @@ def cross_validate(chosen: TrainSettings) -> None:
     taken = (run.CONFIG, run.BEST, run.PREDICTIONS, REPORT)
     run.check_unused(folder, () if continuing else taken, "Choose another output_dir, or pass --resume True.")
     if continuing:
-        defaults = COMMANDS["train"].defaults()
-        check_same_settings(folder / run.CONFIG, chosen.as_config(), defaults, LOCAL_SETTINGS)
+        check_same_settings(
+            folder / run.CONFIG, stored_config(folder / run.CONFIG, "train"), chosen.config, LOCAL_SETTINGS
+        )
     rows = _rows_by_fold(chosen)
     if continuing:
         check_same_data(folder, read_images(folder / _FOLDS), rows)
@@ -55,7 +55,7 @@ def cross_validate(chosen: TrainSettings) -> None:
     processes.gather(None)
     with run.lock(folder):
         if processes.is_main():
-            write_config(chosen.as_config() | {"resume": False}, folder / run.CONFIG)
+            write_config({**chosen.config} | {"resume": False}, folder / run.CONFIG)
             write_table(rows, folder / _FOLDS)
         for number, place in enumerate(places, 1):
             _run_fold(chosen, rows.assign(split=np.where(rows["fold"] == number, "test", "train")), place)
@@ -102,10 +102,11 @@ def _run_fold(chosen: TrainSettings, rows: pd.DataFrame, place: Path) -> None:
     if processes.is_main():
         write_table(rows.drop(columns=["digest", "group"]), table)
     processes.gather(None)
-    shared = {"dataset_dir": table, "class_map": None, "encoding": None, "device": chosen.requested["device"]}
+    shared = {"dataset_dir": table, "class_map": None, "encoding": None, "device": chosen.config["device"]}
     shared |= {"series": "all", "mask_labels": chosen.mask_labels}
     own = {"folds": None, "split": "train", "test_fraction": 0, "output_dir": place, "resume": True}
-    launch("train", {**chosen.settings, **chosen.requested, **chosen.wiring, **shared, **own}, finalize=False)
+    as_asked = {name: chosen.config[name] for name in ("precision", "num_workers")}
+    launch("train", {**chosen.config, **chosen.settings, **as_asked, **shared, **own}, finalize=False)
     own = {"checkpoint": place, "split": "test", "output_dir": place / "evaluation", "trust_code": True}
     if processes.is_main():
         shutil.rmtree(place / "evaluation", ignore_errors=True)  # What a stop left half written.

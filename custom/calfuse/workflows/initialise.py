@@ -1,143 +1,140 @@
 """Checking the settings inside a running MONAI workflow, which would accept any name and any value."""
 
-import copy
+import logging
 import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
 from monai.bundle import ConfigParser, ConfigWorkflow
 
+from calfuse import processes
 from calfuse.errors import CalfuseError, unknown_name_error
 from calfuse.inference import devices, parts
-from calfuse.locations import CONFIGS
+from calfuse.inference.description import Description
 from calfuse.runs.checkpoint import read_description
+from calfuse.runs.folder import CONFIG
 from calfuse.runs.paths import find_checkpoint
-from calfuse.settings import wiring
-from calfuse.settings.base import Settings, escaped
-from calfuse.settings.commands import AUTOMATIC, COMMANDS, Command, keep_logs_printable, with_output_dir
+from calfuse.runs.resuming import kept_from
+from calfuse.runs.runtime import check_onnx_device
+from calfuse.settings.base import Setting, Settings
+from calfuse.settings.commands import AUTOMATIC, COMMANDS, Command, start_logging, with_output_dir
+from calfuse.settings.configs import as_typed, escaped, merged, unquoted
+from calfuse.settings.fine_tuning import RECIPES, inherited
 from calfuse.settings.records import DeviceSettings, InferenceSettings, TrainSettings
+from calfuse.settings.wiring import written
 
-_MONAIS_OWN = ("_meta_", "imports", "save_execute_config")
-
-# The overlay whose loss and augmentation go with each network.
-_RECIPES = {"calfuse.networks.build_locator": "locate.yaml", "calfuse.networks.Outliner": "outline.yaml"}
+# MONAI or calfuse reads these, though nothing in the config need refer to them.
+_READ_BY_NAME = ("_meta_", "imports", "save_execute_config", "finalize", "bundle_root", "chosen", "scan_rule")
+# The stored config has these as they were asked for, so that it also runs on another machine.
+_BY_MACHINE = ("device", "precision", "num_workers")
+_MAX_WORKERS = 8
 
 
 def initialise(name: str, workflow: ConfigWorkflow) -> None:
     """Refuse mistakes, put converted values back into the config, and ready the process. It writes no file."""
-    parser, shipped = workflow.parser, wiring.shipped_config(name)
-    parser["initialize#0"].pop("workflow", None)  # It is no change of the user's.
-    if name == "train":
-        wiring.place_named_handlers(parser.get(), shipped)
-    chosen = _read(COMMANDS[name], parser, shipped)
+    parser, command = workflow.parser, COMMANDS[name]
+    parser["initialize#0"].pop("workflow", None)  # It is no part of the config.
+    start_logging(configured=bool(logging.getLogger().handlers))
+    _check_names(command, parser.get())
+    chosen = asked = _read(command, parser)
     if isinstance(chosen, DeviceSettings):
         chosen = _on_device(chosen)
     chosen = with_output_dir(name, chosen)
     if isinstance(chosen, TrainSettings):
-        chosen = _for_training(settle_automatic(chosen), parser)
-        wiring.place_named_handlers(parser.get(), shipped)
-    settings = {key: escaped(value) for key, value in {**chosen.settings, **chosen.passed_on}.items()}
-    parser.update({**settings, "chosen": chosen})
+        chosen = _for_training(chosen, parser)
+    settings = {**chosen.settings, **chosen.passed_on}
+    as_asked = {key: value for key, value in {**asked.settings, **asked.passed_on}.items() if key in _BY_MACHINE}
+    chosen = replace(chosen, config=command.as_stored(parser.get(), settings | as_asked))
+    parser.update({key: escaped(value) for key, value in settings.items()} | {"chosen": chosen})
+    if isinstance(chosen, TrainSettings) and chosen.folds:
+        parser["training"] = [{"_target_": "calfuse.workflows.folds.cross_validate", "chosen": "@chosen"}]
     if parser.get("bundle_root") == ".":
         parser["bundle_root"] = workflow.config_root_path.absolute().parent
     parser.parse()
-    keep_logs_printable()
 
 
-def _read(command: Command, parser: ConfigParser, shipped: dict[str, Any]) -> Settings:
-    config, accepted, own = parser.get(), command.accepted(), command.record.declared()
-    # No wiring refers to `classes`, so a config may leave it out.
-    config.update({name: own[name].default for name in own.keys() & {"classes"} - config.keys()})
-    if lacking := [name for name in own if name not in config]:
-        raise CalfuseError(
-            f"This config lacks {lacking[0]}, as a copy from an earlier release does. Keep only your changes in it, "
-            f"and lay it over {command.file} with --overlay."
-        )
-    extra = {key: value for key, value in config.items() if key not in (*accepted, *_MONAIS_OWN)}
-    for key, value in extra.items():
-        # A user's own entry is either something to run or referred to; a mistyped setting is neither.
+def _check_names(command: Command, config: dict[str, Any]) -> None:
+    """An entry is a setting, something to run, or referred to. A mistyped setting is none of those."""
+    text = repr(config)
+    for key, value in command.wiring(config).items():
         runs = re.search(r"""['"](\$|@|_target_)""", repr(value))
-        if key not in shipped and not runs and not re.search(rf"@{re.escape(key)}\b", repr(config)):
-            raise unknown_name_error("setting", key, accepted)
-    given = {name: setting.convert(name, _given(parser, name)) for name, setting in accepted.items() if name in config}
+        if key not in _READ_BY_NAME and not runs and not re.search(rf"@{re.escape(key)}\b", text):
+            raise unknown_name_error("setting", key, command.accepted())
+    if command.record is TrainSettings and "@handlers" not in text:
+        for name in (
+            name for name, one in config.get("handlers", {}).items() if one not in config["train"]["handlers"]
+        ):
+            raise CalfuseError(f"This config never runs handlers#{name}. Lay your changes over today's train.yaml.")
+
+
+def _read(command: Command, parser: ConfigParser) -> Settings:
+    own = command.record.declared()
+    given = {name: one.default for name, one in own.items()}
+    given |= {name: _given(parser, name, one) for name, one in command.accepted().items() if name in parser.get()}
     return command.record(
-        wiring=wiring.changes(extra, shipped),
-        requested={name: given[name] for name in ("device", "precision") if name in given},
+        config={},
+        written=partial(written, parser),
         passed_on={name: value for name, value in given.items() if name not in own},
-        written=partial(wiring.written, parser),
         **{name: given[name] for name in own},
     )
 
 
+def _given(parser: ConfigParser, name: str, setting: Setting) -> Any:
+    """A setting as the user meant it: the text that they typed, or the result of their expression."""
+    value = parser.get()[name]
+    is_expression = isinstance(value, str) and value.startswith(("$", "@")) and not Path(value[:255]).exists()
+    if not is_expression or setting.range.literal:
+        return setting.convert(name, unquoted(value) or as_typed(value))
+    try:
+        result = parser.get_parsed_content(name)
+    except Exception as error:  # The expression is the user's, and may raise anything.
+        raise CalfuseError(
+            f"{name} is {value!r}, which MONAI reads as an expression, and it failed. If it is a path, start it with ./"
+        ) from error
+    return setting.convert(name, result)
+
+
 def _on_device(chosen: DeviceSettings) -> Settings:
-    needs_cpu = isinstance(chosen, InferenceSettings) and chosen.runtime == "onnx" and chosen.device == "auto"
+    needs_cpu = isinstance(chosen, InferenceSettings) and chosen.runtime == "onnx"
+    if needs_cpu:
+        check_onnx_device(chosen.device)
     device = devices.choose_device("cpu" if needs_cpu else chosen.device)
     devices.start(device)
     if isinstance(chosen, TrainSettings) and device.type == "cpu":
         devices.keep_freed_memory()
-    if isinstance(chosen, TrainSettings) and chosen.attention == "auto":
-        chosen = replace(chosen, attention="sampled" if device.type == "cpu" else "exact")
+    if isinstance(chosen, TrainSettings) and chosen.num_workers == "auto":
+        spare_cores = processes.cores() // processes.count() - 1
+        chosen = replace(chosen, num_workers=max(0, min(_MAX_WORKERS, spare_cores)) if device.type == "cuda" else 0)
     if isinstance(chosen, TrainSettings | InferenceSettings):
         chosen = replace(chosen, precision=devices.choose_precision(chosen.precision, device))
     return replace(chosen, device=device)
 
 
 def _for_training(chosen: TrainSettings, parser: ConfigParser) -> TrainSettings:
-    if not chosen.folds:
-        return inherit(parser, chosen) if chosen.checkpoint else chosen
-    if parser.get("train::dataset::data") or parser.get("validate::dataset::data"):
+    parent = read_description(find_checkpoint(chosen.checkpoint)) if chosen.checkpoint else None
+    if chosen.resume and (chosen.output_dir / CONFIG).exists():
+        kept = kept_from(chosen.output_dir / CONFIG, chosen.settings)
+        parser.set(merged(parser.get(), kept))
+        chosen = replace(chosen, **{name: value for name, value in kept.items() if name in chosen.settings})
+    automatic = AUTOMATIC | {"attention": "sampled" if chosen.device.type == "cpu" else "exact"}
+    recipe = parent.recipe if parent else {}
+    left = [name for name in automatic if getattr(chosen, name) == "auto"]
+    chosen = replace(chosen, **{name: recipe.get(name, automatic[name]) for name in left})
+    if chosen.folds and (parser.get("train::dataset::data") or parser.get("validate::dataset::data")):
         raise CalfuseError("folds cannot divide a data set's own `data`. Pass the list's file as dataset_dir.")
-    parser["training"] = [{"_target_": "calfuse.workflows.folds.cross_validate", "chosen": "@chosen"}]
-    return chosen
+    return _inherit(chosen, parent, parser) if parent and not chosen.folds else chosen
 
 
-def _given(parser: ConfigParser, name: str) -> Any:
-    """A setting as the user meant it: the text that they typed, or the result of their expression."""
-    value = parser.get()[name]
-    if isinstance(value, str) and value.startswith(("$", "@")) and not Path(value).exists():
-        try:
-            return parser.get_parsed_content(name)
-        except Exception as error:  # The expression is the user's, and may raise anything.
-            raise CalfuseError(
-                f"{name} is {value!r}, which MONAI reads as an expression, and it failed. "
-                "If it is a path, start it with ./"
-            ) from error
-    return wiring.as_typed(value)
-
-
-def settle_automatic(chosen: TrainSettings) -> TrainSettings:
-    recipe = read_description(find_checkpoint(chosen.checkpoint)).recipe if chosen.checkpoint else {}
-    left = [name for name in AUTOMATIC if getattr(chosen, name) == "auto"]
-    return replace(chosen, **{name: recipe.get(name, AUTOMATIC[name]) for name in left})
-
-
-def inherit(parser: ConfigParser, chosen: TrainSettings) -> TrainSettings:
-    """The network and its size, and whatever wiring the user left as it was, become the checkpoint's."""
-    parent, defaults = read_description(find_checkpoint(chosen.checkpoint)), COMMANDS["train"].defaults()
+def _inherit(chosen: TrainSettings, parent: Description, parser: ConfigParser) -> TrainSettings:
     if not chosen.trust_code:
         parts.refuse_untrusted([parent.network, parent.transforms])
     for name in ("architecture", "image_size"):
-        if (given := getattr(chosen, name)) not in (defaults[name], getattr(parent, name)):
+        if (given := getattr(chosen, name)) not in (TrainSettings.declared()[name].default, getattr(parent, name)):
             raise CalfuseError(f"{name} is {given}, but the checkpoint's is {getattr(parent, name)}. Leave it unset.")
+    parser.set(merged(parser.get(), inherited(parser.get(), parent.network, parent.transforms)))
     chosen = replace(chosen, architecture=parent.architecture, image_size=parent.image_size, pretrained=False)
-
-    wiring: dict[str, Any] = {}
-    if overlay := _RECIPES.get(parent.network["_target_"]):
-        chosen = replace(chosen, use_masks=True, two_maps=parent.network.get("two_maps", False))
-        recipe = yaml.safe_load((CONFIGS / overlay).read_bytes())
-        own = {f"network_def#{name}": parent.network.get(name, False) for name in ("probe", "full_size")}
-        own["fusion"] = parent.network.get("fusion")
-        wiring = {
-            at.replace("handlers#schedule", "train#handlers#5"): own.get(at, value)
-            for at, value in recipe.items()
-            if at not in (*defaults, "scan_rule", "imitations")
-        }
-    elif not parent.network["_target_"].endswith(".build_network"):
-        wiring = {"network_def": parent.network}
-    for at, value in (wiring | {"preprocessing#transforms": parent.transforms}).items():
-        if not any(f"{used}#".startswith(f"{at}#") or f"{at}#".startswith(f"{used}#") for used in chosen.wiring):
-            parser[at] = copy.deepcopy(value)
+    if parent.network["_target_"] in RECIPES:
+        return replace(chosen, use_masks=True, two_maps=parent.network.get("two_maps", False))
     return chosen

@@ -3,7 +3,7 @@
 import logging
 
 from calfuse.errors import CalfuseError
-from calfuse.results import folder as run
+from calfuse.runs import folder as run
 from calfuse.scans.catalog.series_selection import check_series_setting
 from calfuse.scans.catalog.sources import find_unlabelled
 from calfuse.scans.catalog.studies import find_studies

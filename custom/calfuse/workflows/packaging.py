@@ -6,9 +6,10 @@ import tempfile
 from pathlib import Path
 
 from calfuse.errors import CalfuseError
-from calfuse.results.folder import check_unused
 from calfuse.runs.bundle import BUNDLE_NAME, export_formats, write_bundle, write_large_files
+from calfuse.runs.bundle_configs import write_metadata
 from calfuse.runs.checkpoint import load_model
+from calfuse.runs.folder import check_unused
 from calfuse.runs.model_card import read_test_results, write_docs
 from calfuse.runs.paths import find_checkpoint
 from calfuse.settings.records import PackageSettings
@@ -24,18 +25,19 @@ def package(chosen: PackageSettings, bundle_root: Path) -> None:
     checkpoint = find_checkpoint(chosen.checkpoint, bundle_root)
     model = load_model(checkpoint, trust_code=chosen.trust_code)
     description = model.describe()
-    test = read_test_results(chosen.metrics, description) if chosen.metrics else None
+    test = read_test_results(chosen.metrics, model.weights_digest) if chosen.metrics else None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Built aside, so that a failed check leaves nothing that looks like a bundle.
         with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as staging:
             bundle = Path(staging, BUNDLE_NAME)
             write_bundle(checkpoint, description, bundle)
+            metadata = write_metadata(description, bundle / "configs", test, chosen.authors, chosen.model_version)
             write_docs(description, test, bundle / "docs")
             # A bundle's own model comes with its own credits, which a description cannot know.
             if checkpoint.parent.name == "models" and (credits := checkpoint.parents[1] / "docs" / _CREDITS).is_file():
                 shutil.copyfile(credits, bundle / "docs" / _CREDITS)
-            for name, difference in export_formats(model, bundle / "models").items():
+            for name, difference in export_formats(model, bundle / "models", metadata).items():
                 logger.info("%s matches the model's logits within %.1e.", name, difference)
             write_large_files(bundle, chosen.weights_url or "")
             shutil.make_archive(str(bundle), "zip", staging, BUNDLE_NAME)

@@ -6,30 +6,33 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from calfuse import processes
 from calfuse.errors import CalfuseError
 from calfuse.inference.network import ModelInfo
-from calfuse.inference.predictor import Predictor
-from calfuse.inference.prefetch import batches, prefetched
-from calfuse.inference.studies import judge_batch
-from calfuse.measuring.follow_up import Margins, follow_up
+from calfuse.locations import SHIPPED, is_shipped
 from calfuse.report.page import REPORT
-from calfuse.report.prediction import write_prediction_report
-from calfuse.report.terminal import ProgressMeter, closing_lines
-from calfuse.results import folder as run
-from calfuse.results.progress import Progress
-from calfuse.results.records import Results
-from calfuse.results.resuming import check_same_settings, write_config
-from calfuse.results.tables import predictions_table, write_tables
-from calfuse.results.visits import visits_of, with_follow_up
-from calfuse.results.writing import remove_files
+from calfuse.report.terminal import ProgressMeter
+from calfuse.runs import folder as run
+from calfuse.runs.resuming import SHIPPED_MODEL_CHANGED, check_same_settings, stored_config, write_config
 from calfuse.scans.catalog.sources import check_some_read, find_unlabelled
 from calfuse.scans.catalog.studies import Study
 from calfuse.scans.catalog.studies_table import STUDIES
 from calfuse.scans.masks.external import with_external_masks
 from calfuse.scans.tables import write_table
 from calfuse.settings.records import PredictSettings
+from calfuse.studies.measuring.follow_up import Margins, follow_up
+from calfuse.studies.pages.prediction import write_prediction_report
+from calfuse.studies.pages.terminal import closing_lines
+from calfuse.studies.results.progress import Progress
+from calfuse.studies.results.records import Results
+from calfuse.studies.results.tables import predictions_table, write_tables
+from calfuse.studies.results.visits import visits_of, with_follow_up
+from calfuse.studies.results.writing import remove_files
+from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.prefetch import batches, prefetched
+from calfuse.studies.verdicts.study_loop import judge_batch
 from calfuse.workflows.studies import (
     Inputs,
     checked_studies,
@@ -74,7 +77,7 @@ def predict_directly(chosen: PredictSettings) -> None:
     predict(chosen, inputs, predictor, judge_pending)
 
 
-def predict_batch(studies: Sequence[Study], chosen: PredictSettings, predictor: Predictor) -> dict[Study, Results]:
+def predict_batch(studies: Sequence[Study], chosen: PredictSettings, predictor: ScanPredictor) -> dict[Study, Results]:
     answers = judge_batch(studies, predictor, chosen.series, references=False)
     results = {judged.study: write_study(judged, chosen, predictor.description) for judged in answers}
     Progress(chosen.output_dir).keep(results)
@@ -99,7 +102,9 @@ def read_inputs(chosen: PredictSettings, model: ModelInfo) -> Inputs:
     return Inputs(studies, progress.pending(studies))
 
 
-def predict(chosen: PredictSettings, inputs: Inputs, predictor: Predictor, judge_pending: Callable[[], object]) -> None:
+def predict(
+    chosen: PredictSettings, inputs: Inputs, predictor: ScanPredictor, judge_pending: Callable[[], object]
+) -> None:
     if not inputs.studies:
         raise CalfuseError("Nothing to classify. Pass --dataset_dir with a file, a folder or a table.")
     folder, progress, model = chosen.output_dir, Progress(chosen.output_dir), predictor.network.info
@@ -122,28 +127,32 @@ def predict(chosen: PredictSettings, inputs: Inputs, predictor: Predictor, judge
             _finish(chosen, predictor, inputs.studies, Progress(folder).gather(inputs.studies))
 
 
-def _settings(chosen: PredictSettings, model: ModelInfo) -> dict[str, object]:
+def _settings(chosen: PredictSettings, model: ModelInfo) -> dict[str, Any]:
     described = hashlib.sha256(model.described.encode()).hexdigest()[:16]
-    return chosen.as_config() | {"model": described, "weights": model.weights_digest}
+    return {**chosen.config} | {"model": described, "weights": model.weights_digest}
 
 
 def _check_folder(chosen: PredictSettings, model: ModelInfo) -> None:
     folder = chosen.output_dir
     if chosen.resume and (folder / _SETTINGS).exists():
         now = _settings(chosen, model)
-        check_same_settings(folder / _SETTINGS, now, {"weights": now["weights"]}, _FREE)
+        stored = {"weights": now["weights"]} | stored_config(folder / _SETTINGS, "predict")
+        is_the_shipped = stored["checkpoint"] == now["checkpoint"] and is_shipped(chosen.checkpoint or SHIPPED)
+        if is_the_shipped and (stored["model"], stored["weights"]) != (now["model"], now["weights"]):
+            raise CalfuseError(f"Cannot continue in {folder}: {SHIPPED_MODEL_CHANGED}")
+        check_same_settings(folder / _SETTINGS, stored, now, _FREE)
     else:
         remedy = "Choose another output_dir, or pass --resume to continue that run."
         run.check_unused(folder, (run.PREDICTIONS, run.SCANS, STUDIES, REPORT, _SETTINGS), remedy)
         run.check_study_folders(folder)
 
 
-def _finish(chosen: PredictSettings, predictor: Predictor, studies: Sequence[Study], results: Results) -> None:
+def _finish(chosen: PredictSettings, predictor: ScanPredictor, studies: Sequence[Study], results: Results) -> None:
     folder, description = chosen.output_dir, predictor.description
     if not results.slices and not results.passed_over:
         check_some_read(results.problems)
     write_table(predictions_table(results, description.classes), folder / run.PREDICTIONS)
-    margins = Margins(description.rule.change_margin, chosen.change_margin)
+    margins = Margins(predictor.rule.change_margin, chosen.change_margin)
     followed = follow_up(visits_of(results, studies, folder), margins)
     results = with_follow_up(results, followed)
     write_tables(results, description.classes, folder, followed)

@@ -1,33 +1,36 @@
 """`report`: metrics and a report from any model's predictions or masks."""
 
 import logging
-import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path, PurePath
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
 
+from calfuse.calibration.temperature import fit_temperature, logits_of
 from calfuse.errors import CalfuseError
-from calfuse.evaluation.comparison import compare_models
+from calfuse.evaluation.comparison import compare_models, scaling_table
 from calfuse.evaluation.predictions import Predictions
 from calfuse.evaluation.summary import METRICS, summarise, write_summary
-from calfuse.evaluation.tools import compare_tools, with_checked_labels
-from calfuse.report.comparison import write_comparison
+from calfuse.report.comparison import scaling_section, write_comparison
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
 from calfuse.report.page import REPORT
-from calfuse.report.pictures import Gallery, short_path
+from calfuse.report.pictures import Gallery, distinct_names, short_path
 from calfuse.report.slice_conclusions import findings
-from calfuse.report.tools import write_tools_report
-from calfuse.results.folder import check_unused, claim
+from calfuse.runs.folder import PREDICTIONS, check_unused, claim
 from calfuse.scans.catalog.columns import check_column
 from calfuse.scans.catalog.lists import labels_in
 from calfuse.scans.masks.labels import as_labels
 from calfuse.scans.masks.mask_sets import find_masks
 from calfuse.scans.tables import write_table
 from calfuse.settings.records import ReportSettings
+from calfuse.studies.pages.tools import write_tools_report
+from calfuse.studies.scoring.tools import compare_tools, with_checked_labels
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _CASES, _UNMATCHED = "cases.csv", "unmatched.csv"
 
@@ -42,41 +45,67 @@ def report(chosen: ReportSettings) -> None:
         raise CalfuseError(
             "Nothing to report on. Pass --predictions with one or more tables, or --masks and --reference."
         )
-    check_unused(folder, (METRICS, REPORT))
+    outputs = (METRICS, REPORT, PREDICTIONS) if chosen.validation else (METRICS, REPORT)
+    check_unused(folder, outputs)
     tables = [Predictions.read(path, chosen.class_map, chosen.encoding) for path in paths]
+    scaling = None
+    if chosen.validation:
+        temperatures = _fitted_temperatures(chosen, tables)
+        scaled = [table.scaled(one) for table, one in zip(tables, temperatures, strict=True)]
+        runs = zip(tables, scaled, temperatures, strict=True)
+        scaling = scaling_section(scaling_table(_by_model(paths, runs)))
+        tables, note = scaled, f"{note} Every figure is after temperature scaling.".strip()
     by = chosen.by
     check_column(by, tables[0].table[tables[0].extra].to_dict("records"))
-    with claim(folder, (METRICS, REPORT)):
+    with claim(folder, outputs):
         if len(tables) == 1:
             summary = summarise(tables[0], by)
-            write_summary(summary, folder)
             gallery = Gallery(paths[0].parent) if chosen.show_images else None
             sentences, subtitle = (
                 findings(tables[0], summary)[0],
                 short_path(str(paths[0])) if gallery else "One table.",
             )
+            paragraph = methods(summary)
+            if scaling:
+                summary["temperature"] = temperatures[0]
+                paragraph += (
+                    f" The logits were divided by {temperatures[0]:g}, which was fitted on other slices by NLL."
+                )
+                tables[0].write(folder / PREDICTIONS)
+            write_summary(summary, folder)
             page = write_evaluation_report(
-                folder, tables[0], summary, subtitle, gallery, note=note, methods=methods(summary)
+                folder, tables[0], summary, subtitle, gallery, note=note, methods=paragraph, first=[scaling]
             )
         else:
-            models = defaultdict(list)
-            for name, table in zip(_model_names(paths), tables, strict=True):
-                models[name].append(table)
-            sentences, page = write_comparison(
-                folder, compare_models(models, by), f"{len(tables)} predictions tables.", note, by=by
-            )
+            comparison, subtitle = compare_models(_by_model(paths, tables), by), f"{len(tables)} predictions tables."
+            sentences, page = write_comparison(folder, comparison, subtitle, note, by, [scaling])
     logger.info("%s\nReport: %s", "\n".join(sentences), page)
+
+
+def _fitted_temperatures(chosen: ReportSettings, tables: Sequence[Predictions]) -> list[float]:
+    paths, temperatures = chosen.validation or [], []
+    if len(paths) != len(tables):
+        raise CalfuseError(f"validation needs a table for each of the {len(tables)} in predictions, in their order.")
+    for path, table in zip(paths, tables, strict=True):
+        sample = Predictions.read(path, chosen.class_map, chosen.encoding)
+        if sample.classes != table.classes:
+            raise CalfuseError(f"{path} has the classes {', '.join(sample.classes)}, which its model's table has not.")
+        if sample.table.equals(table.table):
+            raise CalfuseError(f"{path} is the table to be scored. A temperature must be fitted on other slices.")
+        temperatures.append(fit_temperature(logits_of(sample.probabilities), sample.labels))
+    return temperatures
+
+
+def _by_model(paths: list[Path], runs: Iterable[T]) -> dict[str, list[T]]:
+    models = defaultdict(list)
+    for name, one in zip(_model_names(paths), runs, strict=True):
+        models[name].append(one)
+    return models
 
 
 def _model_names(paths: list[Path]) -> list[str]:
     """What tells the paths apart. Those that differ only in `-seedN` are runs of one model."""
-    return [re.sub(r"(-seed\d+)?((/evaluation)?/predictions)?\.\w+$", "", name) for name in _tails(paths)]
-
-
-def _tails(paths: Sequence[PurePath]) -> list[str]:
-    """Each without the folders that all share. On two Windows drives, they share none."""
-    shared = len(os.path.commonprefix([path.parent.parts for path in paths]))
-    return [type(path)(*path.parts[shared:]).as_posix() for path in paths]
+    return [re.sub(r"(-seed\d+)?((/evaluation)?/predictions)?\.\w+$", "", name) for name in distinct_names(paths)]
 
 
 def report_masks(chosen: ReportSettings) -> None:
@@ -107,4 +136,4 @@ def report_masks(chosen: ReportSettings) -> None:
 def _names(paths: Sequence[Path]) -> list[str]:
     """What tells the tools apart."""
     folders = [path.parent if path.name in ("masks", "scans.csv") else path for path in paths]
-    return _tails(folders if len(set(folders)) == len(paths) else paths)
+    return distinct_names(folders if len(set(folders)) == len(paths) else paths)

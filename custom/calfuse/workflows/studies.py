@@ -7,27 +7,28 @@ from pathlib import Path
 
 import numpy as np
 
-from calfuse.calibration.scans import TEMPERATURE_BOUNDS
 from calfuse.calibration.sets import check_coverage
+from calfuse.calibration.temperature import TEMPERATURE_BOUNDS
 from calfuse.errors import TOO_LARGE, is_out_of_memory
 from calfuse.inference.description import Description
 from calfuse.inference.network import Network
-from calfuse.inference.predictor import Predictor
-from calfuse.inference.studies import JudgedStudy
 from calfuse.locations import ROOT
-from calfuse.measuring.atlas import Atlas
-from calfuse.report.pictures import Gallery, short_path
-from calfuse.report.viewer_files import write_pictures
-from calfuse.results.records import Results
-from calfuse.results.writing import remove_files, write_findings
+from calfuse.report.pictures import short_path
 from calfuse.runs.runtime import open_network
 from calfuse.scans.catalog.columns import check_column
 from calfuse.scans.catalog.entries import Entry
 from calfuse.scans.catalog.series_selection import check_series_setting
 from calfuse.scans.catalog.sources import log_unreadable
-from calfuse.scans.catalog.studies import Acquisition, Study, find_studies
+from calfuse.scans.catalog.studies import Study, find_studies
 from calfuse.scans.catalog.studies_table import listed_rows
 from calfuse.settings.records import EvaluateSettings, InferenceSettings, PredictSettings
+from calfuse.studies.measuring.atlas import Atlas
+from calfuse.studies.pages.pictures import MarkedGallery
+from calfuse.studies.pages.viewer_files import write_pictures
+from calfuse.studies.results.records import Results
+from calfuse.studies.results.writing import remove_files, write_findings
+from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.study_loop import JudgedStudy
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,11 @@ def checked_studies(
     return studies
 
 
-def predictor_with(network: Network, chosen: InferenceSettings) -> Predictor:
+def predictor_with(network: Network, chosen: InferenceSettings) -> ScanPredictor:
     atlas = Atlas(chosen.atlas)
     if chosen.atlas:
         atlas.region(np.zeros((1, 3)))  # A mistake in it must show now, and not at the first tumor.
-    return Predictor(network, batch_size=chosen.batch_size, coverage=chosen.coverage, atlas=atlas)
+    return ScanPredictor(network, batch_size=chosen.batch_size, coverage=chosen.coverage, atlas=atlas)
 
 
 def write_study(
@@ -77,11 +78,9 @@ def write_study(
     return replace(results, studies=listed_rows(judged.study, chosen.series, description.sequences))
 
 
-def gallery_for(
-    chosen: InferenceSettings, predictor: Predictor, outlined: Sequence[Acquisition] = ()
-) -> Gallery | None:
+def gallery_for(chosen: InferenceSettings, predictor: ScanPredictor) -> MarkedGallery | None:
     can_mark = predictor.locates or find_spec("torch")  # Grad-CAM needs PyTorch.
-    return Gallery(predictor=predictor if can_mark else None, outlined=outlined) if chosen.show_images else None
+    return MarkedGallery(predictor=predictor if can_mark else None) if chosen.show_images else None
 
 
 def subtitle(description: Description, chosen: PredictSettings | EvaluateSettings) -> str:

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.tensorboard import SummaryWriter
 
 from calfuse import processes
+from calfuse.datasets.batches import SliceDataset
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError, first_line
 from calfuse.evaluation.audit.fingerprints import Fingerprints
@@ -24,10 +25,8 @@ from calfuse.inference.torch_network import TorchNetwork
 from calfuse.networks import AllOutputs
 from calfuse.networks.context import cache_tokens
 from calfuse.networks.folding import for_prediction
-from calfuse.report.calibration import write_calibration_report
 from calfuse.report.comparison import write_comparison
-from calfuse.results import folder as run
-from calfuse.results.resuming import write_config
+from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import load_model, save_model
 from calfuse.runs.finishing import Imitations, finish_model
 from calfuse.runs.lineage import pass_on_fingerprints, stored_fingerprints
@@ -35,16 +34,13 @@ from calfuse.runs.onnx_export import add_graph
 from calfuse.runs.paths import find_checkpoint
 from calfuse.runs.plan import Plan, slice_rows
 from calfuse.runs.planning import plan_run
-from calfuse.runs.scan_calibration import read_volumes, with_fitted_rule
-from calfuse.scans.catalog.studies import find_studies
+from calfuse.runs.resuming import write_config
 from calfuse.scans.tables import write_table
 from calfuse.settings.records import TrainSettings
 
 __all__ = ["plan_run", "train"]
 
 logger = logging.getLogger(__name__)
-
-_BY_SCAN = "by_scan"
 
 
 def train(
@@ -55,11 +51,11 @@ def train(
     imitations: Imitations | None = None,
 ) -> None:
     """The folder is claimed only now, so that a mistake in building the trainer leaves it free for another try."""
-    _check_wiring(plan, trainer, chosen)
+    _check_wiring(plan, trainer)
     processes.gather(None)  # Every process has looked at the folder before the first one writes to it.
     with run.lock(plan.folder), writer or nullcontext(), run.logged(plan.folder):
         if processes.is_main():
-            write_config(chosen.as_config() | {"resume": False}, plan.folder / run.CONFIG)
+            write_config({**chosen.config} | {"resume": False}, plan.folder / run.CONFIG)
             _write_split(plan.slices, plan.folder)
             if plan.parent:
                 pass_on_fingerprints(find_checkpoint(chosen.checkpoint), plan.parent, plan.folder)
@@ -83,26 +79,15 @@ def train(
 def _answer_by_scan(plan: Plan, chosen: TrainSettings) -> None:
     """Slices' accuracy says little of scans, and a rule that was fitted to other weights may lose every tumor."""
     entries, trained_on = plan.volumes_to_fit()
-    if all(entry.label == plan.description.absent for entry in entries):
-        if plan.parent:
-            logger.warning(
-                "Warning: the data has no whole volume with a tumor, so the rule for scans is still the earlier "
-                "model's. Before you use it on scans, fit it with `calfuse calibrate --scans_only`."
-            )
-        return
-    model = load_model(plan.folder / run.BEST, trust_code=True)
-    if model.describe().rule.fitted_on or not (volumes := read_volumes(find_studies(entries), model, chosen)):
-        return
-    model, table = with_fitted_rule(model, volumes, chosen.target_error)
-    write_table(table, plan.folder / _BY_SCAN / run.SCANS)
-    sentences, page = write_calibration_report(plan.folder / _BY_SCAN, None, table, model.describe())
-    save_model(model, plan.folder / run.BEST, chosen.half_precision)
-    if trained_on:
-        sentences.append(
-            f"Warning: validation has too few volumes, so {trained_on} of these were trained on, which flatters the "
-            "rule. Fit it on other patients with `calfuse calibrate --scans_only`."
+    if any(entry.label != plan.description.absent for entry in entries):
+        from calfuse.workflows.rule_fitting import fit_rule_of_run
+
+        fit_rule_of_run(plan.folder, entries, trained_on, chosen)
+    elif plan.parent:
+        logger.warning(
+            "Warning: the data has no whole volume with a tumor, so the rule for scans is still the earlier "
+            "model's. Before you use it on scans, fit it with `calfuse calibrate --scans_only`."
         )
-    logger.info("%s\nReport by scan: %s", "\n".join(sentences), page)
 
 
 def _report_before_and_after(plan: Plan, parent: Model, chosen: TrainSettings) -> None:
@@ -130,20 +115,30 @@ def _seen_before(plan: Plan, parent: Model, split: str, chosen: TrainSettings) -
     return TrainingImages(Fingerprints.join([own, earlier] if earlier else [own]), complete)
 
 
-def _check_wiring(plan: Plan, trainer: Any, chosen: TrainSettings) -> None:
+def _check_wiring(plan: Plan, trainer: Any) -> None:
     """Find out now, and not after the last epoch, whether the checkpoint will load and see what training saw."""
-    if any("network" in at for at in chosen.wiring):
-        trained = trainer.network
-        while isinstance(trained, DistributedDataParallel | AllOutputs) or hasattr(trained, "_orig_mod"):
-            (trained,) = trained.children()
-        try:
-            with torch.random.fork_rng(devices=[]):
-                parts.build(plan.description.network).load_state_dict(trained.state_dict())
-        except Exception as error:  # The network is the user's, and may raise anything.
-            raise CalfuseError(
-                f"The checkpoint could not rebuild this network from network_def: {first_line(error)}"
-            ) from error
-    transform = getattr(trainer.data_loader.dataset, "transform", None)
+    trained = trainer.network
+    while isinstance(trained, DistributedDataParallel | AllOutputs) or hasattr(trained, "_orig_mod"):
+        (trained,) = trained.children()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            parts.build(plan.description.network).load_state_dict(trained.state_dict())
+    except Exception as error:  # The network is the user's, and may raise anything.
+        raise CalfuseError(
+            f"The checkpoint could not rebuild this network from network_def: {first_line(error)}"
+        ) from error
+    if plan.description.rule:
+        from calfuse.workflows.rule_fitting import check_rule
+
+        check_rule(plan.description.rule)
+    dataset = trainer.data_loader.dataset
+    if isinstance(dataset, SliceDataset) and len(dataset.by_slice) < len(
+        getattr(trainer.prepare_batch, "by_slice", ())
+    ):
+        raise CalfuseError(
+            "MONAI's transforms in train#augmentations need that list as train#dataset#augmentations too."
+        )
+    transform = getattr(dataset, "transform", None)
     for step in Compose(transform).flatten().transforms:
         if not isinstance(step, RandomizableTrait):
             name = type(step).__name__

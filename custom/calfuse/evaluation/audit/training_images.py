@@ -5,11 +5,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from calfuse.datasets.slices import load_slices
 from calfuse.evaluation.audit.fingerprints import Fingerprints
 from calfuse.evaluation.audit.links import find_groups, link_to, name_nearest
+from calfuse.scans.catalog.public import public_patient
 from calfuse.scans.catalog.sources import find_labelled
 
 logger = logging.getLogger(__name__)
@@ -22,6 +24,8 @@ class TrainingImages:
     images: Fingerprints | None
     complete: bool
     searched: str = ""
+    # The public sets' patients that it has seen, which a shipped model lists in place of its images.
+    patients: Collection[str] = ()
 
     def audit(self, images: Fingerprints) -> pd.DataFrame:
         """Each image's link to these, and its group."""
@@ -30,6 +34,10 @@ class TrainingImages:
             links = name_nearest(link_to(images, self.images), self.images)
         if not self.complete:
             links["link"] = links["link"].replace("none", "unknown")
+        if self.patients:
+            patients = images.table["digest"].map(public_patient).to_numpy()
+            known = (links["link"] == "unknown") & (patients != "")
+            links.loc[known, "link"] = np.where(np.isin(patients[known], list(self.patients)), "same_patient", "none")
         return links.assign(group=find_groups(images))
 
 

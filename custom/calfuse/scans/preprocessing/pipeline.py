@@ -18,7 +18,7 @@ _OWN = {f"calfuse.transforms.{step.__name__}d": step for step in (CropToHead, Sc
 
 
 def papers_steps(size: int) -> list[dict[str, Any]]:
-    """As plain data. Every checkpoint of format 1 has these."""
+    """As plain data."""
     return [
         {"_target_": "calfuse.transforms.ScaleToUnitd", "keys": "image"},
         {"_target_": "calfuse.transforms.Stretchd", "keys": "image", "size": size},

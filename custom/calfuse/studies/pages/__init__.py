@@ -1,0 +1,1 @@
+"""The viewer, and the sections and sentences on whole scans."""

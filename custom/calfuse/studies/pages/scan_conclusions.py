@@ -1,0 +1,91 @@
+"""The sentences that answer a page's question about whole scans, groups and tools."""
+
+from collections.abc import Mapping
+
+from calfuse.evaluation.summary import Summary
+from calfuse.report.phrases import bracket, count, format_value
+from calfuse.report.slice_conclusions import best_and_worst
+from calfuse.studies.scoring.tools import Lead
+
+# By a figure: what being ahead in it means, its format, and whether more is better.
+_REASONS = {
+    "lesions_found": ("detects more lesions", "share", 1),
+    "false_lesions_per_scan": ("has fewer false positives per scan", "short", -1),
+    "mean_dice_of_found": ("has a higher Dice on what it detects", "short", 1),
+    "median_volume_error": ("has a smaller error of volume", "share", -1),
+}
+
+
+def scan_findings(scans: Summary) -> list[str]:
+    right, kept, wrong = scans["right"], scans["unflagged"], scans["wrong_unflagged"]
+    tumors, free = scans["tumors_cleared"], scans["free_cleared"]
+    opening = (
+        f"The set has {count(right['n'], 'scan')} of {count(scans['patients'], 'patient')}: {tumors['n']:,} with a "
+        f"tumor and {free['n']:,} without."
+    )
+    negative = [
+        f"{one['hits']:,} of {count(one['n'], 'scan')} {kind}"
+        for one, kind in ((tumors, "with a tumor"), (free, "without a tumor"))
+        if one["n"]
+    ]
+    sentences = [
+        f"{opening} {outline_sentence(scans)}",
+        f"Reported as negative, with no flag: {' and '.join(negative)}.",
+        f"{right['n'] - kept['hits']:,} of {count(right['n'], 'scan')} are flagged for review."
+        + (f" Of the other {kept['hits']:,}, the verdict is wrong in {wrong['hits']:,}." if kept["hits"] else ""),
+    ]
+    # A group with no tumors has no sensitivity, so it is ranked on its specificity alone.
+    for figure, measure in {"found": "sensitivity", "specificity": "specificity"}.items() if "by" in scans else ():
+        groups = {name: one[figure] for name, one in scans["by"]["values"].items()}
+        sentences += best_and_worst(scans["by"]["column"], measure, groups)
+    return sentences + not_measured(scans)
+
+
+def outline_sentence(scans: Summary) -> str:
+    parts, lesions = [], scans.get("lesions_found")
+    for name, one in (("Sensitivity", scans["found"]), ("Specificity", scans["specificity"])):
+        if one["n"]:
+            parts.append(f"{name} is {one['hits']:,} of {count(one['n'], 'scan')}{bracket('share', one)}.")
+    if lesions and lesions["n"]:
+        false = round(scans["false_lesions_per_scan"]["value"] * scans["false_lesions_per_scan"]["n"])
+        parts.append(
+            f"It detects {lesions['hits']:,} of {count(lesions['n'], 'lesion')}, with {count(false, 'false positive')}."
+        )
+    if (dice := scans.get("median_dice")) and dice["n"]:
+        parts.append(f"The median Dice is {dice['value']:.2f}{bracket('short', dice)}.")
+    return " ".join(parts)
+
+
+def why_better(lead: Lead, summaries: Mapping[str, Summary]) -> str:
+    """The figures in which the leading tool is ahead."""
+    first, second, reasons = summaries[lead.first], summaries[lead.second], []
+    for name, (words, style, sign) in _REASONS.items():
+        ours, theirs = (format_value(style, one[name]["value"]) for one in (first, second))
+        if ours != theirs and "–" not in (ours, theirs) and sign * (first[name]["value"] - second[name]["value"]) > 0:
+            reasons.append(f"{words} ({ours} against {theirs})")
+    return f" It {', and '.join(reasons)}." if reasons else ""
+
+
+def not_measured(scans: Summary) -> list[str]:
+    lacking = [] if scans["specificity"]["n"] else ["specificity, as no scan is tumor-free"]
+    if not scans["found"]["n"]:
+        lacking.append("sensitivity, as no scan has a tumor")
+    elif types := scans.get("types_not_shown"):
+        lacking.append(f"{' and '.join(types)}, as no scan has that label")
+    lacking += [] if "median_dice" in scans else ["outlines, as the model draws none"]
+    return [f"Not measured: {'; '.join(lacking)}."] if lacking else []
+
+
+def better_tool(lead: Lead) -> str:
+    first, second, mean = lead.first, lead.second, lead.mean
+    if not mean["n"]:
+        return f"{first} and {second} have no case with a tumor in common."
+    if mean["interval"] and mean["interval"][0] > 0:
+        opening = f"{first} outlines better than {second}"
+    else:
+        opening = f"Neither {first} nor {second} is shown to be better"
+    return (
+        f"{opening}. Of {count(mean['n'], 'case')} with a tumor, {first} has the higher Dice in {lead.wins:,}, and "
+        f"{second} in {lead.losses:,}. {first} leads by {mean['value']:.3f} on average"
+        f"{bracket('thousandths', mean)}."
+    )

@@ -1,0 +1,1 @@
+"""Findings against the truth, and fitting the rule for scans."""

@@ -1,0 +1,141 @@
+"""Which slices the network reads, and what it sees there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+from nibabel.affines import apply_affine
+from scipy import ndimage, special
+
+from calfuse.inference.network import peaks
+from calfuse.scans.grid import PLANES, Grid
+from calfuse.scans.sequences import sequence_from_pixels
+from calfuse.studies.measuring.coverage import Extent
+from calfuse.studies.measuring.registration import Alignment
+from calfuse.studies.verdicts.planes import CORE, MAP, TUMOR, TYPES, Plane, PreparedScan, is_thin, read_slices
+from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.regions import NOTHING, Evidence, Region, find_regions
+from calfuse.studies.verdicts.rule import Rule
+
+# A slice whose map reaches this logit has its neighbours read too.
+_SUSPECT = special.logit(0.1)
+# So many regions are sought in the other planes, each on slices this far from its centre.
+_MAX_CONFIRMED, _OFFSETS_MM = 10, (-2.5, 2.5)
+
+
+@dataclass(frozen=True, eq=False)
+class Inference:
+    """The network's evidence, on the slices of `view`, which is the scan's grid cut in the plane that was read.
+
+    `affines` lead from the network's square to each slice, and `from_cells` from the evidence to the voxels. `slices`
+    has a row for each of the scan's own slices, by position. `flags` and `features` have one for each slice read that
+    shows a head.
+    """
+
+    evidence: Evidence
+    view: Grid
+    affines: np.ndarray
+    from_cells: np.ndarray
+    slices: pd.DataFrame
+    flags: pd.DataFrame
+    features: np.ndarray = field(default_factory=lambda: np.empty(0))
+    extent: Extent = Extent()
+    alignment: Alignment | None = None
+
+
+def infer(scans: Sequence[PreparedScan], predictor: ScanPredictor) -> list[Inference]:
+    read_slices([(one.main, 0) for one in scans if one.main.grid.depth == 1], predictor)
+    return [_infer(one, predictor) for one in scans]
+
+
+def _infer(prepared: PreparedScan, predictor: ScanPredictor) -> Inference:
+    scan, own, main, view = prepared.scan, prepared.own, prepared.main, prepared.main.grid
+    rule = predictor.rule_for(scan.grid)
+    _read(main, rule)
+    logits = main.logits()
+    from_cells = main.from_cells(logits.shape[3])
+    evidence = Evidence(
+        map=logits[:, MAP],
+        tumor=logits[:, TUMOR],
+        types=logits[:, TYPES:],
+        thickness=view.thickness,
+        cell_ml=abs(np.linalg.det(from_cells)) * scan.grid.voxel_ml,
+        core=logits[:, CORE] if "core" in main.outputs else None,
+    )
+    if rule.sampling.other_planes and is_thin(scan.grid) and predictor.locates:
+        evidence = replace(evidence, confirmations=_confirm(evidence, from_cells, prepared, predictor))
+    sequence, features = scan.metadata.sequence or sequence_from_pixels(own.survey.sample), main.outputs["features"]
+    flags = predictor.familiarity(main.outputs, [sequence] * len(features)).set_axis(main.positions)
+    slices = _slice_answers(own, evidence, from_cells, predictor).join(flags if main is own else flags.iloc[:0])
+    nearest = main.positions[np.abs(main.positions - np.arange(view.depth)[:, None]).argmin(1)]
+    affines, shown = np.stack([main.affines[position] for position in nearest]), main.head[main.positions]
+    return Inference(evidence, view, affines, from_cells, slices, flags[shown], features[shown], prepared.extent)
+
+
+def _read(plane: Plane, rule: Rule) -> None:
+    """A slice every `step` millimetres, and then between those wherever one of them shows something."""
+    every, shown = plane.every(rule.sampling.step), np.flatnonzero(plane.head & plane.present)
+    if every == 1:
+        plane.read(range(plane.grid.depth))
+        return
+    plane.read(shown[(len(shown) - 1) % every // 2 :: every])
+    suspect = plane.positions[plane.logits()[plane.positions, _judged_by(rule)].max((1, 2)) >= _SUSPECT]
+    plane.read([*(suspect - (every - every // 2)), *(suspect + every // 2)])
+
+
+def _judged_by(rule: Rule) -> int:
+    return MAP if rule.scoring.by_peak else TUMOR
+
+
+def _confirm(
+    evidence: Evidence, from_cells: np.ndarray, prepared: PreparedScan, predictor: ScanPredictor
+) -> dict[tuple[int, ...], list[float]]:
+    """By the centre of each likely region, its peak in the other two planes. A vessel seldom is round in all three."""
+    regions = find_regions(evidence, predictor.rule.updated(size_weight=0))
+    regions = [region for region in regions[:_MAX_CONFIRMED] if region.strength.max() >= 0.5]
+    view = prepared.main.grid
+    others = [view.cut(name) for name in PLANES if view.cut(name).axis != view.axis] if regions else []
+    planes = [Plane(prepared.voxels, grid, predictor) for grid in others]
+    return {region.centre: [_peak_in(plane, region, from_cells) for plane in planes] for region in regions}
+
+
+def _peak_in(plane: Plane, region: Region, from_cells: np.ndarray) -> float:
+    """The highest logit that slices of this plane through the region's centre give any part of the region."""
+    to_stack = np.linalg.inv(plane.grid.from_stack) @ from_cells
+    middle = apply_affine(to_stack, region.centre)[0]
+    positions = np.rint(middle + np.array(_OFFSETS_MM) / plane.grid.thickness).astype(int).clip(0, plane.grid.depth - 1)
+    plane.read(positions)
+    maps = [plane.answers[position]["map"][0, 0] for position in positions]
+    cells = apply_affine(np.linalg.inv(plane.from_cells(len(maps[0]))) @ from_cells, region.cells)
+    near = cells[np.abs(cells[:, 0] - middle) <= np.abs(positions - middle).max() + 1]
+    return max(float(ndimage.map_coordinates(one, near[:, 1:].T, order=1, cval=NOTHING).max()) for one in maps)
+
+
+def _slice_answers(own: Plane, evidence: Evidence, from_cells: np.ndarray, predictor: ScanPredictor) -> pd.DataFrame:
+    """The network's answer for a slice that it read. For another, it is `estimated` from the evidence there."""
+    to_stack = (np.linalg.inv(own.grid.from_stack) @ from_cells)[0]
+    probabilities = _along(evidence, to_stack, own.grid.depth, predictor)
+    table = pd.DataFrame({"estimated": True, "left_out": np.where(own.head, "", "no head")})
+    if own.affines:
+        outputs = own.outputs
+        probabilities[own.positions] = outputs["probabilities"]
+        table.loc[own.positions, "estimated"] = False
+        if "map" in outputs:
+            highest = zip(own.positions, peaks(outputs, predictor.description.image_size), strict=True)
+            places = [own.affines[position] @ [*peak, 1] for position, peak in highest]
+            table = table.join(pd.DataFrame(places, own.positions, ["peak_row", "peak_column"]))
+    return pd.concat([predictor.answers(probabilities), table], axis=1)
+
+
+def _along(evidence: Evidence, to_position: np.ndarray, depth: int, predictor: ScanPredictor) -> np.ndarray:
+    """Probabilities (depth, C) from the likeliest cell at each position along one axis of the evidence."""
+    axis, description = int(np.abs(to_position[:3]).argmax()), predictor.description
+    tumor = np.moveaxis(evidence.tumor, axis, 0).reshape(evidence.tumor.shape[axis], -1)
+    types = np.moveaxis(np.moveaxis(evidence.types, 1, 3), axis, 0).reshape(*tumor.shape, -1)
+    cells = np.rint((np.arange(depth) - to_position[3]) / to_position[axis]).astype(int).clip(0, len(tumor) - 1)
+    present = special.expit(tumor.max(1)[cells].astype(float))
+    shares = special.softmax(types[np.arange(len(tumor)), tumor.argmax(1)][cells].astype(float), 1)
+    if description.absent not in description.classes:
+        return shares
+    return np.insert(present[:, None] * shares, description.classes.index(description.absent), 1 - present, 1)
