@@ -78,12 +78,13 @@ train:
     classes: $@plan.classes
     # Random MONAI transforms of single slices, with the keys image and, where masks are used, mask.
     transform: null
-    augmentations: "@train#augmentations"
   dataloader:
     _target_: torch.utils.data.DataLoader
-    dataset: "@train#dataset"
+    dataset: $@train#dataset.augmented(@train#augmentations)
     batch_size: "@batch_size"
     sampler: {_target_: calfuse.datasets.batches.shuffled_share, dataset: "@train#dataset", seed: "@seed"}
+    # A batch norm cannot train on a last batch of one slice.
+    drop_last: $len(@train#dataloader#sampler) % @batch_size == 1
     num_workers: "@num_workers"
     pin_memory: "@on_gpu"
   inferer: {_target_: calfuse.handlers.AutocastInferer, precision: "@precision"}

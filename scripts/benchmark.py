@@ -52,6 +52,8 @@ def line_up(job: str, device: torch.device, precision: str) -> dict[str, contend
         default_baseline(device): partial(sides["baseline"], precision="tf32" if on_gpu else "float32")
     }
     field |= {named(side, precision): partial(make, precision=precision) for side, make in sides.items()}
+    if not on_gpu:  # There, calfuse samples its attention unless told otherwise.
+        field[named("calfuse_exact", precision)] = partial(sides["calfuse"], precision=precision, attention="exact")
     if job == "predict" and not on_gpu and precision == "float32":
         field["calfuse_onnx"] = partial(sides["calfuse"], precision=precision, runtime="onnx")
     return field

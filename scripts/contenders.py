@@ -130,10 +130,10 @@ def plain_prediction(folder: Path, device: torch.device, precision: str) -> Pass
     return predict
 
 
-def calfuse_training(folder: Path, device: torch.device, precision: str) -> Pass:
+def calfuse_training(folder: Path, device: torch.device, precision: str, attention: str = "auto") -> Pass:
     """The loader and the step of the trainer that train.yaml builds."""
-    settings: dict[str, Any] = {"dataset_dir": folder / "table.csv", "output_dir": folder / f"run-{precision}"}
-    settings |= {"device": str(device), "precision": precision, "pretrained": False}
+    settings: dict[str, Any] = {"dataset_dir": folder / "table.csv", "output_dir": folder / f"{attention}-{precision}"}
+    settings |= {"device": str(device), "precision": precision, "pretrained": False, "attention": attention}
     with contextlib.redirect_stdout(io.StringIO()):
         workflow = ConfigWorkflow(str(CONFIGS / "train.yaml"), **settings)
         workflow.initialize()
@@ -141,11 +141,17 @@ def calfuse_training(folder: Path, device: torch.device, precision: str) -> Pass
     return lambda: [trainer._iteration(trainer, batch)["loss"] for batch in trainer.data_loader]
 
 
-def calfuse_prediction(folder: Path, device: torch.device, precision: str, runtime: str = "torch") -> Pass:
+def calfuse_prediction(
+    folder: Path, device: torch.device, precision: str, attention: str = "auto", runtime: str = "torch"
+) -> Pass:
     """Prediction sees each file once, so reading and decoding count."""
     start(device)
-    model = Model(FusionNet(4, False, SIZE), Description("fusion", list(CLASSES), SIZE))
-    checkpoint = folder / f"{runtime}-{precision}" / "model.pt"
+    if attention == "auto":
+        attention = "sampled" if device.type == "cpu" else "exact"
+    network = FusionNet(len(CLASSES), False, SIZE, attention=attention)
+    recipe = {"_target_": "calfuse.networks.FusionNet", "pretrained": False, "image_size": SIZE, "attention": attention}
+    model = Model(network, Description("fusion", list(CLASSES), SIZE, network=recipe))
+    checkpoint = folder / f"{runtime}-{attention}-{precision}" / "model.pt"
     save_model(model, checkpoint)
     if runtime == "onnx":
         add_graph(checkpoint)

@@ -18,6 +18,8 @@ from calfuse.report.slice_conclusions import NAMES
 Table = tuple[list[str], list[list[str]]]
 Column = dict[str, str]
 NONE = "no_tumor"
+TEACHING = "sequence != 'T2_or_FLAIR'"
+RECIPES = {"calibrated": "Calibrated recipe", "paper": "The paper's recipe"}
 # The abstract's means over three seeds. The paper's figures for its baselines were not at hand.
 PUBLISHED = {"Runs": "3", "Accuracy": "99.20%", "ECE": "0.0041", "Brier per class": "0.0028", "NLL": "0.0277"}
 
@@ -138,11 +140,12 @@ def by_link(runs: Sequence[Run]) -> Column:
     return cells
 
 
-def outside(results: Path, architecture: str) -> Column:
-    def auroc(runs: Sequence[Run]) -> str:
-        scores = [run.summary["one_against_rest"]["any tumor"]["auroc"] for run in runs]
-        return figure("short", [(one["value"], one["interval"]) for one in scores])
+def auroc(runs: Sequence[Run]) -> str:
+    scores = [run.summary["one_against_rest"]["any tumor"]["auroc"] for run in runs]
+    return figure("short", [(one["value"], one["interval"]) for one in scores])
 
+
+def outside(results: Path, architecture: str) -> Column:
     def called_tumor(run: Run) -> float:
         table = run.predictions.table
         return (table["prediction"] != NONE)[table.get("left_out", pd.Series("", table.index)) == ""].mean()
@@ -150,7 +153,7 @@ def outside(results: Path, architecture: str) -> Column:
     lgg, teaching, free = (read_runs(results / name, architecture) for name in ("lgg", "teaching", "tumor_free"))
     if not lgg:
         return {}
-    teaching = [run.where("sequence != 'T2_or_FLAIR'") for run in teaching]
+    teaching = [run.where(TEACHING) for run in teaching]
     sites = sorted(set(lgg[0].predictions.table["site"]))
     return {
         **{f"TCGA-LGG, {s}: accuracy": score([run.where(f"site == {s!r}") for run in lgg], "accuracy") for s in sites},
@@ -169,3 +172,30 @@ def tables(results: Path, architectures: Sequence[str]) -> Iterator[Table]:
     yield side_by_side("By link to training", {name: by_link(runs) for name, runs in models.items()})
     if columns := {name: cells for name in models if (cells := outside(results, name.strip("`")))}:
         yield side_by_side("Other hospitals", columns)
+
+
+def one_recipe(results: Path, name: str) -> Column:
+    """A run of `paper.py --recipe`, with the probabilities that its checkpoint gives."""
+    test = read_runs(results / "test", name)
+    about = test[0].description
+    cells = {
+        "Runs": str(len(test)),
+        "Best epoch": "{epoch} of {epochs_trained}".format(**about),
+        "Validation accuracy": format_value("share", about["validation"]["accuracy"]),
+        "Validation tumors called tumor-free at 112 px": "{} of {}".format(*about["blurred_tumors_missed"]),
+        **{NAMES[metric]: score(test, metric) for metric in ("accuracy", "ece", "brier_per_class", "nll")},
+        "ECE's noise floor": format_value("ece", test[0].summary["ece_noise_floor"]["mean"]),
+        **by_link(test),
+    }
+    lgg, teaching = (read_runs(results / one, name) for one in ("lgg", "teaching"))
+    for site, runs in {"TCGA-LGG": lgg, "Teaching cases": [run.where(TEACHING) for run in teaching]}.items():
+        if runs:
+            cells[f"{site}: accuracy on {len(runs[0].predictions.table)}"] = score(runs, "accuracy")
+            cells[f"{site}: AUROC, tumor against none"] = auroc(runs)
+            cells[f"{site}: ECE"] = score(runs, "ece")
+    return cells
+
+
+def recipes(results: Path) -> Table:
+    columns = {title: one_recipe(results, name) for name, title in RECIPES.items() if read_runs(results / "test", name)}
+    return side_by_side("", columns | {"As published": PUBLISHED})

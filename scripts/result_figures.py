@@ -1,27 +1,10 @@
-"""The figures of docs/results.md."""
+"""The figure of docs/results.md."""
 
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from calfuse.evaluation.predictions import Predictions
-from calfuse.report.slice_conclusions import LINK_NAMES, NAMES
-
-
-def shift_figure(tables: dict[str, pd.DataFrame]) -> Figure:
-    changes = next(iter(tables.values()))["change"].unique()
-    figure = Figure((10, 5.6), layout="constrained")
-    grid = figure.subplots(3, len(changes), sharex=True, sharey="row")
-    for panels, metric in zip(grid, ("accuracy", "ece", "nll"), strict=True):
-        panels[0].set_ylabel(NAMES[metric])
-        for axes, change in zip(panels, changes, strict=True):
-            for name, table in tables.items():
-                axes.plot("strength", metric, "o-", data=table[table["change"] == change], label=name)
-            axes.set(title=change if metric == "accuracy" else "", xticks=range(4))
-    grid[0, 0].yaxis.set_major_formatter(PercentFormatter(1, 0))
-    figure.supxlabel("Strength of the simulated change", fontsize="medium")
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
-    return figure
+from calfuse.report.slice_conclusions import LINK_NAMES
 
 
 def overlap_figure(predictions: Predictions) -> Figure:

@@ -16,7 +16,7 @@ import torch
 import yaml
 from outside import MASK_LABELS, lesion_table, slice_rows, volume_table
 from PIL import Image
-from storing import read_predictions, store, store_description
+from storing import install, read_predictions, store, store_description
 from training_table import decathlon_rows, write_training_table
 
 from calfuse.locations import CONFIGS
@@ -101,8 +101,7 @@ def step_train(arguments: argparse.Namespace) -> None:
     store(pd.read_csv(calibrated / "scans.csv"), arguments.results / "validation_scans.csv", arguments.outside)
     held_out = pd.read_csv(trained / "split.csv", low_memory=False).query("split == 'test'")
     store(held_out[["path", "label", "patient"]], models / "test_set.csv", arguments.brisc)
-    for name in ("model.pt", "model.onnx"):
-        shutil.copyfile(calibrated / name, models / name)
+    install(calibrated, trained / "split.csv", models)
 
 
 def step_test_scans(arguments: argparse.Namespace) -> None:

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pandas as pd
 from hardware import describe_hardware
 
 from calfuse.inference.devices import choose_device
+from calfuse.runs import folder
 from calfuse.runs.checkpoint import read_description
 
 _UNUSED = ["prediction", "confidence", "nearest", "similarity", "distance", "reason", "source"]
@@ -32,3 +34,13 @@ def store_description(run: Path, path: Path, device: str = "auto", **more: objec
     about["hardware"] = describe_hardware(choose_device(device))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(about, indent=1) + "\n")
+
+
+def install(run: Path, split: Path, models: Path) -> None:
+    """Ship a run's model, with the public patients that the table `split` gave it, for the audit."""
+    models.mkdir(exist_ok=True)
+    for name in ("model.pt", "model.onnx"):
+        shutil.copyfile(run / name, models / name)
+    patients = pd.read_csv(split, dtype=str).query("split != 'test'")["patient"].dropna()
+    public = sorted(set(patients[patients.str.startswith("figshare-")]))
+    (models / folder.PATIENTS).write_text("".join(f"{name}\n" for name in public), encoding="utf-8")

@@ -52,7 +52,7 @@ def placeholders(tmp_path_factory):
         table.assign(path=f"{name}/" + table["path"], site=group, scanner=group).to_csv(
             folder / f"{name}.csv", index=False
         )
-    for seed, name in enumerate(["mine", "a-seed1", "a-seed2", "b-seed1", "b-seed2"]):
+    for seed, name in enumerate(["mine", "a-seed1", "a-seed2", "b-seed1", "b-seed2", "held_out"]):
         share = pd.Series([0.9, 0.2, 0.7, 0.4] * 3) - seed / 100
         answers = {"label": ["glioma", "no_tumor"] * 6, "p_glioma": share, "p_no_tumor": 1 - share}
         pd.DataFrame(answers).to_csv(folder / f"{name}.csv", index=False)

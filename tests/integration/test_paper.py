@@ -25,13 +25,17 @@ def row(text, name):
     return [cell.strip() for cell in line.split("|")[2:-1]]
 
 
-def test_a_recipe_is_tested_on_held_out_patients_and_under_shift(tmp_path, phantoms):
-    make_paper(**TINY, dataset_dir=phantoms, output_dir=tmp_path, recipe="calibrated", results=tmp_path / "kept")
-    held_out = pd.read_csv(tmp_path / "calibrated" / "split.csv").query("split == 'test'")
-    assert pd.read_csv(tmp_path / "kept" / "held_out" / "fusion-seed43.csv")["patient"].tolist() == [
-        *held_out["patient"]
-    ]
-    assert len(pd.read_csv(tmp_path / "kept" / "shift" / "fusion-seed43.csv")) == 20
+def test_a_recipe_is_trained_and_scored_beside_the_published_figures(tmp_path, phantoms, other_phantoms):
+    printed = make_paper(
+        **TINY, dataset_dir=phantoms, test_dir=other_phantoms, output_dir=tmp_path, recipe="calibrated"
+    )
+    table = pd.read_csv(tmp_path / "calibrated-seed43" / "test" / "predictions.csv")
+    ours, published = row(printed, "Accuracy")
+    assert ours.startswith(f"{(table['label'] == table['prediction']).mean():.1%}") and published == "99.20%"
+    tumors = pd.read_csv(tmp_path / "calibrated-seed43" / "split.csv").query(
+        "split == 'validation' and label != 'no_tumor'"
+    )
+    assert row(printed, "Validation tumors called tumor-free at 112 px")[0].endswith(f" of {len(tumors)}")
 
 
 def test_make_paper_continues_and_sets_its_tables_beside_the_published_ones(tmp_path, phantoms, other_phantoms):

@@ -189,9 +189,10 @@ def test_filter_order_and_the_next_case(page, out):
 
 
 @pytest.mark.parametrize(
-    "text, names", [("SUB-", ["sub-02"]), ("right", ["007"]), ("tumor", ["007"]), ("none glioma", [])]
+    "text, names",
+    [("SUB-", ["sub-02"]), ("right", ["007"]), ("tumor", ["007"]), ("none glioma", []), ("export", ["007"])],
 )
-def test_the_search_matches_only_what_a_row_shows(page, out, text, names):
+def test_the_search_matches_what_a_row_shows_and_its_path(page, out, text, names):
     page.open(out)("#search").send_keys(text)
     assert page.texts("#list b") == names
 
@@ -347,3 +348,112 @@ def test_without_images_no_control_is_dead_and_causes_stay(tmp_path, page, out, 
     page.open(tmp_path)("#list a").click()
     page.wait(lambda: "cannot be read" in page("#verdict").text)
     assert page.texts("#images, #viewer button, #export") == [] and "007" not in page("body").text
+
+
+def slide(page, name, value):
+    page.driver.execute_script(f"find('#{name}').value = {value}; find('#{name}').oninput()")
+
+
+def test_keys_work_after_a_slider_and_the_window_stays_from_case_to_case(page, out):
+    page.open(out).loaded()("#window").click()
+    slide(page, "window", 90)
+    ActionChains(page.driver).send_keys("o", "n").perform()
+    page.wait(lambda: page("#viewer h3").text != "007")
+    assert not page.loaded()("#outline").is_selected() and page("#window").get_property("value") == "90"
+
+
+def test_zooming_keeps_a_panned_view_and_zooming_out_shows_the_whole_head(page, out):
+    plain = page.open(out).loaded().pixels()
+    assert "lesions in orange" in page("#outline + span").text
+    ActionChains(page.driver).drag_and_drop_by_offset(page("#own canvas"), 80, 0).perform()
+    panned = page.driver.execute_script("return centre")
+    slide(page, "zoom", 3)
+    assert page.driver.execute_script("return centre") == panned
+    slide(page, "zoom", 1)
+    assert np.array_equal(page.pixels(), plain)
+
+
+def test_a_review_stays_until_it_is_cleared_and_the_list_follows_it(unreviewed):
+    page = unreviewed.loaded()
+    page("#accept").click()
+    page.say("glioma")
+    assert page("#kept").text == "Accepted."
+    page.say("no_tumor")
+    assert page("#list .open span").text == "no tumor, by the reader"
+    Select(page("#filter")).select_by_value("open")
+    assert "007" not in page.texts("#list b")
+    page("#clear").click()
+    assert "007" in page.texts("#list b")
+
+
+def test_a_negative_case_shows_its_head_with_no_outline(page, out):
+    page.open(out).choose("sub-02")
+    pixels = page.loaded().pixels()
+    assert pixels.mean() > 20 and not amber(pixels).any() and page.texts("#lesions button") == []
+    assert "No tumor seen" in page("#verdict").text and page.in_view("#verdict")
+    assert page("#viewer").size["height"] > 500
+
+
+def test_in_a_long_list_the_open_picture_stays_in_view_and_has_its_tools(tmp_path, page, locator):
+    (tmp_path / "in").mkdir()
+    for k in range(120):
+        Image.fromarray(head((24, 19), k)[0]).save(tmp_path / "in" / f"{k}.png")
+    calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
+    last = page.open(tmp_path / "out").driver.execute_script("return listed.at(-1).id")
+    page.open(None, address=f"{(tmp_path / 'out' / 'report.html').as_uri()}#case={last}")
+    assert page.in_view("#list .open") and page.in_view("#tools") and page("#listed").text == "120 of 120"
+
+    def shown():
+        page.wait(lambda: page("#pictures img").get_property("complete"))
+        return np.asarray(Image.open(io.BytesIO(page("#pictures").screenshot_as_png)).convert("RGB")).astype(int)
+
+    marked = shown()
+    slide(page, "zoom", 1.3)
+    assert amber(shown()).sum() > 1.3 * amber(marked).sum() > 0
+    page("#outline").click()
+    plain = shown()
+    slide(page, "level", 60)
+    assert not amber(plain).any() and shown().mean() > plain.mean()
+
+
+def test_exported_reviews_calibrate_the_model(tmp_path, page, locator):
+    (tmp_path / "in").mkdir()
+    for k in range(8):
+        Image.fromarray(head((22 + 3 * k, 19) if k % 2 else None, k)[0]).save(tmp_path / "in" / f"{k}.png")
+    calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
+    page.open(tmp_path / "out")
+    for k in range(8):
+        page.choose(f"in/{k}.png")
+        page.say("glioma" if k % 2 else "no_tumor")
+    calfuse("calibrate", checkpoint=locator, dataset_dir=page.export(tmp_path), output_dir=tmp_path / "site")
+    assert load_model(tmp_path / "site").describe().counts["validation"] == {"glioma": 4, "no_tumor": 4}
+
+
+def test_merged_lesions_are_named_and_the_baseline_can_stand_on_the_left(tmp_path, page, locator):
+    write_visits(tmp_path / "in", dict.fromkeys("123", range(2, 9)))
+    (tmp_path / "masks").mkdir()
+    for visit, slices in {"1": [2, 3, 7, 8], "2": [2, 3, 7, 8], "3": range(2, 9)}.items():
+        write_nifti(tmp_path / "masks" / f"sub-01_ses-{visit}_label-tumor_mask.nii.gz", lesion_stack(slices)[1])
+    settings = {"dataset_dir": tmp_path / "in", "masks": tmp_path / "masks", "output_dir": tmp_path / "out"}
+    calfuse("predict", checkpoint=locator, **settings)
+    page.open(tmp_path / "out").loaded()
+    assert "Lesion 2: merged into lesion 1." in page("#verdict").text and page("#other span").text.startswith(
+        "Earlier: 2"
+    )
+    slide(page, "window", 90)
+    page("#baseline").click()
+    assert page.loaded()("#other span").text.startswith("Baseline: 1") and page("#window").get_property("value") == "90"
+    assert page("#other").location["x"] < page("#own").location["x"]
+
+
+def test_a_missed_lesion_and_a_false_one_have_buttons_and_print_opens_every_section(tmp_path, page, locator):
+    write_nifti(tmp_path / "a.nii", lesion_stack(range(2, 5))[0])
+    write_nifti(tmp_path / "a_mask.nii", lesion_stack([8], place=(40, 36))[1])
+    (tmp_path / "t.csv").write_text("path,label\na.nii,glioma\n")
+    calfuse("evaluate", checkpoint=locator, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out")
+    page.open(tmp_path / "out").driver.execute_script("dispatchEvent(new Event('beforeprint'))")
+    assert page.texts("details:not([open])") == [] and page.loaded().slice() == 8
+    false, missed = page.driver.find_elements("css selector", "#lesions button")
+    assert false.text.startswith("Lesion 1 (false positive)") and missed.text.startswith("Missed lesion")
+    false.click()
+    assert page.slice() in range(2, 5)

@@ -91,7 +91,9 @@ def test_a_missed_lesion_is_marked_and_its_case_opens_there(skipping):
     (missed,) = [case for case in cases(skipping) if case["missed"]]
     assert missed["wrong"] and missed["series"] == "b" and sum(case["wrong"] for case in cases(skipping)) == 1
     content = json.loads((skipping / "cases" / f"{missed['id']}.js").read_text().partition(", ")[2][:-3])
-    assert content["centres"]["0"] == pytest.approx([3 * (55 - 38), 3 * (63 - 44), 15], abs=3)
+    assert content["centres"][str(missed["spots"][-1]["number"])] == pytest.approx(
+        [3 * (55 - 38), 3 * (63 - 44), 15], abs=3
+    )
 
 
 def test_every_table_and_figure_is_linked(skipping):

@@ -239,7 +239,7 @@ def test_a_scan_with_no_pixel_spacing_gets_no_millilitres_and_the_reason(tmp_pat
     (study,) = find_studies(find_unlabelled(tmp_path / "in"))
     (scan,) = write_findings(*judge_studies([study], predictor), predictor.description, tmp_path).scans
     assert scan.verdict.volume_ml is None and scan.verdict.defer and "spacing" in scan.reason()
-    assert "ml" not in describe_answer(scan, predictor.description).split()
+    assert "ml" not in describe_answer(scan).split()
 
 
 def test_images_in_memory_get_rows_among_paths_and_a_mask_with_their_geometry(tmp_path, locator):

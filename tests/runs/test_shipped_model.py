@@ -138,10 +138,10 @@ def test_an_identity_affine_is_deferred_with_no_size_or_side(real_data):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("air", ["NaN", "0 among z-scores"])
-def test_blanked_air_changes_the_volume_little_or_defers_the_scan(clinical, air):
+def test_blanked_air_changes_the_volume_little(clinical, air):
     values, affine, _ = clinical
     head = np.stack([ndimage.binary_fill_holes(plane > 0.15 * np.percentile(values, 99)) for plane in values.T]).T
     scores = (values - values[head].mean()) / values[head].std()
     blanked = np.where(head, values, np.nan) if air == "NaN" else np.where(head, scores, 0)
     plain, finding = (Classifier.load().judge(nibabel.Nifti1Image(one, affine)) for one in (values, blanked))
-    assert finding.volume_ml == pytest.approx(plain.volume_ml, rel=0.1) or finding.defer
+    assert finding.volume_ml == pytest.approx(plain.volume_ml, rel=0.1)

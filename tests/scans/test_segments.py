@@ -9,14 +9,19 @@ import pydicom
 import pytest
 import SimpleITK
 from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
 
 from calfuse import CalfuseError
 from calfuse.scans.catalog.sources import find_unlabelled
+from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.formats.reader import read_scan
+from calfuse.scans.masks.external import with_external_masks
 from calfuse.scans.masks.labels import checked_labels, readable_masks
 from calfuse.scans.masks.mask import mask_for
 from calfuse.scans.masks.pairing import MaskFinder
+from calfuse.scans.masks.roles import role_of
 from calfuse.studies.results.dicom_headers import read_source
+from commands import calfuse
 from generated import AFFINE, dicom, lesion_stack, save, write_nifti, write_series
 
 VALUES = lesion_stack()[0]
@@ -112,9 +117,10 @@ def test_slicers_layers_may_overlap_and_are_known_by_name(tmp_path, scan):
         np.testing.assert_array_equal(outline(scan, path, meaning), EXPECTED[meaning])
 
 
-def write_seg(files, segments, path):
+def write_seg(files, segments, path, coded=None):
+    usual = codes.SCT.Tissue, codes.SCT.Neoplasm
     described = [
-        highdicom.seg.SegmentDescription(k, name, codes.SCT.Tissue, codes.SCT.Neoplasm, "MANUAL")
+        highdicom.seg.SegmentDescription(k, name, *(coded or {}).get(name, usual), "MANUAL")
         for k, name in enumerate(segments, 1)
     ]
     made = [highdicom.UID(), 2, highdicom.UID(), 1, "lab", "tool", "1", "1"]
@@ -223,3 +229,94 @@ def test_slicers_cropped_mask_may_have_one_slice(tmp_path, scan):
         image.SetMetaData(f"Segment0_{key}", value)
     SimpleITK.WriteImage(image, path := tmp_path / "scan.seg.nrrd")
     np.testing.assert_array_equal(outline(scan, path), DEAD)
+
+
+@pytest.mark.parametrize(
+    "name, role",
+    [
+        ("enhancing core", "enhancing"),
+        ("GD-enhancing tumor (ET)", "enhancing"),
+        ("non-contrast-enhancing tumor", "necrosis"),
+        ("necrotic and non-enhancing tumor core", "necrosis"),
+        ("non-enhancing T2 abnormality", "edema"),
+        ("surrounding non-enhancing FLAIR hyperintensity", "edema"),
+        ("Tumor_Core", "core"),
+        ("left frontal glioma 2", "tumor"),
+        ("whole brain", "not tumor"),
+        ("tumor bed", "unclear"),
+        ("core and edema", "unclear"),
+        ("Segment_1", ""),
+    ],
+)
+def test_a_name_is_understood_as_a_whole(name, role):
+    assert role_of(name) == role
+
+
+@pytest.mark.parametrize(
+    "labels, meaning, expected",
+    [
+        ({"whole tumor": [1, 2, 3], "edema": 1}, "core", CORE),
+        ({"whole tumor": [1, 2, 3], "tumor core": [2, 3]}, "core", CORE),
+        ({"whole tumor": [1, 2, 3], "tumor core": [2, 3]}, "enhancing", None),
+        ({"whole tumor": [1, 2, 3], "enhancing tumor": 3}, "core", None),
+        ({"edema": 1, "tumor bed": 2, "enhancing core": 3}, "whole", None),
+    ],
+)
+def test_a_part_that_the_names_leave_open_gets_a_question(tmp_path, scan, labels, meaning, expected):
+    (tmp_path / "dataset.json").write_text(json.dumps({"labels": labels}))
+    path = write_nifti(tmp_path / "case.nii", graded(2, 1, 3))
+    if expected is None:
+        with pytest.raises(CalfuseError, match="--mask_labels"):
+            outline(scan, path, meaning)
+    else:
+        np.testing.assert_array_equal(outline(scan, path, meaning), expected)
+
+
+def test_a_value_of_4_is_a_cavity_only_where_the_case_can_have_one(tmp_path, scan):
+    untreated, own, by_a_tool = (
+        write_nifti(tmp_path / f"BraTS-GLI-00001-{name}.nii", graded(1, 2, 4)) for name in ("000_seg", "100-seg", "100")
+    )
+    np.testing.assert_array_equal(outline(scan, untreated, "core"), CORE)
+    np.testing.assert_array_equal(outline(scan, own, "core"), DEAD)
+    with pytest.raises(CalfuseError, match="enhancing tumor or cavity"):
+        outline(scan, by_a_tool, "core")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "code",
+    [
+        (codes.SCT.AnatomicalStructure, Code("45289007", "SCT", "Parotid gland")),
+        (codes.SCT.MorphologicallyAbnormalStructure, Code("2483006", "SCT", "Cavity")),
+    ],
+)
+def test_a_segments_code_leaves_it_out(tmp_path, code):
+    files = write_series(tmp_path / "series", VALUES)
+    path = write_seg(files, {"Segment 1": DEAD, "Segment 2": ENHANCING}, tmp_path / "seg.dcm", {"Segment 1": code})
+    np.testing.assert_array_equal(outline(find_unlabelled(tmp_path / "series")[0].series.read(), path), ENHANCING)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_label_maps_background_is_its_padding_value(tmp_path):
+    files = write_series(tmp_path / "series", VALUES)
+    described = [
+        highdicom.seg.SegmentDescription(k, "Tumor", codes.SCT.Tissue, codes.SCT.Neoplasm, "MANUAL") for k in (1, 9)
+    ]
+    made = [highdicom.UID(), 2, highdicom.UID(), 1, "lab", "tool", "1", "1"]
+    pixels = np.where(CORE, 1, 9).astype(np.uint8)
+    seg = highdicom.seg.Segmentation([*map(read_source, files)], pixels, "LABELMAP", described, *made)
+    seg.PixelPaddingValue = 9
+    seg.save_as(path := tmp_path / "seg.dcm")
+    np.testing.assert_array_equal(outline(find_unlabelled(tmp_path / "series")[0].series.read(), path), CORE)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tumors_seg_on_another_series_is_taken_and_is_written_back_as_manual(tmp_path, trained):
+    for name, description, segments in (("a", "T1 post", {"Ventricles": WHOLE & ~CORE}), ("b", "T2", {"Tumor": CORE})):
+        files = write_series(tmp_path / "in" / name, VALUES, SeriesDescription=description)
+        write_seg(files, segments, tmp_path / "in" / f"{name}.dcm")
+    (study,) = with_external_masks(find_studies(find_unlabelled(tmp_path / "in")), True, tmp_path / "in", None, None)
+    assert {one.entry.masks for one in study.acquisitions} == {(tmp_path / "in" / "b.dcm",)}
+    calfuse("predict", checkpoint=trained, dataset_dir=tmp_path / "in", masks=True, output_dir=tmp_path / "out")
+    (segment,) = pydicom.dcmread(next(tmp_path.glob("out/dicom/*-seg.dcm"))).SegmentSequence
+    assert segment.SegmentAlgorithmType == "MANUAL" and len(segment.RecommendedDisplayCIELabValue) == 3

@@ -22,9 +22,9 @@ Item = dict[str, Any]
 class SliceDataset(Dataset[Item]):
     """Items of `image` (1, H, W), `label` (-1 if unknown), `row` and, in a set with masks, `mask` (1, H, W).
 
-    `transform`, and then MONAI's dict transforms among `augmentations`, get the image as the preprocessing left it.
-    Their random draws depend on `seed` and the row alone, so the number of workers changes nothing. `data` is the
-    list, if a config gave one, that `slices` were read from.
+    `transform` is any MONAI dict transform, and gets the image as the preprocessing left it. Its random draws depend
+    on `seed` and the row alone, so the number of workers changes nothing. `data` is the list, if a config gave one,
+    that `slices` were read from.
     """
 
     def __init__(
@@ -33,7 +33,6 @@ class SliceDataset(Dataset[Item]):
         classes: Sequence[str],
         transform: Callable[[Item], Item] | None = None,
         data: Sequence[Item] | None = None,
-        augmentations: Sequence[Any] = (),
     ):
         self.data = data
         stored = {"image": "pixels"} | ({"mask": "mask"} if "mask" in (slices.store.dtype.names or ()) else {})
@@ -44,8 +43,7 @@ class SliceDataset(Dataset[Item]):
         outlined = slices.table.assign(label=self.labels)[slices.field("area") > 0].drop_duplicates("record")
         self._outlined = {label: rows.tolist() for label, rows in outlined.groupby("label").groups.items()}
         self.transform = transform
-        self.by_slice, _ = by_slice_and_batch(augmentations)
-        self.steps = Compose([*filter(None, [transform]), *self.by_slice])
+        self.steps, self.by_slice = Compose([transform] if transform else []), list[Any]()
         self.seed = torch.zeros((), dtype=torch.long).share_memory_()  # Workers that outlive an epoch see it change.
 
     def __len__(self) -> int:
@@ -59,6 +57,14 @@ class SliceDataset(Dataset[Item]):
         self.steps.set_random_state((int(self.seed) + row) % 2**32)
         item = self.steps({key: MetaTensor(as_float(array)) for key, array in arrays.items()} | known)
         return {key: torch.as_tensor(item[key]).as_subclass(Tensor).float() for key in arrays} | known
+
+    def augmented(self, augmentations: Sequence[Any]) -> "SliceDataset":
+        """The same slices, which also pass through MONAI's dict transforms among these."""
+        other = object.__new__(type(self))  # A copy would go through `__getstate__`, and load every slice.
+        vars(other).update(vars(self))
+        other.by_slice, _ = by_slice_and_batch(augmentations)
+        other.steps = Compose([*self.steps.transforms, *other.by_slice])
+        return other
 
     def outlined(self, label: int) -> list[int]:
         """The rows of one class that have a mask, each slice once."""

@@ -27,7 +27,7 @@ class FixedViews(Dataset[Item]):
     """
 
     def __init__(self, dataset: SliceDataset, augmentations: Sequence[Any], count: int, seed: int) -> None:
-        self.dataset, self.count, self.first_seed = dataset, count, seed
+        self.dataset, self.count, self.first_seed = dataset.augmented(augmentations), count, seed
         _, self.augmentations = by_slice_and_batch(augmentations)
         self.repeats = pd.Series(dataset.records).groupby(dataset.records).cumcount().tolist()
 

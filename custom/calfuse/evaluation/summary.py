@@ -38,6 +38,7 @@ def summarise(predictions: Predictions, by: str | None = None, absent: str = "no
     summary: Summary = {
         **headline(predictions),
         "groups": len(predictions.groups.unique()),
+        "groups_are_patients": "patient" in table and bool(table["patient"].astype(str).ne("").all()),
         "intervals": headline_intervals(p, y, predictions.groups),
         "ece_noise_floor": noise_floor(predictions),
         "classwise_ece": curves.classwise_ece(p, y),
@@ -173,5 +174,5 @@ def _scores(predictions: Predictions) -> Summary:
 
 def _deferral(predictions: Predictions) -> Summary:
     table = predictions.table
-    wrong = (table["label"] != table["prediction"])[~table["defer"]]
+    wrong = (table["label"] != table["prediction"])[~(table["defer"] | table.get("unfamiliar", False))]
     return {"n": len(table), "coverage": len(wrong) / len(table), "risk": float(wrong.mean()) if len(wrong) else None}

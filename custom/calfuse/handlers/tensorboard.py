@@ -21,7 +21,6 @@ from calfuse.handlers.training import GPU_STEPS_UNREAD
 from calfuse.inference.torch_network import TorchNetwork
 from calfuse.metrics.scores import tally
 from calfuse.report import figures
-from calfuse.report.pictures import GREEN, outlined
 from calfuse.runs.plan import Plan, run_model
 from calfuse.scans.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
 
@@ -105,6 +104,8 @@ class Watch:
 
 
 def _overlay(example: Tensor) -> np.ndarray:
-    """The outline in amber and the mask in green, as in the report."""
+    """The outline in orange and the mask in green, as in the report."""
+    from calfuse.report.pictures import GREEN, outlined  # Only a network that outlines needs the pages' code.
+
     grey, drawn, true = (255 * example.clamp(0, 1)).byte().numpy()
     return np.asarray(outlined(outlined(Image.fromarray(grey), true, GREEN), drawn))

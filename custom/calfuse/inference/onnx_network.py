@@ -11,10 +11,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
 
+from calfuse.errors import CalfuseError
 from calfuse.inference.network import ModelInfo, Network, Outputs, concatenate_outputs
 from calfuse.processes import cores
 from calfuse.scans.preprocessing.pipeline import Pipeline
@@ -48,6 +50,11 @@ class OnnxNetwork:
     def _one(self, square: np.ndarray) -> Outputs:
         image = np.stack([(square - mean) / std for mean, std in zip(IMAGENET_MEAN, IMAGENET_STD, strict=True)])
         return dict(zip(self.names, self.session.run(None, {"image": image[None]}), strict=True))
+
+
+def check_onnx_device(device: Any) -> None:
+    if str(device) not in ("auto", "cpu"):
+        raise CalfuseError(f"runtime is onnx, which runs only on a CPU, and device is {device}. Leave one unset.")
 
 
 def graph_path(checkpoint: Path) -> Path:

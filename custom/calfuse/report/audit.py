@@ -79,12 +79,26 @@ def write_audit_report(
     if not has_reference:  # Within one set, an original is linked to its own copies too.
         linked = linked[(linked["link"] != "copy") | linked["kinds"].str.contains("duplicate")]
     others = "the reference" if has_reference else "the rest of the set"
+    leaks = _leaks(table[table["leak"].isin(LINKS[:3])], named=gallery is not None)
     sections = [
-        Section("Links", f"Each image, under its strongest link to {others}.", [link_counts(table)], is_open=True),
+        leaks,
+        Section("Links", f"Each image, under its strongest link to {others}.", [link_counts(table)], is_open=not leaks),
         Section("Problems", text, [listed]) if len(problems) else None,
         *_pairs(linked.sort_values("similarity", ascending=False), gallery),
     ]
     return write_report(folder, "Audit", subtitle, audit_findings(table), sections)
+
+
+def _leaks(rows: pd.DataFrame, named: bool) -> Section | None:
+    if not len(rows):
+        return None
+    rows = rows.sort_values("leak", key=lambda links: links.map(LINKS.index), kind="stable")
+    listed = pd.DataFrame({"Test image": rows["name"], "Label": rows["label"], "Link": rows["leak"].map(LINK_NAMES)})
+    if named:
+        listed["Training image"] = rows["leak_source"].map(short_path)
+    shown = listed.head(MAX_ROWS // 4)
+    text = f"These are {len(shown):,} of {len(rows):,}, and audit.csv has them all." if len(shown) < len(rows) else ""
+    return Section("Test images that leak", text, [shown], is_open=True)
 
 
 def _pairs(linked: pd.DataFrame, gallery: Gallery | None) -> list[Section | None]:

@@ -116,7 +116,7 @@ def _by_column(predictions: Predictions, summary: Summary) -> list[Section]:
         {
             column: value,
             "Slices": one["n"],
-            "Patients": one["groups"],
+            "Patients" if summary["groups_are_patients"] else "Groups": one["groups"],
             "Chance": format_value("share", one["chance"]["accuracy"]),
         }
         | {NAMES[name]: format_headline(name, one) for name in ("accuracy", "ece", "nll")}

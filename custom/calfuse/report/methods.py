@@ -68,7 +68,8 @@ def _model(model: Description) -> list[str]:
     ]
     if "site_patients" in recipe:
         sentences.append(
-            f"Its temperature and class priors were fitted on {recipe['site_patients']} patients of a new site."
+            f"A temperature of {model.temperature:g} and a shift for each class were fitted on "
+            f"{slices['validation']:,} slices of a new site."
         )
     elif model.temperature != 1:
         sentences.append(

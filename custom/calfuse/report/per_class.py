@@ -66,7 +66,11 @@ def curves(summary: Summary) -> Figure | None:
 
 def curves_plot(summary: Summary, suffix: str = "") -> list[Plot]:
     caption = "ROC, precision and recall, and net benefit. Dotted lines are chance."
-    caption += " The bands are 95% intervals, by patient." if summary["intervals"] else ""
+    drawn = {name: one["curves"].values() for name, one in summary["one_against_rest"].items() if one["curves"]}
+    banded = [name for name, own in drawn.items() if any(low != high for _, low, high in own)]
+    caption += " The bands are 95% intervals." if banded else ""
+    if banded and (plain := [name for name in drawn if name not in banded]):
+        caption += f" None is drawn for {' or '.join(plain)}."
     return [Plot(f"curves{suffix}", figure, caption)] if (figure := curves(summary)) else []
 
 

@@ -47,9 +47,18 @@ def sentence(text: str) -> str:
 
 def interval_note(has_intervals: object) -> str:
     """What a table's brackets hold, to follow another sentence."""
-    return " Brackets hold 95% intervals, by patient." if has_intervals else " The patients are too few for intervals."
+    if has_intervals:
+        return " Brackets hold 95% intervals, which resample patients, or groups of slices that have no patient number."
+    return " The patients are too few for intervals."
 
 
 def bracket(style: str, figure: Mapping[str, Any]) -> str:
     """A figure's interval, to follow its value in a sentence."""
     return f" (95% interval {format_interval(style, figure['interval'])})" if figure["interval"] else ""
+
+
+def count_groups(summary: Mapping[str, Any]) -> str:
+    """Slices with no patient number are grouped by their pixels, and such a group is not known to be a patient."""
+    if summary["groups_are_patients"]:
+        return count(summary["groups"], "patient")
+    return f"{count(summary['groups'], 'group')} of slices"

@@ -15,6 +15,7 @@ from scipy.ndimage import binary_dilation
 
 from calfuse.errors import CalfuseError
 from calfuse.report.page import MAX_ROWS, Card, Section
+from calfuse.scans.catalog.entries import split_named
 from calfuse.scans.formats.reader import read_scan
 from calfuse.scans.scan import Scan, to_8_bit
 
@@ -30,8 +31,11 @@ def image_name(row: Mapping[str, Any] | pd.Series) -> str:
 
 
 def short_path(name: str) -> str:
-    """The file and its folder, which tell images apart without showing the rest of the user's disk."""
-    return "/".join(re.split(r"[/\\]", name)[-2:])
+    """The file, its folder and any split folder near them. They tell images apart, and show no more of the disk."""
+    parts = re.split(r"[/\\]", name)
+    return "/".join(
+        parts[-next((depth for depth in (3, 4) if len(parts) >= depth and split_named(parts[-depth])), 2) :]
+    )
 
 
 def distinct_names(paths: Sequence[PurePath]) -> list[str]:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from calfuse.evaluation.predictions import Predictions
 from calfuse.evaluation.summary import Summary
-from calfuse.report.phrases import bracket, count, format_interval, format_value
+from calfuse.report.phrases import bracket, count, count_groups, format_interval, format_value
 
 MIN_PATIENTS = 10
 NAMES = {
@@ -32,7 +32,9 @@ LINK_NAMES = {
 def findings(predictions: Predictions, summary: Summary, by_scan: Sequence[str] = ()) -> tuple[list[str], list[str]]:
     """The answer, which is the sentences `by_scan` if there are whole scans, and the further findings by slice."""
     scans, is_in_doubt = summary.get("by_scan"), set(summary.get("by_link", ["unknown"])) - {"none"}
-    answer = too_small(scans["patients"] if scans else summary["groups"]) + [*by_scan]
+    answer = (too_small(scans["patients"]) if scans else too_small(summary["groups"], count_groups(summary))) + [
+        *by_scan
+    ]
     answer += filter(None, [summary.get("smallest_found")])
     further = [*filter(None, [summary.get("audited"), predictions.remark])]
     if not summary["n"]:
@@ -166,7 +168,7 @@ def deferral_sentence(deferral: Summary) -> str:
     if deferral["risk"] is None:
         return "Every slice is flagged for review."
     flagged, wrong = 1 - deferral["coverage"], deferral["risk"]
-    return f"{flagged:.1%} of the slices are flagged for review. Of the others, {wrong:.1%} are wrong."
+    return f"{flagged:.1%} of the slices are flagged as uncertain or unfamiliar. Of the others, {wrong:.1%} are wrong."
 
 
 def best_and_worst(column: str, measure: str, groups: Mapping[str, Summary], style: str = "share") -> list[str]:
@@ -191,9 +193,8 @@ def best_and_worst(column: str, measure: str, groups: Mapping[str, Summary], sty
     return [f"By {column}, the {measure} is best in {named[0]}, and worst in {named[1]}. {verdict}"]
 
 
-def too_small(patients: int) -> list[str]:
+def too_small(patients: int, named: str = "") -> list[str]:
     if patients >= MIN_PATIENTS:
         return []
-    return [
-        f"This sample of {count(patients, 'patient')} is too small to conclude anything. Aim at {MIN_PATIENTS} or more."
-    ]
+    size = named or count(patients, "patient")
+    return [f"This sample of {size} is too small to conclude anything. Aim at {MIN_PATIENTS} or more."]

@@ -13,17 +13,28 @@ from calfuse.calibration.familiarity import FeatureDistance, fit_recogniser, fit
 from calfuse.datasets.views import FixedViews
 from calfuse.inference.model import Model
 from calfuse.inference.torch_network import TorchNetwork
+from calfuse.networks.context import cache_tokens
+from calfuse.networks.folding import for_prediction
+from calfuse.runs import folder as run
+from calfuse.runs.checkpoint import load_model, save_model
 from calfuse.runs.plan import Plan, run_model
 from calfuse.scans.sequences import base_sequence
+from calfuse.settings.records import TrainSettings
 
 # By sequence, a function that gives a batch of grey slices its look.
 Imitations = Mapping[str, Callable[[Tensor], Tensor]]
 _MAX_PER_SEQUENCE, _MAX_IMITATED = 1000, 300
 
 
-def finish_model(
-    plan: Plan, stored: Model, network: TorchNetwork, trained_on: Dataset, imitations: Imitations
-) -> Model:
+def finish_stored_model(plan: Plan, trained_on: Dataset, imitations: Imitations, chosen: TrainSettings) -> None:
+    stored = load_model(plan.folder / run.BEST, trust_code=True)
+    unscaled = for_prediction(Model(stored.network, plan.description), chosen.device)
+    cache_tokens(unscaled, chosen.cache_dir)
+    model = _finished(plan, stored, TorchNetwork(unscaled), trained_on, imitations)
+    save_model(model, plan.folder / run.BEST, chosen.half_precision)
+
+
+def _finished(plan: Plan, stored: Model, network: TorchNetwork, trained_on: Dataset, imitations: Imitations) -> Model:
     """Calibrated again, since rounding may have changed the weights, and able to recognise other sequences.
 
     `network` runs the stored network at a temperature of 1.

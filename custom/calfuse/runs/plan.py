@@ -20,7 +20,6 @@ from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
 from calfuse.inference.network import MAPS, peaks
-from calfuse.inference.predictor import Predictor
 from calfuse.inference.torch_network import Tensors, TorchNetwork, concatenate_tensors
 from calfuse.runs.lineage import calibrated_model, take_weights
 from calfuse.scans.catalog.classes import absent_among
@@ -132,15 +131,6 @@ def run_model(network: TorchNetwork, slices: SliceSet) -> Tensors:
     return concatenate_tensors(batches)
 
 
-def slice_rows(network: TorchNetwork, slices: SliceSet) -> pd.DataFrame:
-    """The image table with each slice's answer and flags."""
-    predictor, outputs = Predictor(network), run_model(network, slices)
-    arrays = {name: values.numpy() for name, values in outputs.items()}
-    answers = predictor.answers(predictor.probabilities(arrays["logits"]))
-    flags = predictor.familiarity(arrays, slices.table["_sequence"].tolist())
-    return pd.concat([slices.table, answers, flags], axis=1).assign(peak_in_mask=_peak_in_mask(slices, outputs))
-
-
 def sample_of(rows: pd.DataFrame, outputs: Tensors, description: Description) -> Sample:
     classes = description.classes
     own_sequence = torch.tensor([not description.is_foreign_sequence(sequence) for sequence in rows["_sequence"]])
@@ -148,11 +138,3 @@ def sample_of(rows: pd.DataFrame, outputs: Tensors, description: Description) ->
     return Sample(
         outputs["logits"], outputs["features"], labels, groups, classes, own_sequence if own_sequence.any() else None
     )
-
-
-def _peak_in_mask(slices: SliceSet, outputs: Tensors) -> pd.Series:
-    """For each slice whose mask is not empty, whether the map's highest point lies in it."""
-    hits = pd.Series(pd.NA, slices.table.index, "boolean")
-    for row in np.flatnonzero(slices.field("area")).tolist() if "peak" in outputs else ():
-        hits[row] = slices.field("mask", [row])[0][tuple(outputs["peak"][row].tolist())] > 127
-    return hits

@@ -83,6 +83,10 @@ def plan_run(chosen: TrainSettings) -> Plan:
     slices = _with_stored_splits(slices, folder) if resumed else _with_new_splits(slices, chosen)
     for name, counts in _counts(slices.table, classes).items():
         logger.info("%s: %d slices (%s)", name, sum(counts.values()), ", ".join(f"{c} {n}" for c, n in counts.items()))
+    if absent_among(classes, chosen.absent_class) not in classes:
+        logger.info(
+            "No class is known to mean no tumor, so the model gives only its classes. --absent_class names one."
+        )
     validation = slices.where(slices.table["split"] == "validation")
     if chosen.select_by == "dice" and not (chosen.use_masks and validation.field("area").any()):
         raise CalfuseError("select_by dice needs a recipe that outlines, such as outline.yaml, and validation masks.")

@@ -55,7 +55,8 @@ def check_same_settings(path: Path, stored: Mapping[str, Any], now: Mapping[str,
     """Refuse a config that differs from the one that is `stored` at `path`, in anything but the `free` settings."""
     # On another device, auto may come to another precision anyway.
     free = [*free, "bundle_root", *(["precision"] if "auto" in (stored["precision"], now["precision"]) else [])]
-    changed = differences(*({at: value for at, value in one.items() if at not in free} for one in (stored, now)))
+    before, after = ({at: value for at, value in one.items() if at not in free} for one in (stored, now))
+    changed = differences(before, after)
     if changed:
         listed = "; ".join(f"{at} was {_short(was)} and is now {_short(new)}" for at, (was, new) in changed.items())
         raise CalfuseError(f"Cannot continue in {path.parent}: {listed}. Restore that, or use a new output_dir.")

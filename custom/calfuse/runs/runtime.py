@@ -13,7 +13,7 @@ from typing import Any
 
 from calfuse.errors import CalfuseError
 from calfuse.inference.network import Network
-from calfuse.inference.onnx_network import Graph, OnnxNetwork, graph_path
+from calfuse.inference.onnx_network import Graph, OnnxNetwork, check_onnx_device, graph_path
 from calfuse.locations import ROOT
 from calfuse.runs.paths import Checkpoints, check_present, find_checkpoints
 
@@ -47,11 +47,6 @@ def open_network(
         raise CalfuseError(f"runtime is onnx, which cannot be had here, as {obstacle}. Leave it unset.")
     logger.info("PyTorch runs this model, as %s.", obstacle)
     return in_torch()
-
-
-def check_onnx_device(device: Any) -> None:
-    if str(device) not in ("auto", "cpu"):
-        raise CalfuseError(f"runtime is onnx, which runs only on a CPU, and device is {device}. Leave one unset.")
 
 
 def _load_in_torch(paths: list[Path], device: Any, precision: str, trust_code: bool, cache_dir: Path | None) -> Network:

@@ -8,7 +8,9 @@ sequences:
   - screenshot: ['screen ?(shot|save|capture)']
   - diffusion: ['[de]?dwi', 'dw', 'dti', '[de]?adc', 'diff', 'diffusion', 'trace\w?']
   - another sequence: ['t[12]w? ?(map\w*|rho)', '(?<!^)sub(?! \d)', 'subtract\w*', 'mip', 'r?cb[vf]', 'perfusion']
-  - another sequence: ['another sequence', 'part (phase|imag)']
+  - another sequence: ['another sequence', 'part (phase|imag)', '(?<=\d )(ph|real|imaginary)$']
+  - Siemens mosaic: ['siemens mosaic']
+  - series with repeated positions: ['series with repeated positions']
   - another modality: ['another modality']
   - file with no image: ['no image']
   - T2: ['t\d t2w?$']  # The first is a time point.

@@ -11,13 +11,15 @@ import numpy as np
 import yaml
 
 T1, CONTRAST_T1, NO_IMAGE = "T1", "contrast T1", "file with no image"
-# These are no image of a head in any sequence, so they never get a verdict.
-NOT_SCANS = ("localizer", "mask", "screenshot", NO_IMAGE)
+MOSAIC, REPEATED = "Siemens mosaic", "series with repeated positions"
+# These are not one volume of a head, so they never get a verdict.
+NOT_SCANS = ("localizer", "mask", "screenshot", NO_IMAGE, MOSAIC, REPEATED)
 # These get one only from a model that was trained on them, or if the user asks.
 NOT_MRI = ("CT", "another modality")
 WORDS = yaml.safe_load(Path(__file__).with_name("names.yaml").read_bytes())
 
 _IMAGE_TYPES = {
+    "MOSAIC": MOSAIC,
     "LOCALIZER": "localizer",
     "SCREEN SAVE": "screenshot",
     "DIFFUSION": "diffusion",

@@ -25,7 +25,7 @@ _HEADER_WITHIN = 50
 _MAX_CELLS = 5_000_000
 _FORMULA_START = r"'*[=+\-@\t\r]"
 _OTHER_NAMES = {
-    "path": ("file", "filename", "filepath", "image", "imagepath"),
+    "path": ("file", "filename", "filepath", "image", "imagepath", "imageid"),
     "label": ("class",),
     "mask": ("maskpath", "maskfile", "segmentation"),
     "patient": ("patientid", "subject", "subjectid", "participant", "participantid", "caseid", "patientno"),
@@ -47,9 +47,7 @@ def read_table(
             raise CalfuseError(f"{path} has several sheets with such columns. Hide the others, or save one as CSV.")
         if headed:
             header, rows = headed[counts.index(max(counts))]
-            return _frame(
-                path, header, known, dict(islice(((line, row) for line, row in rows if any(row)), MAX_ROWS + 1))
-            )
+            return _frame(path, header, dict(islice(((line, row) for line, row in rows if any(row)), MAX_ROWS + 1)))
     except CalfuseError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
@@ -99,7 +97,20 @@ def _readings(path: Path, encoding: str | None) -> Iterator[Cells]:
     if text is None:
         raise CalfuseError(f"{path} is not text in {' or '.join(pages)}. Give its --encoding, such as shift_jis.")
     for separator in ",;\t|":
-        yield csv.reader(io.StringIO(str(text), newline=""), delimiter=separator, skipinitialspace=True)
+        yield _text_rows(io.StringIO(str(text), newline="").readlines(), separator)
+
+
+def _text_rows(lines: list[str], separator: str) -> Cells:
+    """A quotation mark that is never closed would swallow the rows below it."""
+    read = functools.partial(csv.reader, delimiter=separator, skipinitialspace=True)
+    rows, start = read(lines), 0
+    for row in rows:
+        try:
+            list(read(lines[start : rows.line_num] if rows.line_num > start + 1 else [], strict=True))
+        except csv.Error:
+            raise csv.Error(f"line {start + 1} opens a quotation mark that is not closed") from None
+        start = rows.line_num
+        yield row
 
 
 def _sheet_rows(sheet: Any) -> Cells:
@@ -153,7 +164,7 @@ def _column_names(cells: Sequence[str], known: Sequence[str]) -> list[str]:
     return [ours.get(name, cell) for name, cell in zip(names, cells, strict=True)]
 
 
-def _frame(path: Path, header: list[str], known: Sequence[str], rows: Mapping[int, list[str]]) -> pd.DataFrame:
+def _frame(path: Path, header: list[str], rows: Mapping[int, list[str]]) -> pd.DataFrame:
     if len(rows) > MAX_ROWS:
         raise CalfuseError(f"{path} is past the limit of {MAX_ROWS:,} rows a table. Split it.")
     if repeated := [name for name in header if name and header.count(name) > 1]:
@@ -162,10 +173,6 @@ def _frame(path: Path, header: list[str], known: Sequence[str], rows: Mapping[in
         if any(row[len(header) :]):
             raise CalfuseError(
                 f"{path}, line {line}, has more cells than the header. Quote cells that hold a separator."
-            )
-        if any("\n" in cell for name, cell in zip(header, row, strict=False) if name in known):
-            raise CalfuseError(
-                f"{path}, line {line}, has a cell that runs over several lines. Close its quotation mark."
             )
     if not rows:
         raise CalfuseError(f"{path} has a header but no rows.")

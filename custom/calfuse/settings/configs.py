@@ -33,13 +33,13 @@ def merged(config: Mapping[str, Any], overlay: Mapping[str, Any]) -> Config:
     for at, value in _each_leaf(dict(overlay), lambda leaf: leaf).items():
         *outer, name = re.split("#|::", at.removeprefix("+"))
         try:
-            part = whole
+            part: Any = whole
             for key in outer:
                 part = part[int(key) if isinstance(part, list) else key]
-            key = int(name) if isinstance(part, list) else name  # type: ignore[assignment]
-            if at.startswith("+") and (isinstance(part, list) or key in part):
-                value = part[key] | value if isinstance(value, dict) else part[key] + value
-            part[key] = value
+            last: Any = int(name) if isinstance(part, list) else name
+            if at.startswith("+") and (isinstance(part, list) or last in part):
+                value = part[last] | value if isinstance(value, dict) else part[last] + value
+            part[last] = value
         except (LookupError, TypeError, ValueError) as error:
             raise CalfuseError(f"The overlay sets {at}, which is no part of the config.") from error
     return whole

@@ -18,7 +18,7 @@ _PAPERS = {
     "lr_scheduler": [["ReduceLROnPlateau"]],
     "train#augmentations": [
         ["RandFlipd", "RandAffined", "RandScaleIntensityd", "RandScaleIntensityFixedMeand"],
-        [step["_target_"].rpartition(".")[2] for step in legacy.PAPERS_AUGMENTATIONS],
+        [str(step["_target_"]).rpartition(".")[2] for step in legacy.PAPERS_AUGMENTATIONS],
     ],
 }
 

@@ -172,7 +172,7 @@ class IntensityCurve:
 
     def __call__(self, grey: Tensor) -> Tensor:
         knots = [level / 255 for level in (0, 20, 60, 100, 150, 255)]
-        levels = [0.0, 15 / 255, *(uniform(grey, 30 / 255, 1) for _ in knots[2:])]
+        levels: list[Any] = [0.0, 15 / 255, *(uniform(grey, 30 / 255, 1) for _ in knots[2:])]
         curved = torch.zeros_like(grey)
         for (start, end), (low, high) in zip(pairwise(knots), pairwise(levels), strict=True):
             curved += ((grey - start) / (end - start)).clamp(0, 1) * (high - low)

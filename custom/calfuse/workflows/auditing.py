@@ -38,11 +38,13 @@ def audit(chosen: AuditSettings) -> None:
 
     pairs = close_pairs(images.thumbnails)
     links = link_to(images, reference) if reference else link_within(images, pairs)
+    leaks = name_nearest(links, reference) if reference else find_leaks(images)
     table = images.table.assign(
         **find_problems(images, pairs, reference, links),
         group=pd.array(find_groups(images, pairs), "Int64"),
         **name_nearest(links, reference or images),
-        leak=links["link"] if reference else find_leaks(images),
+        leak=leaks["link"],
+        leak_source=leaks["nearest"],
     )
     table = pd.concat(
         [table, unreadable.assign(link="", nearest="", patient="", kinds="unreadable")], ignore_index=True

@@ -13,11 +13,11 @@ from calfuse import processes
 from calfuse.errors import CalfuseError, unknown_name_error
 from calfuse.inference import devices, parts
 from calfuse.inference.description import Description
+from calfuse.inference.onnx_network import check_onnx_device
 from calfuse.runs.checkpoint import read_description
 from calfuse.runs.folder import CONFIG
 from calfuse.runs.paths import find_checkpoint
 from calfuse.runs.resuming import kept_from
-from calfuse.runs.runtime import check_onnx_device
 from calfuse.settings.base import Setting, Settings
 from calfuse.settings.commands import AUTOMATIC, COMMANDS, Command, start_logging, with_output_dir
 from calfuse.settings.configs import as_typed, escaped, merged, unquoted

@@ -20,6 +20,7 @@ from calfuse.scans.catalog.sources import check_some_read, find_unlabelled
 from calfuse.scans.catalog.studies import Study
 from calfuse.scans.catalog.studies_table import STUDIES
 from calfuse.scans.masks.external import with_external_masks
+from calfuse.scans.masks.mask_sets import mask_files
 from calfuse.scans.tables import write_table
 from calfuse.settings.records import PredictSettings
 from calfuse.studies.measuring.follow_up import Margins, follow_up
@@ -91,6 +92,9 @@ def read_inputs(chosen: PredictSettings, model: ModelInfo) -> Inputs:
     _check_folder(chosen, model)
     source, progress = chosen.dataset_dir or Path.cwd(), Progress(chosen.output_dir)
     entries = find_unlabelled(source, encoding=chosen.encoding, frame=chosen.frame, data=data)
+    if isinstance(chosen.masks, Path) and source in chosen.masks.parents:
+        given = set(mask_files(chosen.masks))
+        entries = [entry for entry in entries if entry.path not in given] or entries
     studies = checked_studies(entries, chosen, model.description, source)
     if chosen.masks:
         studies = with_external_masks(studies, chosen.masks, source, chosen.mask_labels, chosen.encoding)

@@ -63,12 +63,13 @@ def find_groups(images: Fingerprints, pairs: pd.DataFrame | None = None) -> np.n
     return connected_components(graph, directed=False)[1]
 
 
-def find_leaks(images: Fingerprints) -> pd.Series | None:
-    """For a set with splits: by the row of each test image, its link to the other splits."""
+def find_leaks(images: Fingerprints) -> pd.DataFrame:
+    """For a set with splits: by the row of each test image, its link to the other splits, as a table shows it."""
     is_test = images.table["split"] == "test"
     if is_test.all() or not is_test.any():
-        return None
-    return link_to(images.where(is_test), images.where(~is_test))["link"].set_axis(images.table.index[is_test])
+        return pd.DataFrame(columns=["link", "nearest", "similarity"])
+    rest = images.where(~is_test)
+    return name_nearest(link_to(images.where(is_test), rest), rest).set_axis(images.table.index[is_test])
 
 
 def name_nearest(links: pd.DataFrame, reference: Fingerprints) -> pd.DataFrame:

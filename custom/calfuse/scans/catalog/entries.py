@@ -66,6 +66,8 @@ class Entry:
     # A guess from its path, and every part of that path that may name someone.
     likely_patient: str = ""
     path_parts: tuple[str, ...] = ()
+    # What is left of its name, if that ends in a series number.
+    plain_name: str | None = field(default=None, repr=False)
     case: str = ""
     channel: str = ""
     # The table's other columns, as pairs of name and text.

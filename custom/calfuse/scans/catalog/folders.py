@@ -18,7 +18,8 @@ from calfuse.scans.masks.pairing import MASK_FOLDERS, MaskFinder
 logger = logging.getLogger(__name__)
 
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir", "icon\r", "$recycle.bin"}
-_SIDE_FILES = {".txt", ".md", ".csv", ".tsv", ".xlsx", ".json", ".xml", ".yaml", ".pdf", ".html", ".bval", ".bvec"}
+# These endings, and names such as LICENSE.
+_SIDE_FILES = re.compile(r"(?i:.*\.(txt|md|csv|tsv|xlsx|json|xml|yaml|pdf|html|bval|bvec))|[A-Z_]+")
 
 # Every command leaves this file in its output folder.
 MARKER = ".calfuse"
@@ -58,11 +59,30 @@ def _by_class(folder: Path) -> list[Entry]:
         )
         labels[path] = parts[0] if len(parts) > 1 and not of_case else ""
         below[path] = parts[1:] if labels[path] else parts
+    below = _without_copies_of_the_set(folder, below, labels)
     entries = with_likely_patients(below, in_class=any(labels.values()))
     entries = [replace(entry, label=labels[entry.path]) for entry in entries]
     # DICOM files put straight into a class folder were chosen one by one; a folder of them is a whole volume.
     runs = groupby(entries, lambda entry: (entry.label, bool(entry.label) and len(below[entry.path]) == 1))
     return [entry for (_, chosen), run in runs for entry in (run if chosen else join_series(list(run)))]
+
+
+def _without_copies_of_the_set(
+    folder: Path, below: dict[Path, list[str]], labels: dict[Path, str]
+) -> dict[Path, list[str]]:
+    """A folder that holds the other class folders again is no class."""
+    classes, filed = set(labels.values()), {(label, path.name) for path, label in labels.items()}
+    for label in classes - {""}:
+        own = [path for path in below if labels[path] == label]
+        inner = {(next((one for one in below[path][:-1] if one in classes - {label}), ""), path.name) for path in own}
+        if len(names := {name for name, _ in inner}) > 1 and "" not in names:
+            if not inner <= filed:
+                raise CalfuseError(
+                    f"{folder / label} holds the class folders again, with other files. Move it, or merge them."
+                )
+            logger.warning("Warning: leaving out %s, which holds a copy of the class folders.", folder / label)
+            below = {path: parts for path, parts in below.items() if labels[path] != label}
+    return below
 
 
 def _split_folders(folder: Path) -> list[Path]:
@@ -99,7 +119,7 @@ def _walk(folder: Path, above: tuple[Path, ...], masks: MaskFinder) -> Iterator[
             continue
         if child.is_dir() and not holds_copies(child):
             yield from _walk(child, (*above, real), masks)
-        elif child.suffix.lower() not in _SIDE_FILES or file_format(child):
+        elif not _SIDE_FILES.fullmatch(child.name) or file_format(child):
             yield child
 
 

@@ -42,7 +42,7 @@ class Identity:
 
 def identify(entry: Entry, header: Metadata, digest: str = "") -> Identity:
     """Each fact from the first source that gives it. `digest` is the file's SHA-256, which may be a public slice's."""
-    bids, case, name = bids_name(entry.path), public_case(entry.path), read_name(entry.path)
+    bids, case, name = bids_name(entry.path), public_case(entry.path), read_name(entry)
     folder = entry.path.parent
     study = _first(
         (entry.stated.study, _table(entry, "study")),

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from calfuse.scans.catalog.folders import files_in
 from calfuse.scans.catalog.studies_table import COLUMNS, SELECTORS, with_listed_cells
 from calfuse.scans.formats.dicom_series import GAP, is_damaged
 from calfuse.scans.formats.reader import file_format
+from calfuse.scans.formats.sidecars import stem
 from calfuse.scans.masks.labels import MEANINGS, Labels
 from calfuse.scans.tables import MAX_TABLE_BYTES, column_key, read_table
 
@@ -103,9 +105,10 @@ def _entries(row: Line, base: Path, labelled: bool, list_folder: Callable[[Path]
     split, index = row.get("split", ""), _number(row, "slice")
     if split and not split_named(split):
         raise CalfuseError(f"split is {split!r}; expected train, validation or test.")
-    entry = Entry(
-        locate(row["path"], base), row.get("label", ""), whole_number(row.get("patient", "")), split_named(split), index
-    )
+    path = locate(row["path"], base)
+    if path.is_relative_to(base) and not os.path.exists(path) and not re.fullmatch(r"\.[A-Za-z]\w{0,4}", path.suffix):
+        path = list_folder(base).by_id(whole_number(path.name), path)
+    entry = Entry(path, row.get("label", ""), whole_number(row.get("patient", "")), split_named(split), index)
     used = ["path", "image", *_OPTIONAL, *(_LISTED if "judged" in row else ())]
     entry = replace(entry, frame=_number(row, "frame"), stated=_stated(row), extra=own_cells(row, used))
     if "judged" in row:
@@ -183,6 +186,20 @@ class _Folder:
 
     def __init__(self, path: Path) -> None:
         self.files = files_in(path)
+
+    def by_id(self, name: str, missing: Path) -> Path:
+        """The one file below it that has this name before its ending, or else the `missing` path."""
+        found = [path for path in self._by_stem.get(name, ()) if path.is_relative_to(missing.parent)]
+        if len(found) > 1:
+            raise CalfuseError(f"{name} could be {found[0]} or {found[1]}. Give the file's whole path.")
+        return found[0] if found else missing
+
+    @functools.cached_property
+    def _by_stem(self) -> dict[str, list[Path]]:
+        paths = defaultdict(list)
+        for file in self.files:
+            paths[stem(file.path)].append(file.path)
+        return paths
 
     @functools.cached_property
     def doubt(self) -> str:

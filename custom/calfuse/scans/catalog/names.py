@@ -8,7 +8,7 @@ from pathlib import Path
 
 from calfuse.scans.catalog.classes import is_known_class
 from calfuse.scans.catalog.entries import Entry, split_named
-from calfuse.scans.formats.reader import PICTURES, file_format
+from calfuse.scans.formats.reader import PICTURES, VOLUMES, file_format
 from calfuse.scans.formats.sidecars import stem
 from calfuse.scans.sequences import WORDS, sequence_from_name
 
@@ -37,8 +37,9 @@ class Name:
     date: str
 
 
-def read_name(path: Path) -> Name:
-    words = _own_words(stem(path))
+def read_name(entry: Entry) -> Name:
+    path = entry.path
+    words = _own_words(stem(path) if entry.plain_name is None else entry.plain_name)
     visits = [word for word in [*words, _joined(path.parent.name)] if _VISIT.fullmatch(word)]
     date = _DATE.search(path.name) or _DATE.search(path.parent.name)
     return Name(" ".join(words), " ".join(visits), "-".join(date.groups()) if date else "")
@@ -51,22 +52,45 @@ def with_likely_patients(below: Mapping[Path, Sequence[str]], in_class: bool) ->
     for names in set(folders.values()):
         for depth, name in enumerate(names):
             parents[name].add(names[:depth])
-    entries = []
+    entries, forms = [], {path: file_format(path) for path in folders}
+    plain = _without_series_numbers([path for path, names in folders.items() if names and forms[path] in VOLUMES])
     for path, names in folders.items():
-        form = file_format(path)
-        name = "" if form in (*PICTURES, "dicom") else stem(path)
+        name = "" if forms[path] in (*PICTURES, "dicom") else plain.get(path, stem(path))
         # A folder's name that several others hold, such as series1, is no patient's.
         numbered = [one for one in names if re.search(r"\d", one) and len(parents[one]) == 1]
         patient = next(filter(None, [*numbered, _leading_number(name), *names]), "")
         path_parts = (*names, "_".join(word for word in _own_words(name) if not _is_visit(word, _SURE_VISIT)))
-        entries.append(
-            Entry(path, likely_patient=patient if in_class or form not in PICTURES else "", path_parts=path_parts)
-        )
+        patient = patient if in_class or forms[path] not in PICTURES else ""
+        entries.append(Entry(path, likely_patient=patient, path_parts=path_parts, plain_name=plain.get(path)))
     return entries
+
+
+def series_name(name: str) -> str:
+    """Without the endings by which dcm2niix tells the files of one series apart."""
+    return re.sub(r"(_(ph|real|imaginary|MoCo|ADC|e\d{1,2}|i\d{5}|ROI\d+|(Eq|Tilt|Crop)_\d+))+$", "", name)
+
+
+def _without_series_numbers(paths: Sequence[Path]) -> dict[Path, str]:
+    """Where a folder's files are DESCRIPTION_NUMBER, and neither part repeats, only a visit's words stay."""
+    by_folder: dict[Path, dict[Path, tuple[str, ...]]] = defaultdict(dict)
+    for path in paths:
+        found = re.fullmatch(r"(.+)[_-](\d{1,4})", series_name(stem(path)))
+        if found and not _leading_number(found[1]):
+            by_folder[path.parent][path] = found.groups()
+    plain = {}
+    for files in by_folder.values():
+        descriptions, numbers = (set(part) for part in zip(*files.values(), strict=True))
+        if 1 < len(descriptions) == len(numbers) == len(set(files.values())) and any(
+            map(sequence_from_name, descriptions)
+        ):
+            for path, (description, _) in files.items():
+                plain[path] = "_".join(word for word in _own_words(description) if _is_visit(word, _SURE_VISIT))
+    return plain
 
 
 def _own_words(name: str) -> list[str]:
     """Those that do not describe the sequence."""
+    name = series_name(name)
     if converted := _CONVERTED.fullmatch(name):
         return list(converted.groups())
     words = [found[0] for found in _WORD.finditer(name)]

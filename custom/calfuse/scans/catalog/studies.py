@@ -11,6 +11,7 @@ from pathlib import Path
 from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.entries import Entry
 from calfuse.scans.catalog.identity import BIDS, GUESS, HEADER, PIXELS, Fact, Identity, identify
+from calfuse.scans.catalog.names import series_name
 from calfuse.scans.formats.dicom_series import is_damaged
 from calfuse.scans.formats.reader import PICTURES, describe, file_digest, file_format
 from calfuse.scans.formats.sidecars import file_metadata, stem
@@ -58,7 +59,11 @@ class Acquisition:
         """Whether it is a picture, a file of one slice, or one slice picked from a volume."""
         if self.entry.slice is not None:
             return True
-        return self.series.grid.depth == 1 if self.series else file_format(self.entry.path) in PICTURES
+        return (
+            self.series.grid.depth == 1 == len(self.series.files)
+            if self.series
+            else file_format(self.entry.path) in PICTURES
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +163,10 @@ def _joined_by_day(acquisitions: list[Acquisition], names: list[str]) -> list[st
     def day_of(one: Acquisition) -> tuple[str, ...] | None:
         identity = one.identity
         is_known = identity.date.value and identity.patient.value and not identity.patient.guessed
-        if not is_known or one.is_slice or identity.study.source != HEADER:
+        is_stated = identity.study.guessed and not (
+            identity.date.guessed or one.entry.stated.study or one.entry.frame is not None
+        )
+        if not is_known or one.is_slice or not (identity.study.source == HEADER or is_stated):
             return None
         return identity.patient.value, identity.date.value, one.entry.label, one.entry.stated.session
 
@@ -173,8 +181,9 @@ def _joined_by_day(acquisitions: list[Acquisition], names: list[str]) -> list[st
 
 
 def _repeats(one: Acquisition, group: dict[object, Acquisition]) -> bool:
-    alike = [other for other in group.values() if other.sequence == one.sequence and other.entry.path != one.entry.path]
-    return bool(alike) and base_sequence(one.sequence) in (T1, "", *NOT_SCANS)
+    paths = {other.entry.path for other in (one, *group.values()) if other.sequence == one.sequence}
+    alike = len({path.with_name(series_name(stem(path))) for path in paths}) > 1
+    return alike and base_sequence(one.sequence) in (T1, "", *NOT_SCANS)
 
 
 def _with_unread_files(acquisitions: list[Acquisition], names: list[str]) -> list[str]:

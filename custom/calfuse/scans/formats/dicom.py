@@ -21,7 +21,7 @@ _PYDICOM_2 = pydicom.__version__.startswith("2.")
 _tables = importlib.import_module("pydicom.pixel_data_handlers.util" if _PYDICOM_2 else "pydicom.pixels")
 
 # Images that differ in any of these belong to different volumes.
-_SAME = "PatientID StudyDate Rows Columns EchoNumbers EchoTime TemporalPositionIdentifier ImageType"
+_SAME = "PatientID StudyDate Rows Columns EchoNumbers EchoTime ImageType TemporalPositionIdentifier"
 _PLAIN = (
     "Modality ImageType AcquisitionContrast ContrastBolusAgent ContrastBolusIngredient ScanningSequence SequenceVariant"
 )
@@ -75,8 +75,6 @@ def read_header(path: Path) -> Header:
     dataset = pydicom.dcmread(path, stop_before_pixels=True, force=True)
     if "Rows" not in dataset:
         raise CalfuseError("is a DICOM file with no image in it")
-    if "MOSAIC" in str(dataset.get("ImageType")):
-        raise CalfuseError("is a Siemens mosaic, with many slices tiled in one image; convert it with dcm2niix")
     count = int(dataset.get("NumberOfFrames") or 1)
     pixel_bytes = (dataset.get("BitsAllocated") or 8) / 8 * (dataset.get("SamplesPerPixel") or 1)
     check_size(dataset.Rows, dataset.Columns, count, pixel_bytes)
@@ -109,6 +107,8 @@ def read_frames(path: Path, frames: list[int], rescale: bool) -> tuple[list[np.n
     A slope that all slices share changes no look, so `rescale` is needed only where they differ.
     """
     dataset = pydicom.dcmread(path, defer_size="1 MB", force=True)
+    if "MOSAIC" in str(dataset.get("ImageType")):
+        raise CalfuseError("is a Siemens mosaic, with many slices tiled in one image; convert it with dcm2niix")
     if "TransferSyntaxUID" not in dataset.file_meta:
         dataset.file_meta.TransferSyntaxUID = _syntax_as_read(dataset)
     stored = frames_of(dataset, int(dataset.get("NumberOfFrames") or 1))

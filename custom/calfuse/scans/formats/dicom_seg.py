@@ -11,6 +11,8 @@ from calfuse.scans.formats.dicom import Header, frames_of, lookup, read_header
 from calfuse.scans.grid import FROM_LPS, Grid, slice_normal
 from calfuse.scans.scan import Scan, Source, check_grid
 
+_ANATOMICAL_STRUCTURE = ("91723000", "123037004", "T-D000A", "T-D0005")
+
 
 def outlined_series(path: Path) -> tuple[str, set[str]] | None:
     """For a SEG or an RTSTRUCT, the UIDs of its study and of the series that it names. None for any other file."""
@@ -37,12 +39,16 @@ def is_segmentation(path: Path) -> bool:
     return modality == "SEG"
 
 
-def read_segmentation(path: Path) -> tuple[Scan, dict[int, str], Iterator[tuple[int, np.ndarray]], bool]:
-    """An empty scan on its grid, the segments' names and voxels by their numbers, and whether calfuse made it."""
+def read_segmentation(
+    path: Path,
+) -> tuple[Scan, dict[int, str], dict[int, str], Iterator[tuple[int, np.ndarray]], bool]:
+    """An empty scan on its grid, each segment's name, code and voxels by its number, and whether calfuse made it."""
     header, dataset = read_header(path), pydicom.dcmread(path, force=True)
     grid, places = _grid(header, lookup(dataset, 0, "PixelMeasuresSequence", "SpacingBetweenSlices"))
     frames = frames_of(dataset, len(places))
-    names = {int(one.SegmentNumber): str(one.get("SegmentLabel", "")) for one in dataset.SegmentSequence}
+    background = dataset.get("PixelPaddingValue", 0) if dataset.SegmentationType == "LABELMAP" else None
+    segments = {int(one.SegmentNumber): one for one in dataset.SegmentSequence if one.SegmentNumber != background}
+    names = {number: str(one.get("SegmentLabel", "")) for number, one in segments.items()}
     owners = [
         lookup(dataset, k, "SegmentIdentificationSequence", "ReferencedSegmentNumber") for k in range(len(places))
     ]
@@ -58,12 +64,13 @@ def read_segmentation(path: Path) -> tuple[Scan, dict[int, str], Iterator[tuple[
 
     sources = tuple(Source(index, path) for index in grid.indices)
     scan = Scan(np.zeros(grid.shape, np.uint8), grid, header.metadata, sources)
-    return (
-        scan,
-        names,
-        ((number, voxels(number)) for number in names if number),
-        dataset.get("Manufacturer") == "calfuse",
-    )
+    coded = {number: _code_meaning(one) for number, one in segments.items()}
+    return scan, names, coded, ((number, voxels(number)) for number in names), dataset.get("Manufacturer") == "calfuse"
+
+
+def _code_meaning(segment: pydicom.Dataset) -> str:
+    category, kind = ((segment.get(f"SegmentedProperty{one}CodeSequence") or [{}])[0] for one in ("Category", "Type"))
+    return str(kind.get("CodeMeaning", "")) + " (anatomy)" * (category.get("CodeValue") in _ANATOMICAL_STRUCTURE)
 
 
 def _grid(header: Header, stated: float | None) -> tuple[Grid, np.ndarray]:

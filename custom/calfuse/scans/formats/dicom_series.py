@@ -13,6 +13,7 @@ from calfuse.errors import CalfuseError, explain_read_errors
 from calfuse.scans.formats.dicom import Header, read_frames, read_header
 from calfuse.scans.grid import FROM_LPS, Grid, by_plane, parallel, slice_normal
 from calfuse.scans.scan import Metadata, Scan, Series, Source, check_grid, chosen_frame, without_padding
+from calfuse.scans.sequences import MOSAIC, REPEATED
 
 Stack = list[Header]
 
@@ -32,8 +33,25 @@ def find_series(paths: Iterable[Path]) -> list[Series]:
             part for files in folders.values() for plane in _by_plane([*files.values()]) for part in _by_time(plane)
         ]
         stacks += _joined(parts)
-    series = [stack_files(sorted(stack, key=lambda one: (one.height() or 0.0, one.instance))) for stack in stacks]
+    repeats = defaultdict(list)
+    for stack in (sorted(stack, key=lambda one: (one.height() or 0.0, one.instance)) for stack in stacks):
+        repeats[stack[0].volume[:-1], stack[0].path.parent, stack[0].height()].append(stack)
+    series = [one for own in repeats.values() for one in _volumes_of(own)]
     return series + _concatenations([one for one in headers if len(one.positions) > 1])
+
+
+def _volumes_of(repeats: list[Stack]) -> list[Series]:
+    """Two volumes in one place may be before and after contrast. More are a time series, and stay one row."""
+    if len(repeats) <= 2:
+        return list(map(stack_files, repeats))
+    first, files = stack_files(repeats[0]), tuple(one.path for stack in repeats for one in stack)
+    sequence = MOSAIC if first.metadata.sequence == MOSAIC else REPEATED
+    metadata = replace(first.metadata, sequence=sequence, sequence_by_name=False)
+    return [replace(first, files=files, metadata=metadata, read=partial(_refuse, len(repeats)), frames=len(repeats))]
+
+
+def _refuse(volumes: int) -> Scan:
+    raise CalfuseError(f"holds {volumes} volumes in one place. Convert it with dcm2niix, and choose one with --frame")
 
 
 def is_damaged(path: Path) -> bool:

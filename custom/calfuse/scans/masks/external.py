@@ -13,7 +13,8 @@ from calfuse.scans.catalog.sources import with_mask_labels
 from calfuse.scans.catalog.studies import Acquisition, Study
 from calfuse.scans.formats.dicom_seg import outlined_series, series_uid
 from calfuse.scans.formats.reader import PICTURES, VOLUMES, file_format
-from calfuse.scans.masks.mask_sets import CaseMask, case_name, listed_masks, mask_files, table_of
+from calfuse.scans.masks.labels import may_hold_tumor, readable_masks
+from calfuse.scans.masks.mask_sets import NNUNET_FOLDER, CaseMask, case_name, listed_masks, mask_files, table_of
 from calfuse.scans.masks.pairing import MASK_FOLDERS, MaskFinder
 from calfuse.scans.sequences import NOT_SCANS, sequence_from_name
 
@@ -125,7 +126,7 @@ class _Index:
             own = [study for study in visits if any(outlines(path, one.entry.path) for one in _scans(study))]
             return own[0] if len(own) == 1 else None
         folders = [name.casefold() for name in path.relative_to(folder).parts[:-1]]
-        folders = [name for name in folders if name not in MASK_FOLDERS.values()]
+        folders = [name for name in folders if name not in MASK_FOLDERS.values() and not NNUNET_FOLDER.fullmatch(name)]
         name = case_name(path)
         says_only_mask = sequence_from_name(name) == "mask" or name in (
             "pred",
@@ -156,11 +157,11 @@ def _scans(study: Study) -> list[Acquisition]:
 
 
 def _of_judged_series(cases: list[CaseMask], study: Study) -> list[CaseMask]:
-    """Of several SEGs, those that were drawn on the series to be judged."""
+    """Of several SEGs, those with a tumor, and of these the ones that were drawn on the series to be judged."""
     by_path = {case.mask: case for case in cases if case.mask}
-    if len(by_path) > 1 and all(file_format(path) == "dicom" for path in by_path):
+    paths = list(by_path)
+    if len(paths) > 1 and all(file_format(path) == "dicom" for path in paths):
         judged = {series_uid(one.entry.files[0]) for one in select_series(study.acquisitions).judged[:1] if one.series}
-        by_path = {
-            path: case for path, case in by_path.items() if (outlined_series(path) or ("", set()))[1] & judged
-        } or by_path
-    return list(by_path.values())
+        paths = [one.path for one in readable_masks(paths) if one.path and may_hold_tumor(one)] or paths
+        paths = [path for path in paths if (outlined_series(path) or ("", set()))[1] & judged] or paths
+    return [by_path[path] for path in paths]

@@ -13,8 +13,8 @@ from calfuse.errors import CalfuseError, IdentifyingText
 from calfuse.scans.catalog.bids import dseg_names
 from calfuse.scans.formats.sidecars import read_json, stem
 from calfuse.scans.masks.pairing import MASK_FOLDERS
+from calfuse.scans.masks.roles import TUMOR_ROLES, outranks, role_of
 from calfuse.scans.masks.segments import WHITE, Segments, read_segments
-from calfuse.scans.sequences import has_word, words_of
 
 MEANINGS = ("core", "whole", "enhancing")
 # Values, or one of the meanings. With neither, everything that may be tumor.
@@ -22,24 +22,11 @@ Labels = tuple[int, ...] | str
 # The values under each name. nnU-Net's regions have several.
 Legend = Mapping[str, tuple[int, ...]]
 
-# The words that make a label a part of a tumor. A name's role is the first that fits.
-_ROLES = {
-    "edema": ["o?edema", "ed", "snfh", "flair", r"infiltrat\w+", "peritumou?ral"],
-    "core": [r"necro\w+", "ncr", "netc?", r"non ?enhancing", "core", "tc", r"cyst\w*"],
-    "enhancing": ["enhancing", "enhancement", "et"],
-    "whole": ["whole", "wt"],
-    "tumor": ["tumou?rs?", "lesions?", "neoplasm", "mass", r"gtv\w*", r"\w+omas?", r"metastas\w+", r"mets?\d*"],
-}
-# A name means something else only if all of its words do.
-_NOT_TUMOR = re.compile(
-    r"((background|resection|surgical|cavity|rc|whole|left|right|l|r|lateral|brain|stem|brainstem|cerebrum|cerebellum"
-    r"|ventricles?|csf|white|gr[ae]y|matter|skull|skin|body|external|optic|nerves?|chiasm|eyes?|lens|cochlea"
-    r"|hippocampus|spinal|cord) )+"
-)
-_COUNTED = {"enhancing": ("enhancing",), "core": ("enhancing", "core")}
 _UNTIL_2021 = {"necrotic or non-enhancing core": (1,), "edema": (2,), "enhancing tumor": (4,)}
 _SINCE_2023 = _UNTIL_2021 | {"enhancing tumor": (3,), "resection cavity": (4,)}
 _EDITIONS = {r"BraTS(1[789]|20|2021)_|UPENN-GBM-|UCSF-PDGM-": _UNTIL_2021, r"BraTS-(GLI|SSA|MEN|MET)-\d": _SINCE_2023}
+# Only these cases follow treatment, and so can have a cavity.
+_TREATED = r"BraTS-(GLI-\d+-1|MET)"
 
 
 @dataclass(frozen=True)
@@ -71,6 +58,10 @@ def select_labels(segments: Segments, labels: Labels = ()) -> Selection:
     return Selection(asked, whole | asked, ignored - asked, legend)
 
 
+def may_hold_tumor(segments: Segments) -> bool:
+    return bool(segments.values - _with_role(_legend(segments), "ignore", "not tumor"))
+
+
 def readable_masks(paths: Iterable[Path]) -> Iterator[Segments]:
     """Whoever reads a mask for its case reports one that cannot be read."""
     for path in paths:
@@ -100,10 +91,16 @@ def checked_labels(labels: Labels, masks: Iterable[Segments]) -> Labels:
 
 
 def _by_meaning(meaning: str, present: set[int], legend: Legend) -> set[int]:
-    parts = _with_role(legend, "enhancing", "core", "edema")
-    if present <= parts | _with_role(legend, "whole") and parts:
-        return _with_role(legend, *_COUNTED[meaning])
-    if len(present) <= 1 and not parts:
+    """Each value must be known to lie in that part, or outside it."""
+    enhancing, necrosis, core, edema, whole = (_with_role(legend, role) for role in TUMOR_ROLES[:5])
+    if meaning == "enhancing":
+        inside, outside = enhancing, necrosis | edema | (core | whole if enhancing else set())
+    else:
+        inside = enhancing | necrosis | (core or (whole - edema if edema else set()))
+        outside = edema | (whole if core else set())
+    if present <= inside | outside and inside | outside:
+        return inside
+    if len(present) <= 1 and not core | inside | outside:
         return present
     raise CalfuseError(
         f"has the values {_listed(present)}, and nothing says which of them are {meaning}. Give --mask_labels as "
@@ -115,6 +112,7 @@ def _legend(segments: Segments) -> Legend:
     """From the file itself, a file beside it, or else its name."""
     path = segments.path
     names = segments.names if any(segments.names.values()) or path is None else dseg_names(path)
+    names = {**names} | {value: code for value, code in segments.coded.items() if outranks(code, names[value])}
     if any(names.values()) or path is None:
         distinct = dict.fromkeys(filter(None, names.values()))
         return {name: tuple(value for value, own in names.items() if own == name) for name in distinct}
@@ -144,6 +142,9 @@ def _of_edition(segments: Segments, path: Path) -> Legend:
     present = segments.values
     if present == {1} or not present <= {value for values in legend.values() for value in values}:
         return {}
+    if legend is _SINCE_2023 and 4 in present and 3 not in present and not re.match(f"{_TREATED}.*-seg$", stem(path)):
+        # Many tools, such as MONAI's own bundle, still write the enhancing tumor as 4.
+        return {"enhancing tumor or cavity": (4,)} if re.match(_TREATED, path.name, re.IGNORECASE) else _UNTIL_2021
     if 4 in present or re.search(r"[-_](seg|segm)$", stem(path)) or not present:
         return legend
     outside = ndimage.binary_dilation(~segments.where(present))
@@ -151,23 +152,14 @@ def _of_edition(segments: Segments, path: Path) -> Legend:
 
 
 def _with_role(legend: Legend, *roles: str) -> set[int]:
-    return {value for name, values in legend.items() if _role(name) in roles for value in values}
-
-
-def _role(name: str) -> str:
-    words = words_of(name)
-    if words in ("ignore", "ignored"):
-        return "ignore"
-    if words != "whole" and _NOT_TUMOR.fullmatch(f"{words} "):
-        return "not tumor"
-    return next((role for role, patterns in _ROLES.items() if has_word(words, patterns)), "")
+    return {value for name, values in legend.items() if role_of(name) in roles for value in values}
 
 
 def _check_names(present: set[int], tumor: set[int], legend: Legend) -> None:
     """Names may not empty a mask, and beside a named tumor, a label with any other name may be an organ."""
-    named_tumor = _with_role(legend, *_ROLES)
+    named_tumor = _with_role(legend, *TUMOR_ROLES)
     unknown = _with_role(legend, "") - named_tumor
-    if (present and not tumor) or (tumor & named_tumor and tumor & unknown):
+    if (present and not tumor) or tumor & _with_role(legend, "unclear") or (tumor & named_tumor and tumor & unknown):
         names = ", ".join(f"{_listed(values)} ({name})" for name, values in legend.items() if present & set(values))
         advice = "and their names do not settle which are tumor. Give those as numbers, with --mask_labels"
         raise CalfuseError(IdentifyingText.of(f"has the labels {names}, {advice}", f"has several labels, {advice}"))
@@ -175,7 +167,7 @@ def _check_names(present: set[int], tumor: set[int], legend: Legend) -> None:
 
 def _as_painted(legend: Legend, order: object) -> Legend:
     """nnU-Net paints its predicted regions one over another, each with its value in `regions_class_order`."""
-    regions = {name: set(values) for name, values in legend.items() if _role(name) != "ignore"}
+    regions = {name: set(values) for name, values in legend.items() if role_of(name) != "ignore"}
     if not isinstance(order, list) or len(order) != len(regions):
         return legend
     painted = list(zip(order, regions.values(), strict=True))

@@ -20,6 +20,7 @@ from calfuse.scans.sequences import sequence_from_name, words_of
 from calfuse.scans.tables import read_table
 
 _ENDING = re.compile(r"[_.-](mask|seg|segm|segmentation|labels?|pred|prediction|gtv?)$", re.IGNORECASE)
+NNUNET_FOLDER = re.compile(r"dataset\d{3}_.*|nnunettrainer.*|fold_\w+|validation\w*")
 _COLUMNS = ["case", "path", "patient", "label", "split", "mask_labels"]
 
 
@@ -76,6 +77,8 @@ def mask_files(source: Path, scans: Collection[Path] = (), forms: Collection[str
     if source.is_file():
         return [source]
     every = {path: file_format(path) for path in sorted(source.rglob("[!.]*")) if path not in scans}
+    # nnU-Net keeps a copy of the reference beside its predictions.
+    every = {path: form for path, form in every.items() if "gt_segmentations" not in path.relative_to(source).parts}
     outlined = [path for path, form in every.items() if form == "dicom" and outlined_series(path) is not None]
     files = [path for path, form in every.items() if form in forms]
     if of_bids := list(filter(is_lesion_mask, files)):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from calfuse.scans.catalog.bids import is_lesion_mask, outlines
+from calfuse.scans.formats.reader import file_format
 from calfuse.scans.formats.sidecars import stem
 from calfuse.scans.sequences import sequence_from_name
 
@@ -39,10 +40,14 @@ class MaskFinder:
             siblings = self._listing(path.parent)
             if path.name == "segmentation_task":
                 return "classification_task" in siblings
+            if path.name.casefold() == "masks" and any(map(self.mask_of, filter(Path.is_file, siblings.values()))):
+                return True
             return any(masks == path.name.casefold() and images in siblings for images, masks in MASK_FOLDERS.items())
         name = stem(path)
         if is_lesion_mask(path):
             return any(outlines(path, other) for other in self._listing(path.parent).values())
+        if path == self._shared_mask(path.parent):
+            return True
         return any(name.endswith(end) and name.removesuffix(end) in self._outlined(path.parent) for end in _ENDINGS)
 
     def mask_of(self, image: Path) -> Path | None:
@@ -53,7 +58,15 @@ class MaskFinder:
             if found := next(filter(None, map(self._listing(folder).get, names)), None):
                 return found
         beside = [one for one in self._bids_masks(image.parent) if outlines(one, image)]
-        return beside[0] if len(beside) == 1 else None
+        return beside[0] if len(beside) == 1 else self._shared_mask(image.parent)
+
+    def _shared_mask(self, folder: Path) -> Path | None:
+        """A file that is called only `segmentation` outlines the scans beside it, if those can be one study."""
+        listing = self._listing(folder)
+        if not (mask := next(filter(None, map(listing.get, ("segmentation", "seg", "tumor_segmentation"))), None)):
+            return None
+        sequences = [sequence_from_name(name) for name, path in listing.items() if path != mask and file_format(path)]
+        return mask if file_format(mask) and 0 < len(sequences) == len(set(sequences)) else None
 
     def _bids_masks(self, folder: Path) -> list[Path]:
         if folder not in self._of_bids:
@@ -66,7 +79,7 @@ class MaskFinder:
                 return [above.parent / "segmentation_task" / split / "masks" for split in ("train", "test")]
             if (name := MASK_FOLDERS.get(above.name.casefold())) and (masks := self._listing(above.parent).get(name)):
                 return [masks / image.parent.relative_to(above), masks]
-        return []
+        return [image.parent / "masks"]
 
     def _outlined(self, folder: Path) -> set[str]:
         """The names that a mask in this folder could belong to."""

@@ -30,6 +30,8 @@ class Segments:
     scan: Scan
     codes: list[frozenset[int]]
     names: Mapping[int, str] = field(default_factory=dict)
+    # The meaning of each DICOM segment's code.
+    coded: Mapping[int, str] = field(default_factory=dict)
     path: Path | None = None
     own: bool = False
     cropped: bool = False
@@ -51,8 +53,8 @@ def read_segments(path: Path) -> Segments:
     form = file_format(path)
     with explain_read_errors():
         if form == "dicom" and is_segmentation(path):
-            scan, names, layers, own = read_segmentation(path)
-            return replace(_stacked(scan, layers), names=names, path=path, own=own, cropped=True)
+            scan, names, coded, layers, own = read_segmentation(path)
+            return replace(_stacked(scan, layers), names=names, coded=coded, path=path, own=own, cropped=True)
         frames = 1 if form in PICTURES else describe(path).frames
         fields = nrrd_fields(path) if form == "nrrd" else {}
         if frames > _MAX_VALUES:

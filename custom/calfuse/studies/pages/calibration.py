@@ -13,12 +13,17 @@ from calfuse.inference.description import Description
 from calfuse.report import figures
 from calfuse.report.methods import methods
 from calfuse.report.page import Plot, Section, write_report
-from calfuse.report.phrases import count, format_headline, format_interval, format_value, interval_note
+from calfuse.report.phrases import count, count_groups, format_headline, format_interval, format_value, interval_note
 from calfuse.report.slice_conclusions import MIN_PATIENTS, NAMES, chance, deferral_sentence, overlap
+from calfuse.studies.pages.scan_conclusions import possible_sentence
 from calfuse.studies.scoring.calibration_summary import summarise_rule_fit, summarise_slice_fit, summarise_type_fit
 from calfuse.studies.verdicts.rule import scan_rule
 
 _POOR_AUROC = 0.7
+_CROSS_FITTED = (
+    "The scores after calibration were cross-fitted: the patients were divided into up to ten folds, and each fold was "
+    "scored with a fit on the others. The saved model has the fit on all of them."
+)
 
 
 @dataclass(frozen=True)
@@ -90,11 +95,14 @@ def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
         "Distance over which a scan is unlike the training data": rule.flagging.unfamiliar_above,
         "Share by which a moved copy's volume may differ": rule.change_margin,
     }
-    text = "scans.csv has each scan before and after. The outlines' levels were chosen on these same scans."
+    text = f"scans.csv has each scan. {_CROSS_FITTED} The outlines' levels were chosen on these same scans."
     section = Section("The rule for scans", text, [_numbers(fitted)])
     more_right = after["right"] - before["right"]
     helped = more_right > 0 or (more_right == 0 and after["nll"] < before["nll"])
-    return _Part(summary, [sentence], [section], f"{rule.fitted_on} scans.", helped)
+    possible = possible_sentence(after["tumors_possible"], after["free_possible"]).replace(
+        "Reported", "Afterwards reported"
+    )
+    return _Part(summary, [sentence, possible], [section], f"{rule.fitted_on} scans.", helped)
 
 
 def _by_type(lesions: pd.DataFrame, model: Description) -> _Part:
@@ -111,7 +119,7 @@ def _by_type(lesions: pd.DataFrame, model: Description) -> _Part:
         "Share that is spread evenly over them": rule.typing.type_doubt,
         "Confidence under which a type needs review": rule.typing.type_defer_below,
     }
-    section = Section("The types", "scans.csv has each lesion's confidence before and after.", [_numbers(fitted)])
+    section = Section("The types", f"scans.csv has each lesion's confidence. {_CROSS_FITTED}", [_numbers(fitted)])
     return _Part(
         summary, [sentence], [section], f"{len(lesions)} lesions.", abs(after - accuracy) < abs(before - accuracy)
     )
@@ -157,11 +165,11 @@ def _by_slice(before: Predictions, after: Predictions, model: Description) -> _P
         ),
         further,
         Section("What was fitted", f"On the whole sample. The temperature is {model.temperature:g}.", [fitted]),
-        Section("Methods", methods(new, model)),
+        Section("Methods", f"{methods(new, model)} {_CROSS_FITTED}"),
     ]
     low, high = gain["interval"] or (0, 0)
     helped = True if low > 0 else False if high < 0 else None
-    return _Part(summary, sentences, sections, f"{new['n']:,} slices of {new['groups']:,} patients.", helped)
+    return _Part(summary, sentences, sections, f"{new['n']:,} slices of {count_groups(new)}.", helped)
 
 
 def _gain(gain: Summary) -> str:
@@ -176,7 +184,7 @@ def _warnings(old: Summary, new: Summary, after: Predictions) -> list[str]:
     sentences = []
     if new["groups"] < MIN_PATIENTS:
         sentences.append(
-            f"The sample is small: with {new['groups']} patients the fit is uncertain. Aim at {MIN_PATIENTS} or "
+            f"The sample is small: with {count_groups(new)} the fit is uncertain. Aim at {MIN_PATIENTS} or "
             f"more; sets with a coverage of 0.9 need {patients_needed(0.9)}."
         )
     if old["auroc"] < _POOR_AUROC:

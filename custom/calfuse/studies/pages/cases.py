@@ -15,13 +15,13 @@ from calfuse.report.phrases import sentence
 from calfuse.report.pictures import Gallery, image_name, short_path
 from calfuse.scans.formats.sidecars import stem
 from calfuse.scans.masks.pairing import UNTYPED_TUMOR
-from calfuse.studies.measuring.follow_up import Change
+from calfuse.studies.measuring.follow_up import FollowUp
 from calfuse.studies.measuring.lesions import Lesion
 from calfuse.studies.pages.follow_up import describe_change
 from calfuse.studies.pages.phrases import describe_place, describe_size, describe_verdict, format_ml
 from calfuse.studies.pages.viewer_files import save_picture
 from calfuse.studies.results.records import ScanResult, Unreadable
-from calfuse.studies.verdicts.finding import POSSIBLE, TUMOR_SEEN, Candidate, describe_type
+from calfuse.studies.verdicts.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN, Candidate, describe_type
 
 # So many single slices get Grad-CAM.
 _MAX_PICTURES = 100
@@ -32,7 +32,7 @@ def cases_section(
     description: Description,
     folder: Path,
     gallery: Gallery | None,
-    changes: Sequence[Change] = (),
+    followed: FollowUp | None = None,
 ) -> Section | None:
     """With no `gallery`, the page has no picture, and names each case only by its row in its table."""
     named = gallery is not None
@@ -44,7 +44,8 @@ def cases_section(
     ]
     if not cases:
         return None
-    _link_visits(cases, scans, changes)
+    if followed:
+        _link_visits(cases, scans, followed)
     cases.sort(key=_urgency)
     if gallery:
         _explain_singles([case for case in cases if case["picture"]], folder, gallery)
@@ -74,21 +75,28 @@ def _spot(spot: Lesion | Candidate, scan: ScanResult, model: Description) -> dic
         if len(scan.verdict.lesions) > 1:
             parts += [f"probability {spot.presence:.0%}"] if model.absent in model.classes else []
             parts.append(describe_type(spot.prediction))
+    name += " (false positive)" if spot.number in scan.false_lesions else ""
     text = f"{name}: {', '.join(filter(None, parts))}".removesuffix(": ")
-    return {"number": spot.number, "is_candidate": isinstance(spot, Candidate), "text": text}
+    shown_as = scan.tracks.get(spot.number, spot.number)
+    return {"number": spot.number, "shown_as": shown_as, "is_candidate": isinstance(spot, Candidate), "text": text}
+
+
+def _missed_spot(place: int, volume_ml: float, scan: ScanResult) -> dict[str, Any]:
+    size = f": {format_ml(volume_ml)}" if scan.scores.get("reference_ml") else ""
+    return {"number": -place, "text": f"Missed lesion of the reference{size}"}
 
 
 def _case(scan: ScanResult, anonymous: str, named: bool, model: Description) -> dict[str, Any]:
     """`summary` is its line in the list, and `lines` are its findings."""
     verdict, label, dice = scan.verdict, scan.scores.get("label"), scan.scores.get("dice")
     spots: list[Lesion | Candidate] = [*verdict.lesions, *verdict.candidates]
-    summary = [verdict.presence.replace("_", " ")]
+    summary = [verdict.presence.replace("_", " ") or verdict.prediction]
     if verdict.presence == TUMOR_SEEN:
         summary += [verdict.prediction] if verdict.prediction != UNTYPED_TUMOR else []
         summary += [describe_place(lesion) for lesion in verdict.lesions[verdict.leading :][:1]]
         summary += [format_ml(verdict.volume_ml)] if verdict.volume_ml else []
     scored = "" if dice is None else f"Dice {dice:.2f}"
-    lines = [describe_verdict(verdict, model), ": ".join(filter(None, [", ".join(verdict.flags), scan.reason(named)]))]
+    lines = [describe_verdict(verdict), ": ".join(filter(None, [", ".join(verdict.flags), scan.reason(named)]))]
     lines += [", ".join(filter(None, [f"the reference is {label}", scored]))] if label else []
     case: dict[str, Any] = {
         "id": scan.name,
@@ -100,13 +108,14 @@ def _case(scan: ScanResult, anonymous: str, named: bool, model: Description) -> 
         "flags": bool(verdict.flags),
         "volumes": named and not scan.is_slice,
         "picture": named and scan.is_slice,
-        "spots": [_spot(spot, scan, model) for spot in spots],
+        "spots": [_spot(spot, scan, model) for spot in spots]
+        + [_missed_spot(place, size, scan) for place, size in enumerate(scan.missed_ml, 1)],
         "confidence": verdict.confidence,
         "volume_ml": verdict.volume_ml,
         "label": label,
         "dice": dice,
         "missed": bool(scan.scores.get("missed"))
-        or (label not in (None, model.absent) and verdict.presence != TUMOR_SEEN),
+        or (label not in (None, model.absent) and verdict.presence in (POSSIBLE, NONE_SEEN)),
         "wrong": _is_wrong(scan, model),
     }
     if named:
@@ -136,7 +145,14 @@ def _is_wrong(scan: ScanResult, model: Description) -> bool:
     """A missed or false lesion, or another class than the label's. A label of `tumor` fits any type."""
     if (label := scan.scores.get("label")) is None:
         return False
-    fits = scan.verdict.prediction == label if label in model.classes else scan.verdict.presence == TUMOR_SEEN
+    is_called = scan.verdict.presence == TUMOR_SEEN
+    fits = (
+        not is_called
+        if label == model.absent
+        else scan.verdict.prediction == label
+        if label in model.classes
+        else is_called
+    )
     return bool(scan.scores.get("missed") or scan.scores.get("false") or not fits)
 
 
@@ -160,15 +176,18 @@ def _urgency(case: dict[str, Any]) -> tuple[float, ...]:
     return 2, case["presence"] != POSSIBLE, not case["flags"], case["confidence"]
 
 
-def _link_visits(
-    cases: list[dict[str, Any]], scans: Sequence[ScanResult | Unreadable], changes: Sequence[Change]
-) -> None:
-    """Each scan can be shown beside the visit before it, and a first visit beside the next."""
+def _link_visits(cases: list[dict[str, Any]], scans: Sequence[ScanResult | Unreadable], followed: FollowUp) -> None:
+    """Each scan can be shown beside the visit before it or the baseline, and a first visit beside the next."""
     first = {
         scan.study: case for case, scan in zip(cases[::-1], scans[::-1], strict=True) if isinstance(scan, ScanResult)
     }
-    for change in changes:
+    for change in followed.changes:
         earlier, later = first[change.earlier_study], first[change.later_study]
         text, back = f"Between visits: {describe_change(change)}.", np.linalg.inv(change.motion)
         later["visit"] = {"id": earlier["id"], "which": "Earlier", "text": text, "motion": back.tolist()}
         earlier.setdefault("visit", {"id": later["id"], "which": "Later", "motion": change.motion.tolist()})
+        if (before := earlier.get("baseline", earlier["visit"]))["which"] != "Later":
+            later["baseline"] = {"id": before["id"], "which": "Baseline", "motion": (before["motion"] @ back).tolist()}
+    for point in followed.tracks:
+        if not point.lesion:  # It has no button, and would otherwise look cured.
+            first[point.study]["lines"].append(f"Lesion {point.track}: {point.reason}.")

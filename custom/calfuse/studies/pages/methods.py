@@ -7,6 +7,7 @@ from calfuse.inference.description import Description
 from calfuse.metrics.intervals import DRAWS
 from calfuse.scans.masks.labels import Labels
 from calfuse.studies.measuring.lesions import MIN_DICE, SMALLEST_ML
+from calfuse.studies.pages.scan_conclusions import POSSIBLE_RULE
 from calfuse.studies.scoring.scan_scores import SURFACE_TOLERANCE_MM
 
 
@@ -15,6 +16,7 @@ def verdict_methods(scans: Summary, model: Description, labels: Collection[Label
         f"Each of {scans['right']['n']:,} scans got one verdict. Only slices that showed a head, and that the "
         "network had read, were scored alone. A slice with none of the reference in it counted as tumor-free."
     ]
+    sentences.append(POSSIBLE_RULE)
     if volumes := model.rule.get("fitted_on"):
         sentences.append(f"The rule that joins slices into a verdict was fitted on {volumes} volumes.")
     if "mean_dice" in scans:
@@ -29,8 +31,11 @@ def scan_methods(labels: Collection[Labels], has_intervals: bool) -> str:
         f"{SMALLEST_ML} ml aside, and a true one was detected if the outlines that touched it reached a Dice of "
         f"{MIN_DICE} with it. A missed tumor counted as a Dice of 0; tumor-free scans had no Dice."
     )
-    intervals = f" 95% intervals of means and medians are percentiles of {DRAWS:,} resamples of patients."
-    return text + (f"{intervals} They are widened for a small sample." if has_intervals else "")
+    intervals = (
+        f" 95% intervals of means and medians are percentiles of {DRAWS:,} resamples of patients, widened for a small "
+        "sample. That of the false positives per scan is at least as wide as Poisson's exact interval."
+    )
+    return text + (intervals if has_intervals else "")
 
 
 def _counted(labels: Collection[Labels]) -> str:

@@ -1,20 +1,21 @@
 """Verdicts, sizes and places as text."""
 
-from calfuse.inference.description import Description
 from calfuse.scans.masks.pairing import UNTYPED_TUMOR
 from calfuse.studies.measuring.lesions import Lesion
-from calfuse.studies.verdicts.finding import POSSIBLE, TUMOR_SEEN, Candidate, Verdict, describe_type
+from calfuse.studies.verdicts.finding import POSSIBLE, TUMOR_SEEN, UNSTATED, Candidate, Verdict, describe_type
 
 
-def describe_verdict(verdict: Verdict, model: Description) -> str:
+def describe_verdict(verdict: Verdict) -> str:
     """A scan's presence, and then its type."""
+    if verdict.presence == UNSTATED:
+        return f"{verdict.prediction} ({verdict.confidence:.1%})"
     probability = f"{verdict.tumor_probability:.1%}"
     typed = [] if verdict.prediction == UNTYPED_TUMOR else [describe_type(verdict.prediction, verdict.type_confidence)]
     if verdict.opinion and verdict.presence == TUMOR_SEEN:
         agreement = [f"Dice with the model's outline {verdict.opinion.agreement:.2f}"] if typed else []
         return ", ".join(["tumor in the mask", *typed, *agreement])
     if verdict.presence == TUMOR_SEEN:
-        return ", ".join([f"tumor ({probability})", *typed] if model.absent in model.classes else typed)
+        return ", ".join([f"tumor ({probability})", *typed])
     seen = (
         f"possible tumor ({probability})"
         if verdict.presence == POSSIBLE

@@ -63,7 +63,7 @@ class MarkedGallery(Gallery):
         return pictures
 
 
-def _plane_of(one: Acquisition, masks: tuple[Path, ...], labels: Labels, row: pd.Series) -> np.ndarray:
+def _plane_of(one: Acquisition, masks: Sequence[Path | None], labels: Labels, row: pd.Series) -> np.ndarray:
     """The row's slice of a mask, at the size of its picture."""
     scan = read_acquisition(one)
     volume = scan.context or scan

@@ -15,7 +15,7 @@ from calfuse.studies.pages.cases import cases_section
 from calfuse.studies.pages.follow_up import changes_section
 from calfuse.studies.results.records import Results
 from calfuse.studies.results.tables import label_volumes_table, scans_table
-from calfuse.studies.verdicts.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN
+from calfuse.studies.verdicts.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN, UNSTATED
 
 
 def write_prediction_report(
@@ -41,7 +41,7 @@ def write_prediction_report(
         findings.insert(1, _opinions(scans, named))
     if notes:
         findings.append(notes[0] if named and len(notes) == 1 else "Some patients' visits are not compared.")
-    cases = cases_section(results.scans, model, folder, gallery, followed.changes)
+    cases = cases_section(results.scans, model, folder, gallery, followed)
     sections = [
         cases and replace(cases, is_open=True),
         changes_section(followed, named),
@@ -57,7 +57,9 @@ def write_prediction_report(
 def _counts(rows: pd.DataFrame, noun: str, model: Description) -> str:
     present = rows["presence"].value_counts()
     words = {TUMOR_SEEN: "a tumor", POSSIBLE: "a possible tumor", NONE_SEEN: "no tumor seen"}
-    totals = ", ".join(f"{present[name]:,} with {text}" for name, text in words.items() if name in present)
+    totals = ", ".join(f"{present.get(name, 0):,} with {text}" for name, text in words.items())
+    if model.absent not in model.classes and UNSTATED in present:
+        totals = ", ".join(f"{number:,} {name}" for name, number in rows["prediction"].value_counts().items())
     flagged = (rows["defer"].eq(True) | rows["unfamiliar"].eq(True)).sum()
     types = f" The types that the model can suggest are {', '.join(model.types)}." if TUMOR_SEEN in present else ""
     return f"{count(len(rows), noun)}: {totals}. Flagged for review: {flagged:,}.{types}"

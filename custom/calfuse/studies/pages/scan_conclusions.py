@@ -7,6 +7,7 @@ from calfuse.report.phrases import bracket, count, format_value
 from calfuse.report.slice_conclusions import best_and_worst
 from calfuse.studies.scoring.tools import Lead
 
+POSSIBLE_RULE = "A possible tumor counts as not detected: it is wrong on a scan with a tumor, and right on one without."
 # By a figure: what being ahead in it means, its format, and whether more is better.
 _REASONS = {
     "lesions_found": ("detects more lesions", "share", 1),
@@ -31,6 +32,7 @@ def scan_findings(scans: Summary) -> list[str]:
     sentences = [
         f"{opening} {outline_sentence(scans)}",
         f"Reported as negative, with no flag: {' and '.join(negative)}.",
+        possible_sentence(scans["tumors_possible"]["hits"], scans["free_possible"]["hits"]),
         f"{right['n'] - kept['hits']:,} of {count(right['n'], 'scan')} are flagged for review."
         + (f" Of the other {kept['hits']:,}, the verdict is wrong in {wrong['hits']:,}." if kept["hits"] else ""),
     ]
@@ -56,14 +58,25 @@ def outline_sentence(scans: Summary) -> str:
     return " ".join(parts)
 
 
+def possible_sentence(with_tumor: int, without: int) -> str:
+    if not with_tumor + without:
+        return "No scan was reported as a possible tumor."
+    scans = f"{count(with_tumor, 'scan')} with a tumor and {without:,} without"
+    return f"Reported as a possible tumor: {scans}. {POSSIBLE_RULE}"
+
+
 def why_better(lead: Lead, summaries: Mapping[str, Summary]) -> str:
-    """The figures in which the leading tool is ahead."""
-    first, second, reasons = summaries[lead.first], summaries[lead.second], []
+    """The figures in which each of the two tools is ahead."""
+    return _ahead(lead.first, lead.second, summaries) + _ahead(lead.second, lead.first, summaries)
+
+
+def _ahead(tool: str, other: str, summaries: Mapping[str, Summary]) -> str:
+    first, second, reasons = summaries[tool], summaries[other], []
     for name, (words, style, sign) in _REASONS.items():
         ours, theirs = (format_value(style, one[name]["value"]) for one in (first, second))
         if ours != theirs and "–" not in (ours, theirs) and sign * (first[name]["value"] - second[name]["value"]) > 0:
             reasons.append(f"{words} ({ours} against {theirs})")
-    return f" It {', and '.join(reasons)}." if reasons else ""
+    return f" {tool} {', and '.join(reasons)}." if reasons else ""
 
 
 def not_measured(scans: Summary) -> list[str]:

@@ -12,6 +12,7 @@ from calfuse.report.figures import BLUE, GREY, new_figure
 from calfuse.report.page import Plot, Section
 from calfuse.report.phrases import format_value, interval_note, literal, with_interval
 from calfuse.studies.measuring.lesions import MIN_DICE
+from calfuse.studies.pages.scan_conclusions import POSSIBLE_RULE
 from calfuse.studies.scoring.scan_scores import SURFACE_TOLERANCE_MM
 
 FIGURES = {
@@ -19,6 +20,8 @@ FIGURES = {
     "specificity": ("Specificity, by scan", "share"),
     "tumors_cleared": ("Tumors reported as negative, with no flag", "share"),
     "free_cleared": ("Tumor-free scans reported as negative, with no flag", "share"),
+    "tumors_possible": ("Tumors reported as possible", "share"),
+    "free_possible": ("Tumor-free scans reported as a possible tumor", "share"),
     "right": ("Right verdicts", "share"),
     "type": ("Right type, of the detected tumors", "share"),
     "unflagged": ("Scans with no flag", "share"),
@@ -28,7 +31,7 @@ FIGURES = {
     "mean_dice": ("Dice, mean", "short"),
     "median_dice": ("Dice, median", "short"),
     "mean_dice_of_found": ("Dice, mean of the detected tumors", "short"),
-    "mean_whole_dice": ("Dice of the whole lesion, mean", "short"),
+    "mean_whole_dice": ("Dice of the outline with edema against all of the mask, mean", "short"),
     "median_hd95_mm": ("HD95 in mm, median", "tenths"),
     "mean_surface_dice": (f"Surface Dice at {SURFACE_TOLERANCE_MM:g} mm, mean", "short"),
     "mean_volume_error_ml": ("Volume minus the reference's in ml, mean", "tenths"),
@@ -49,6 +52,7 @@ _METHOD = (
 
 def figures_section(summaries: Mapping[str, Summary], plots: list[Plot]) -> Section:
     text = _DETECTION if any("mean_dice" in one for one in summaries.values()) else ""
+    text += f" {POSSIBLE_RULE}" if any("free_possible" in one for one in summaries.values()) else ""
     return Section(
         "By patient", (text + interval_note(has_intervals(summaries))).strip(), [figures_table(summaries)], plots
     )

@@ -14,10 +14,10 @@ from calfuse.studies.verdicts.finding import NONE_SEEN
 _MAX_LINES = 40
 
 
-def describe_answer(scan: ScanResult, model: Description) -> str:
+def describe_answer(scan: ScanResult) -> str:
     """A slice's or a scan's verdict, size and flags."""
     verdict = scan.verdict
-    parts = [describe_verdict(verdict, model)]
+    parts = [describe_verdict(verdict)]
     if verdict.lesions:
         place = describe_place(verdict.lesions[verdict.leading])
         lesions = count(len(verdict.lesions), "lesion") + (f", {place}" if place else "")
@@ -32,7 +32,7 @@ def closing_lines(results: Results, model: Description, changes: Sequence[Change
     if len(lines) > _MAX_LINES // 4:
         lines = [f"Passed over {len(lines):,} series, as passed_over.csv lists."]
     scans = sorted(results.scans, key=_priority) if len(results.scans) > _MAX_LINES else results.scans
-    lines += [_scan_line(scan, model) for scan in scans[:_MAX_LINES]]
+    lines += [_scan_line(scan) for scan in scans[:_MAX_LINES]]
     if len(scans) > _MAX_LINES:
         lines.append(f"And {len(scans) - _MAX_LINES:,} more, in scans.csv.")
     if any(scan.verdict.type_confidence for scan in results.judged):
@@ -48,8 +48,8 @@ def _priority(scan: ScanResult | Unreadable) -> tuple[bool, bool]:
     return scan.verdict.presence == NONE_SEEN, not scan.verdict.defer
 
 
-def _scan_line(scan: ScanResult | Unreadable, model: Description) -> str:
+def _scan_line(scan: ScanResult | Unreadable) -> str:
     if isinstance(scan, Unreadable):
         return f"{short_path(scan.path)}: not read; it {scan.problem}"
     name = " ".join(filter(None, [scan.patient, scan.date, short_path(image_name(vars(scan)))]))
-    return f"{name}: {describe_answer(scan, model)}"
+    return f"{name}: {describe_answer(scan)}"

@@ -40,7 +40,8 @@ def write_tools_report(folder: Path, comparison: ToolComparison, note: str, name
     if named and comparison.worst:
         worst = ", and ".join(f"{one.case} for {one.tool} (Dice {one.dice:.2f})" for one in comparison.worst)
         sentences.append(Linked.to("Worst cases", f"The worst case is {worst}."))
-        text = "The slice with the largest difference. The reference is grey, and the tool's outline amber."
+        text = "The slice with the largest difference, cropped to the lesion."
+        text += " The reference is grey, and the tool's outline orange."
         sections.append(Section("Worst cases", text, cards=[_card(one) for one in comparison.worst]))
     if len(tools) > 1:
         write_table(comparison.differences, folder / "differences.csv")
@@ -75,8 +76,11 @@ def _paired(differences: pd.DataFrame) -> Section:
 
 
 def _card(worst: WorstCase) -> Card:
-    reference, outline = (
-        ImageOps.pad(Image.fromarray(one).convert("L"), (320, 320)) for one in (worst.reference, worst.outline)
-    )
+    """Cropped to both, with a margin."""
+    both = [Image.fromarray(one).convert("L") for one in (worst.reference, worst.outline)]
+    left, top, right, bottom = Image.fromarray(worst.reference | worst.outline).getbbox() or (0, 0, *both[0].size)
+    margin = max(right - left, bottom - top) // 8 + 2
+    box = left - margin, top - margin, right + margin, bottom + margin
+    reference, outline = (ImageOps.pad(one.crop(box), (320, 320)) for one in both)
     picture = outlined(reference.point(lambda value: value // 2), np.asarray(outline))
     return Card([picture], [f"{worst.tool}: {worst.case}, Dice {worst.dice:.2f}"])

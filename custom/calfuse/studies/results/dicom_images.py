@@ -16,6 +16,8 @@ from calfuse.studies.measuring.lesions import Lesion
 from calfuse.studies.results.dicom_headers import is_multi_frame, meaning, new_series
 from calfuse.studies.verdicts.finding import Finding, describe_type
 
+_ORANGE = highdicom.color.CIELabColor(77.5, 17.8, 80.8)
+
 
 def segmentation(scan: Scan, finding: Finding, headers: Mapping[Path, Dataset]) -> seg.Segmentation:
     assert finding.mask is not None
@@ -79,16 +81,19 @@ def _segment(lesion: Lesion, finding: Finding) -> seg.SegmentDescription:
     """A viewer shows little more than the name, so that holds the flags."""
     opinion, typed, flags = finding.opinion, describe_type(lesion.prediction), ", ".join(finding.flags)
     name = f"Lesion {lesion.number} ({flags}), {typed}" if flags else f"Lesion {lesion.number}, {typed}"
-    maker = f"{opinion.outlined_by}, numbered by calfuse" if opinion else "calfuse"
+    algorithm = highdicom.AlgorithmIdentificationSequence("calfuse", codes.DCM.ArtificialIntelligence, __version__)
     segment = seg.SegmentDescription(
         lesion.number,
         meaning(name),
         codes.SCT.MorphologicallyAbnormalStructure,
         codes.SCT.Neoplasm,
-        seg.SegmentAlgorithmTypeValues.SEMIAUTOMATIC if opinion else seg.SegmentAlgorithmTypeValues.AUTOMATIC,
-        highdicom.AlgorithmIdentificationSequence(meaning(maker), codes.DCM.ArtificialIntelligence, __version__),
+        # No algorithm of calfuse's drew a given mask, and nothing says that any other did.
+        seg.SegmentAlgorithmTypeValues.MANUAL if opinion else seg.SegmentAlgorithmTypeValues.AUTOMATIC,
+        None if opinion else algorithm,
         tracking_uid=highdicom.UID(),
         tracking_id=f"Lesion {lesion.number}",
     )
-    segment.SegmentDescription = "; ".join([typed, *finding.reasons])[:1024]
+    segment.RecommendedDisplayCIELabValue = list(_ORANGE.value)
+    source = [f"outlined by {opinion.outlined_by}"] if opinion else []
+    segment.SegmentDescription = "; ".join([typed, *source, *finding.reasons])[:1024]
     return segment

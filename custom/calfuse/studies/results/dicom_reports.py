@@ -90,8 +90,7 @@ def _verdict(judged: Judged, classes: Sequence[str]) -> sr.ContainerContentItem:
     series = next(iter(judged.headers.values())).SeriesInstanceUID
     items: list[Any] = [
         sr.UIDRefContentItem(codes.DCM.SeriesInstanceUID, series, contains),
-        sr.QualitativeEvaluation(_code("PRESENCE", "Presence"), _code(finding.presence.upper(), finding.presence))[0],
-        _share("P_TUMOR", "a tumor of any type", finding.tumor_probability)[0],
+        *(_presence(finding) if finding.presence else []),
         _prediction(finding.prediction, classes)[0],
         *(_share(f"P{k}", name, finding.probabilities[name])[0] for k, name in enumerate(classes)),
         *(_flag(name, getattr(finding, name))[0] for name in ("defer", "unfamiliar")),
@@ -103,6 +102,11 @@ def _verdict(judged: Judged, classes: Sequence[str]) -> sr.ContainerContentItem:
     group = sr.ContainerContentItem(_code("VERDICT", "Verdict"), False, relationship_type=contains)
     group.ContentSequence = sr.ContentSequence(items)
     return group
+
+
+def _presence(finding: Finding) -> list[Any]:
+    stated = sr.QualitativeEvaluation(_code("PRESENCE", "Presence"), _code(finding.presence.upper(), finding.presence))
+    return [stated[0], _share("P_TUMOR", "a tumor of any type", finding.tumor_probability)[0]]
 
 
 def slice_report(sources: Sequence[Dataset], answers: Sequence[dict[str, Any]], classes: Sequence[str]) -> Dataset:

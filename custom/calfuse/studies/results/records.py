@@ -47,6 +47,9 @@ class ScanResult:
     # From `evaluate`, the probabilities of its true positive lesions, and of its false positive ones.
     true_positives: list[float] = field(default_factory=list)
     false_positives: list[float] = field(default_factory=list)
+    # From `evaluate`, the volumes of the reference's missed lesions, and the numbers of those with a false positive.
+    missed_ml: list[float] = field(default_factory=list)
+    false_lesions: list[int] = field(default_factory=list)
     # From the follow-up: by a lesion's number in the mask, its number through all of the patient's visits.
     tracks: dict[int, int] = field(default_factory=dict)
 

@@ -7,7 +7,7 @@ from calfuse.evaluation.predictions import Predictions
 from calfuse.evaluation.summary import Summary, summarise
 from calfuse.inference.description import Description
 from calfuse.metrics.intervals import paired_difference
-from calfuse.studies.verdicts.finding import NONE_SEEN
+from calfuse.studies.verdicts.finding import NONE_SEEN, POSSIBLE
 from calfuse.studies.verdicts.rule import scan_rule
 
 
@@ -21,6 +21,8 @@ def summarise_rule_fit(scans: pd.DataFrame, model: Description) -> Summary:
             "nll": float(-np.log(rows["p_label"].clip(1e-16)).mean()),
             "tumors": len(tumors),
             "none_seen": int((tumors == NONE_SEEN).sum()),
+            "tumors_possible": int((tumors == POSSIBLE).sum()),
+            "free_possible": int((rows["presence"][rows["label"] == model.absent] == POSSIBLE).sum()),
         }
         if rows["dice"].notna().any():
             stages[stage]["dice"] = float(rows["dice"].astype(float).mean())

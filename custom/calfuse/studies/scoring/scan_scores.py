@@ -126,8 +126,8 @@ def is_negative(scans: pd.DataFrame, absent: str) -> pd.Series:
 
 def is_right(scans: pd.DataFrame, classes: Sequence[str], absent: str) -> pd.Series:
     """A tumor must be found, and get its type if the label gives one. A scan with none must not be called a tumor."""
-    present = is_found(scans, absent).where(scans["label"] != absent, ~is_called(scans, absent))
-    return present & (~scans["label"].isin(classes) | (scans["label"] == scans["prediction"]))
+    has_type = ~scans["label"].isin(classes) | (scans["label"] == scans["prediction"])
+    return (is_found(scans, absent) & has_type).where(scans["label"] != absent, ~is_called(scans, absent))
 
 
 def fingerprints(case: Case) -> Fingerprints:
@@ -156,6 +156,7 @@ def _scored(scan: ScanResult, case: Case, absent: str) -> ScanResult:
     if reference.any() or label == absent:
         scores |= outline_scores(finding, reference, case.whole_reference)
         scan = replace(scan, **_lesion_probabilities(finding, reference))
+        scan = replace(scan, missed_ml=[float(one.sum() * finding.grid.voxel_ml) for one in case.missed_lesions()])
     masks, labels = case.acquisition.entry.masks, case.acquisition.entry.mask_labels
     named = labels if isinstance(labels, str) else " ".join(map(str, labels))
     return replace(scan, scores=scores, reference_mask=str(masks[0]) if len(masks) == 1 else "", reference_labels=named)
@@ -185,4 +186,5 @@ def _lesion_probabilities(finding: Finding, reference: np.ndarray) -> Row:
     return {
         "true_positives": [max(presence[piece] for piece in one) for one in matches],
         "false_positives": [presence[piece] for piece in false],
+        "false_lesions": sorted({int(number) for piece, number in pairs if piece in false}),
     }

@@ -17,6 +17,7 @@ from calfuse.scans.catalog.columns import column_named
 from calfuse.studies.results.records import Results
 from calfuse.studies.results.tables import scans_table
 from calfuse.studies.scoring.scan_scores import is_called, is_found, is_negative, is_right
+from calfuse.studies.verdicts.finding import INDETERMINATE
 
 
 def summarise_results(results: Results, predictions: Predictions, model: Description, by: str | None) -> Summary:
@@ -45,6 +46,8 @@ def summarise_scans(scans: pd.DataFrame, classes: Sequence[str], absent: str, by
     shares = {
         "tumors_cleared": (cleared, tumor),
         "free_cleared": (cleared, ~tumor),
+        "tumors_possible": (scans["prediction"] == INDETERMINATE, tumor),
+        "free_possible": (scans["prediction"] == INDETERMINATE, ~tumor),
         "right": (right, every),
         "found": (found, tumor),
         "specificity": (~called, ~tumor),

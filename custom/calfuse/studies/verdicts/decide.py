@@ -11,7 +11,16 @@ from calfuse.calibration.scans import MIN_CONFIDENCE
 from calfuse.inference.description import Description
 from calfuse.scans.scan import Scan
 from calfuse.studies.measuring.lesions import Lesion, with_sizes
-from calfuse.studies.verdicts.finding import INDETERMINATE, NONE_SEEN, POSSIBLE, TUMOR_SEEN, Candidate, Doubt, Finding
+from calfuse.studies.verdicts.finding import (
+    INDETERMINATE,
+    NONE_SEEN,
+    POSSIBLE,
+    TUMOR_SEEN,
+    UNSTATED,
+    Candidate,
+    Doubt,
+    Finding,
+)
 from calfuse.studies.verdicts.infer import Inference
 from calfuse.studies.verdicts.localize import (
     exclude_pituitary_outside_sella,
@@ -78,6 +87,8 @@ def decide(scan: Scan, inference: Inference, description: Description, rule: Rul
         inference=inference,
     )
     doubts = doubts_of_scan(scan, inference) + _doubts_of_answer(finding, leading, scan, description, rule)
+    if description.absent not in description.classes:
+        finding = replace(finding, presence=UNSTATED, tumor_probability=np.nan, type_confidence=None)
     return finding.with_doubts(*doubts).with_note(scan.metadata.warning).with_volumes()
 
 
@@ -106,7 +117,7 @@ def _sort_scan_regions(
     def placed(region: Region) -> Region:
         return exclude_pituitary_outside_sella(region, scan, inference, description)
 
-    if description.absent not in description.classes:  # To this model, every scan has a tumor.
+    if description.absent not in description.classes:  # The strongest region gives the scan its class.
         return [placed(replace(regions[0], presence=1.0))], []
     tumors, unsure = _worth_outlining([placed(one) for one in regions if one.presence >= 0.5], inference, description)
     candidates = unsure + weak_regions(regions, inference.evidence, rule)

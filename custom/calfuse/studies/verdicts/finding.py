@@ -16,6 +16,8 @@ from calfuse.studies.verdicts.infer import Inference
 
 # The values of `presence`. Only the last can be a negative result.
 TUMOR_SEEN, POSSIBLE, NONE_SEEN = "tumor", "possible", "none_seen"
+# The `presence` from a model that has no class for nothing found. It gives only its classes.
+UNSTATED = ""
 # The `prediction` of a scan with a possible tumor.
 INDETERMINATE = "indeterminate"
 

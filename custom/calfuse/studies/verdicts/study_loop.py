@@ -16,6 +16,7 @@ from calfuse.scans.masks.mask import Mask, check_outlined, mask_for
 from calfuse.scans.preprocessing.head import Survey
 from calfuse.scans.scan import Scan
 from calfuse.scans.sequences import Contrast, sequence_from_pixels
+from calfuse.studies.measuring.lesions import connected_lesions, match_lesions
 from calfuse.studies.verdicts.external_mask import ExternalMask
 from calfuse.studies.verdicts.finding import Finding
 from calfuse.studies.verdicts.judge import judge_together
@@ -23,6 +24,8 @@ from calfuse.studies.verdicts.planes import NoHead
 from calfuse.studies.verdicts.predictor import ScanPredictor
 from calfuse.studies.verdicts.prefetch import batches
 from calfuse.studies.verdicts.verdict import study_finding
+
+_MAX_MISSED = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,18 @@ class Case:
     reference: np.ndarray | None = None
     whole_reference: np.ndarray | None = None
     ignored: np.ndarray | None = None
+
+    def missed_lesions(self) -> list[np.ndarray]:
+        """Those of a whole scan's reference that no outline finds, the largest first."""
+        mask, grid = self.finding.mask, self.scan.grid
+        if self.reference is None or not self.reference.any() or grid.depth == 1:
+            return []
+        true = connected_lesions(self.reference, grid)
+        sizes = np.bincount(true[true > 0])
+        if mask is not None:
+            outline = mask > 0 if self.ignored is None else (mask > 0) & ~self.ignored
+            sizes[list(match_lesions(connected_lesions(outline, grid), true))] = 0
+        return [true == number for number in np.argsort(-sizes, kind="stable")[:_MAX_MISSED] if sizes[number]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ const ORDERS = {
   volume: (a, b) => (b.volume_ml ?? -1) - (a.volume_ml ?? -1),
   dice: (a, b) => (a.dice ?? 2) - (b.dice ?? 2),
 };
-let current, listed;
+let current, ordered, listed;
 
 function rowOf(one) {
   const row = element("li", ""), link = element("a", "", {href: `#case=${one.id}`, title: nameOf(one)});
@@ -23,15 +23,21 @@ function rowOf(one) {
   return row;
 }
 
-// Only what the row shows is searched: any part of the name, or the start of a word of the summary.
+// The folders that all inputs share tell none apart, so they count only for a text that is itself a path.
+const paths = report.cases.map(one => one.source?.path ?? "").sort();
+const sharedLength = paths[0].slice(0, [...paths[0], ""].findIndex((letter, at) => letter != paths.at(-1)[at])).search(/[^/\\]*$/);
+
+// Any part of the name, the patient's id or the path, or the start of a word of the summary.
 function matches(one, wanted) {
-  const words = one.summary.toLowerCase().split(/[\s,;]+/).filter(word => !/^\d/.test(word));
-  return wanted.every(text => nameOf(one).toLowerCase().includes(text) || words.some(word => word.startsWith(text)));
+  const words = one.summary.toLowerCase().split(/[\s,;]+/).filter(word => !/^\d/.test(word)), path = one.source?.path ?? "";
+  const names = text => [nameOf(one), one.source?.patient, /[/\\]/.test(text) ? path : path.slice(sharedLength)].join("\n");
+  return wanted.every(text => names(text).toLowerCase().includes(text) || words.some(word => word.startsWith(text)));
 }
 
 function list() {
   const wanted = find("#search").value.trim().toLowerCase().split(/\s+/);
-  listed = report.cases.filter(one => FILTERS[find("#filter").value](one) && matches(one, wanted)).sort(ORDERS[find("#order").value]);
+  ordered = [...report.cases].sort(ORDERS[find("#order").value]);
+  listed = ordered.filter(one => FILTERS[find("#filter").value](one) && matches(one, wanted));
   find("#list").replaceChildren(...listed.map(one => one.row));
   find("#listed").textContent = `${listed.length} of ${report.cases.length}`;
 }
@@ -52,6 +58,7 @@ function openCase(one) {
   find("#lesions").replaceChildren(...(one?.spots ?? []).map(spot => report.shown && one.volumes
     ? element("button", spot.text, {type: "button", onclick: () => goToSpot(spot.number)})
     : element("p", spot.text)));
+  find("#viewer").scrollTop = 0;
   if (report.shown) {
     document.activeElement.matches("#note, #mask") && document.activeElement.blur();
     showScan(one);
@@ -68,7 +75,9 @@ function followAddress() {
 }
 
 function stepCase(step) {
-  const next = listed[listed.indexOf(current) + step];
+  // The open case may just have left the list, as one does under "Not reviewed".
+  const place = ordered.indexOf(current), shown = new Set(listed);
+  const next = (step > 0 ? ordered.slice(place + 1) : ordered.slice(0, Math.max(0, place)).reverse()).find(one => shown.has(one));
   if (next) location.hash = `case=${next.id}`;
 }
 

@@ -30,11 +30,17 @@ function showReview(one) {
   for (const name of ["note", "mask"]) if (document.activeElement != find(`#${name}`)) find(`#${name}`).value = review[name] ?? "";
   find("#accept").textContent = one.label ? "Keep the reference" : "Accept";
   find("#accept").disabled = !proposal || Boolean(review.label && review.label != proposal);
+  find("#clear").disabled = !review.label;
   find("#kept").textContent = state && (problemOf(one, review) || (state == "accepted" ? "Accepted." : "Your correction is kept."));
 }
 
 function showAllReviews() {
-  for (const one of report.cases) one.row.querySelector("mark").textContent = stateOf(one, reviewOf(one));
+  for (const one of report.cases) {
+    const review = reviewOf(one), isOverruled = review.label && review.label != proposalOf(one);
+    one.row.querySelector("mark").textContent = stateOf(one, review);
+    one.row.querySelector("span").textContent = isOverruled ? `${review.label.replaceAll("_", " ")}, by the reader` : one.summary;
+  }
+  if (find("#filter").value == "open") list();
   showReview(current);
 }
 
@@ -73,12 +79,12 @@ function exportReviews() {
 }
 
 for (const [value, text] of report.verdicts) {
-  // A second click takes the verdict back.
-  const onclick = () => keepReview({label: reviewOf(current).label == value ? "" : value});
+  const onclick = () => keepReview({label: value});
   find("#verdicts").append(element("button", text, {type: "button", value, onclick}));
 }
 find("#note").oninput = event => keepReview({note: event.target.value});
 find("#mask").oninput = event => keepReview({mask: event.target.value.trim().replace(/^"|"$/g, "")});
 find("#accept").onclick = () => keepReview({label: proposalOf(current)});
+find("#clear").onclick = () => keepReview({label: ""});
 find("#export").onclick = exportReviews;
 addEventListener("storage", showAllReviews);

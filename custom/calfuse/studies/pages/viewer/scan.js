@@ -1,8 +1,8 @@
 // The open case's images and their tools. The other visit follows the same cursor, through the motion between the two.
-const LEGEND = {whole: "whole lesion in violet", reference: "reference in green", model: "the model's in blue"};
+const LEGEND = {outline: "lesions in orange", whole: "with edema in violet", reference: "reference in green", model: "the model's in blue"};
 const HEAD_MM = 220;
 const arrived = new Map();
-let shownCase, panes = [], cursor, centre;
+let shownCase, panes = [], cursor, centre, isPanned, lastZoom = 1, pictureOffset = [0, 0];
 
 // Each file of cases/ calls this. A page that was opened from a disk may load scripts, but no other files.
 function caseLoaded(id, content) {
@@ -14,38 +14,62 @@ async function loadCase(one) {
   const content = arrived.get(one.id), masks = {};
   for (const [name, base64] of Object.entries(content.overlays)) masks[name] = await readVolume(base64);
   const candidates = one.spots.filter(spot => spot.is_candidate).map(spot => content.centres[spot.number]);
-  return {...content, masks, candidates, scan: await readVolume(content.scan), toStack: matrixOf(content.toStack), fromStack: matrixOf(content.fromStack)};
+  const names = Object.fromEntries(one.spots.map(spot => [spot.number, spot.shown_as]));
+  return {...content, masks, candidates, names, scan: await readVolume(content.scan), toStack: matrixOf(content.toStack), fromStack: matrixOf(content.fromStack)};
 }
 
-async function showScan(one) {
+// The window and the zoom stay from case to case. With `inPlace`, so does the position.
+async function showScan(one, inPlace = false) {
   [shownCase, panes] = [one, []];
   arrived.clear();
   find("#stage").dataset.case = "";
   for (const pane of [find("#own"), find("#other")]) pane.replaceChildren();
   find("#compare").parentNode.hidden = !one?.visit;
   find("#compare + span").textContent = `${one?.visit?.which} visit`;
+  find("#baseline").parentNode.hidden = !(one?.baseline && find("#compare").checked);
+  find("#tools").classList.toggle("picture", !one?.volumes);
   if (!one?.volumes) return showPicture(one);
-  const visit = find("#compare").checked && one.visit, other = visit && report.cases.find(each => each.id == visit.id);
+  const visit = find("#compare").checked && (find("#baseline").checked && one.baseline || one.visit);
+  const other = visit && report.cases.find(each => each.id == visit.id);
   const contents = await Promise.all((other ? [one, other] : [one]).map(loadCase)).catch(() => null);
   if (one != shownCase) return;
   if (!contents) return showPicture(one);
   find("#tools").hidden = find("#own").hidden = !(find("#pictures").hidden = true);
   find("#other").hidden = !other;
+  find("#other").classList.toggle("earlier", visit?.which != "Later");
   panes = [{box: find("#own"), content: contents[0], motion: new DOMMatrix(), title: other ? `This visit: ${one.date}. ` : ""}];
   if (other) panes.push({box: find("#other"), content: contents[1], motion: matrixOf(visit.motion), title: `${visit.which}: ${other.date}. `});
   const drawn = Object.keys(LEGEND).filter(name => name in contents[0].masks).map(name => LEGEND[name]);
-  find("#outline + span").textContent = ["Outline", ...drawn, ...contents[0].candidates.length ? ["candidates dashed"] : []].join(", ");
+  find("#outline + span").textContent = ["Outlines", ...drawn, ...contents[0].candidates.length ? ["candidates dashed"] : []].join(", ");
   find("#slice").max = contents[0].numbers.length - 1;
   arrangePlanes();
-  reset();
+  inPlace ? draw() : goToSpot(firstSpot(one));
   find("#stage").dataset.case = one.id;
 }
 
 function showPicture(one) {
-  find("#tools").hidden = find("#own").hidden = find("#other").hidden = !(find("#pictures").hidden = false);
-  const picture = element("img", "", {src: `key_slices/${one?.id}-0.png`, alt: one?.picture || "Key slice", title: one?.picture || ""});
+  find("#own").hidden = find("#other").hidden = !(find("#pictures").hidden = false);
+  find("#tools").hidden = !one?.picture;
+  find("#outline + span").textContent = "The model's marks";
+  const picture = element("img", "", {alt: one?.picture || "Key slice", title: one?.picture || "", draggable: false});
+  picture.onpointermove = ({buttons, movementX, movementY}) => {
+    if (buttons) pictureOffset = [pictureOffset[0] + movementX, pictureOffset[1] + movementY];
+    drawPicture();
+  };
   picture.onerror = () => picture.replaceWith("There is no picture. Keep the folders cases and key_slices beside this page.");
   find("#pictures").replaceChildren(one?.volumes || one?.picture ? picture : "This case has no picture.");
+  pictureOffset = [0, 0];
+  drawPicture();
+}
+
+// At the sliders' own values, a picture looks as it was saved.
+function drawPicture() {
+  const picture = find("#pictures img"), [level, window] = ["#level", "#window"].map(name => Math.max(1, find(name).value) / find(name).defaultValue);
+  if (!picture || find("#pictures").hidden) return;
+  const source = find("#outline").checked || !shownCase.picture ? `key_slices/${shownCase.id}-0.png` : `cases/${shownCase.id}.png`;
+  if (picture.getAttribute("src") != source) picture.src = source;
+  picture.style.filter = `brightness(${1 / level}) contrast(${level / window})`;
+  picture.style.transform = `translate(${pictureOffset[0]}px, ${pictureOffset[1]}px) scale(${find("#zoom").value})`;
 }
 
 // The plane in which the scan was acquired comes first.
@@ -61,6 +85,7 @@ function arrangePlanes() {
 }
 
 function draw() {
+  drawPicture();
   if (!panes.length || !find("#stage").clientHeight) return;
   const [level, window, zoom] = ["#level", "#window", "#zoom"].map(name => Number(find(name).value)), {scan} = panes[0].content;
   const fieldMm = Math.max(...scan.size.map((count, axis) => count * scan.steps[axis]));
@@ -76,14 +101,27 @@ function draw() {
   }
 }
 
-// A case opens on spot 1. Spot 0 is a missed lesion of the reference, or else the key slice.
-const firstSpot = one => (one.missed && one.dice != null) || !one.spots.length ? 0 : 1;
+// A case opens on the largest missed lesion of its reference, or else on its first spot. Spot 0 is the key slice.
+const firstSpot = one => (one.spots.find(spot => spot.number < 0) ?? one.spots[0])?.number ?? 0;
+const middleOf = ({scan}) => transformed(scan.toPlace, scan.size.map(count => (count - 1) / 2));
 
 function goToSpot(number) {
-  if (!panes.length) return;
-  const {centres, scan} = panes[0].content;
-  cursor = centres[number] ?? centres[1];
-  centre = find("#zoom").value > 1 ? cursor : transformed(scan.toPlace, scan.size.map(count => (count - 1) / 2));
+  [pictureOffset, isPanned, lastZoom] = [[0, 0], false, Number(find("#zoom").value)];
+  if (panes.length) {
+    cursor = panes[0].content.centres[number];
+    centre = lastZoom > 1 ? cursor : middleOf(panes[0].content);
+  }
+  draw();
+}
+
+// Zooming in holds the cursor, or a view that was panned, in its place. Zooming out returns to the whole head.
+function zoom() {
+  const now = Number(find("#zoom").value), toward = (target, share) => centre.map((mm, axis) => target[axis] + share * (mm - target[axis]));
+  const left = now > 1 ? (now - 1) / (lastZoom - 1) : 0;
+  if (now < lastZoom) pictureOffset = pictureOffset.map(pixels => left * pixels);
+  if (panes.length && now < lastZoom) centre = toward(middleOf(panes[0].content), left);
+  else if (panes.length && !isPanned) centre = toward(cursor, lastZoom / now);
+  lastZoom = now;
   draw();
 }
 
@@ -117,6 +155,7 @@ function withPointer(canvas, pane) {
     } else {
       const [from, to] = [placeAt(0, 0), placeAt(movementX, movementY)];
       centre = centre.map((mm, axis) => mm + from[axis] - to[axis]);
+      isPanned = true;
     }
     draw();
   };
@@ -138,26 +177,23 @@ function withPointer(canvas, pane) {
 
 addEventListener("keydown", event => {
   const {top, bottom} = find("#stage").getBoundingClientRect(), isInView = top < innerHeight - 100 && bottom > 100;
-  const isTyping = event.target.matches("input:not([type=checkbox]), select");
+  const isTyping = event.target.matches("input:not([type=checkbox], [type=range]), select");
   if (event.ctrlKey || event.metaKey || event.altKey || isTyping || !isInView) return;
   const key = event.key.toLowerCase(), step = {arrowup: 1, arrowright: 1, arrowdown: -1, arrowleft: -1}[key];
   if (key in {o: 1, n: 1, p: 1}) find({o: "#outline", n: "#next", p: "#previous"}[key]).click();
   if (key == "k" && shownCase) goToSpot(firstSpot(shownCase));
-  if (step && panes.length) {
+  if (step && panes.length && !event.target.matches("[type=range]")) {
     event.preventDefault();
     goToSlice(Number(find("#slice").value) + step);
   }
 });
 new ResizeObserver(draw).observe(find("#stage"));
 find("#level").oninput = find("#window").oninput = find("#outline").onchange = draw;
-find("#zoom").oninput = () => {
-  centre = cursor;
-  draw();
-};
+find("#zoom").oninput = zoom;
 find("#planes").onchange = () => {
   arrangePlanes();
   draw();
 };
 find("#slice").oninput = event => goToSlice(Number(event.target.value));
 find("#reset").onclick = reset;
-find("#compare").onchange = () => showScan(shownCase);
+find("#compare").onchange = find("#baseline").onchange = () => showScan(shownCase, panes.length > 0);

@@ -83,6 +83,12 @@ function drawSlice(canvas, content, plane, view) {
   }
   if (view.showsCursor) stroke(ring(cursor, 2 / perMm), "#fff");
   Object.assign(context, {fillStyle: "#ccc", font: `${13 * devicePixelRatio}px sans-serif`, textAlign: "center"});
+  const lesions = view.outlines && content.masks.outline ? topsOf(sliceOf(content.masks.outline, axes, index), width, height, toCanvas) : [];
+  for (const [number, {x, y}] of lesions) {
+    context.strokeStyle = "#000";
+    context.setLineDash([]);
+    for (const paint of ["strokeText", "fillText"]) context[paint](content.names[number], x, y - 8 * devicePixelRatio);
+  }
   if (content.placed) {
     context.fillText(PLANES[plane].sides[0], canvas.width - 10 * devicePixelRatio, canvas.height / 2);
     context.fillText(PLANES[plane].sides[1], canvas.width / 2, canvas.height - 5 * devicePixelRatio);
@@ -96,6 +102,18 @@ function drawSlice(canvas, content, plane, view) {
     const next = Math.max(0, Math.min(scan.size[normal] - 1, index + slices));
     return transformed(scan.toPlace, Object.assign([], cursor, {[normal]: next}));
   };
+}
+
+// By each lesion's number, its highest point on the canvas.
+function topsOf(numberAt, width, height, toCanvas) {
+  const tops = new Map();
+  for (let y = 0; y < height; y++) {
+    for (let x = 0; x < width; x++) {
+      const number = numberAt(x, y), point = number && toCanvas.transformPoint({x, y});
+      if (number && !(tops.get(number)?.y <= point.y)) tops.set(number, point);
+    }
+  }
+  return tops;
 }
 
 // The sides of the voxels at which a mask ends.
