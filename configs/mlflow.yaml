@@ -6,7 +6,7 @@ handlers#mlflow:
   _disabled_: $not @is_main
   experiment_name: calfuse
   run_name: $@output_dir.name
-  experiment_param: $@plan.description.recipe
+  experiment_param: "${name: value for name, value in @plan.description.recipe.items() if name != 'overlay'}"
   iteration_log: false
   close_on_complete: true
 validate#mlflow:

@@ -22,6 +22,7 @@ from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
 from calfuse.runs.checkpoint import load_model, save_model
+from calfuse.scans.phantoms import phantom
 from calfuse.studies.verdicts.rule import Rule
 from commands import calfuse
 from generated import head, lesion_stack, write_nifti, write_series, write_studies, write_visits
@@ -419,7 +420,7 @@ def test_in_a_long_list_the_open_picture_stays_in_view_and_has_its_tools(tmp_pat
 def test_exported_reviews_calibrate_the_model(tmp_path, page, locator):
     (tmp_path / "in").mkdir()
     for k in range(8):
-        Image.fromarray(head((22 + 3 * k, 19) if k % 2 else None, k)[0]).save(tmp_path / "in" / f"{k}.png")
+        Image.fromarray(phantom("glioma" if k % 2 else "no_tumor", k)).save(tmp_path / "in" / f"{k}.png")
     calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
     page.open(tmp_path / "out")
     for k in range(8):

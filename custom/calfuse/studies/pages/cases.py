@@ -159,9 +159,8 @@ def _is_wrong(scan: ScanResult, model: Description) -> bool:
 def _explain_singles(cases: list[dict[str, Any]], folder: Path, gallery: Gallery) -> None:
     """Each gets its picture's legend. A model that draws no outline gets Grad-CAM on the first ones."""
     for place, case in enumerate(cases):
-        case["picture"] = (
-            gallery.legend if not gallery.shows_attention or place < _MAX_PICTURES else "The slice, as it was read."
-        )
+        is_marked = not gallery.shows_attention or place < _MAX_PICTURES
+        case["picture"] = (is_marked and gallery.legend) or "The slice, as it was read."
         if gallery.shows_attention and place < _MAX_PICTURES:
             for card in gallery.explained(pd.DataFrame([case["source"]]).convert_dtypes(), str):
                 save_picture(card.pictures[-1], folder / "key_slices" / f"{case['id']}-0.png")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -36,14 +37,15 @@ class MarkedGallery(Gallery):
 
     @property
     def shows_attention(self) -> bool:
-        return bool(self.predictor and not self.predictor.locates)
+        """Grad-CAM needs PyTorch, which an install for prediction only lacks."""
+        return bool(self.predictor and not self.predictor.locates and find_spec("torch"))
 
     @property
     def legend(self) -> str:
         parts = []
         if self.shows_attention:
             parts.append("Grad-CAM marks the regions that raised the predicted class. It is no tumor outline.")
-        elif self.predictor:
+        elif self.predictor and self.predictor.locates:
             parts.append("The model's outline is in orange. It is no segmentation to plan by.")
         if any(one.entry.masks for one in self.acquisitions):
             parts.append("The reference is in green.")
@@ -55,7 +57,7 @@ class MarkedGallery(Gallery):
         one, pictures = next(own, None), [plain]
         if one and (outline := self.outlines.get((str(one.entry.path), one.name))):
             pictures.append(outlined(plain, _plane_of(one, (outline,), (), row)))
-        elif self.predictor:
+        elif self.predictor and (self.predictor.locates or self.shows_attention):
             mark = np.asarray(small((255 * _mark(scan.pick(number), self.predictor)).astype(np.uint8)))
             pictures.append(_heated(plain, mark) if self.shows_attention else outlined(plain, mark))
         if one and one.entry.masks:

@@ -33,7 +33,7 @@ def scan_findings(scans: Summary) -> list[str]:
         f"{opening} {outline_sentence(scans)}",
         f"Reported as negative, with no flag: {' and '.join(negative)}.",
         possible_sentence(scans["tumors_possible"]["hits"], scans["free_possible"]["hits"]),
-        f"{right['n'] - kept['hits']:,} of {count(right['n'], 'scan')} are flagged for review."
+        f"Flagged for review: {right['n'] - kept['hits']:,} of {count(right['n'], 'scan')}."
         + (f" Of the other {kept['hits']:,}, the verdict is wrong in {wrong['hits']:,}." if kept["hits"] else ""),
     ]
     # A group with no tumors has no sensitivity, so it is ranked on its specificity alone.

@@ -50,7 +50,7 @@ async function showScan(one, inPlace = false) {
 function showPicture(one) {
   find("#own").hidden = find("#other").hidden = !(find("#pictures").hidden = false);
   find("#tools").hidden = !one?.picture;
-  find("#outline + span").textContent = "The model's marks";
+  find("#outline + span").textContent = one?.picture ?? "";
   const picture = element("img", "", {alt: one?.picture || "Key slice", title: one?.picture || "", draggable: false});
   picture.onpointermove = ({buttons, movementX, movementY}) => {
     if (buttons) pictureOffset = [pictureOffset[0] + movementX, pictureOffset[1] + movementY];
