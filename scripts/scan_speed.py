@@ -27,28 +27,24 @@ def predict(title: str, source: Path, checkout: Path = HERE) -> None:
         print(f"{title:40}", measure("predict", "--dataset_dir", source, "--output_dir", output), flush=True)
 
 
-def in_turns(title: str, source: Path, other: Path, rounds: int) -> None:
+def in_turns(title: str, source: Path, other: Path | None, rounds: int) -> None:
     """A shared machine's speed drifts, so each round times every contender."""
     for _ in range(rounds):
-        predict(f"{title}, the other checkout", source, other)
+        if other:
+            predict(f"{title}, the other checkout", source, other)
         predict(f"{title}, this checkout", source)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--against",
-        type=Path,
-        required=True,
-        help="The other checkout, which runs its own model. Install what it needs too.",
-    )
+    parser.add_argument("--against", type=Path, help="Another checkout to time too, which runs its own model.")
     parser.add_argument("--study", type=Path, required=True, help="The folder of one study.")
     parser.add_argument("--scans", type=Path, required=True, help="A folder of volumes, of which the first 5 count.")
     parser.add_argument("--rounds", type=int, default=2, help="For the study.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        predict("The other checkout, first run", arguments.study, arguments.against)
+        predict("A first run, to warm up", arguments.study, arguments.against or HERE)
         in_turns("The study", arguments.study, arguments.against, arguments.rounds)
         (work / "scans").mkdir()
         for path in sorted(arguments.scans.absolute().iterdir())[:5]:
