@@ -296,6 +296,13 @@ def test_a_segments_code_leaves_it_out(tmp_path, code):
     np.testing.assert_array_equal(outline(find_unlabelled(tmp_path / "series")[0].series.read(), path), ENHANCING)
 
 
+def test_a_tumor_that_monai_label_files_under_anatomy_still_counts(tmp_path):
+    files = write_series(tmp_path / "series", VALUES)
+    code = codes.SCT.AnatomicalStructure, Code("78961009", "SCT", "glioma")
+    path = write_seg(files, {"glioma": ENHANCING}, tmp_path / "seg.dcm", {"glioma": code})
+    np.testing.assert_array_equal(outline(find_unlabelled(tmp_path / "series")[0].series.read(), path), ENHANCING)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_label_maps_background_is_its_padding_value(tmp_path):
     files = write_series(tmp_path / "series", VALUES)

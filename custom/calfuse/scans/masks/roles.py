@@ -36,11 +36,12 @@ _ROLES = {
 def role_of(name: str) -> str:
     """One of the roles above, `ignore`, `unclear` if only some words fit a tumor, or nothing if none does."""
     words = re.sub(r"\b(non|not?) ?(contrast )?enhanc\w+", "nonenhancing", words_of(name))
-    if words in ("ignore", "ignored") or words.endswith("anatomy"):
-        return "not tumor" if words.endswith("anatomy") else "ignore"
-    kinds = {next((kind for kind, one in _KINDS.items() if re.fullmatch(one, word)), "?") for word in words.split()} - {
-        ""
-    }
+    if words in ("ignore", "ignored"):
+        return "ignore"
+    if words.endswith("anatomy"):  # A DICOM category, which MONAI Label gives to tumors too.
+        return role_of(words.removesuffix("anatomy")) or "not tumor"
+    kinds = {next((kind for kind, one in _KINDS.items() if re.fullmatch(one, word)), "?") for word in words.split()}
+    kinds.discard("")
     fitting = (role for role, (needed, allowed) in _ROLES.items() if kinds & needed and kinds <= needed | allowed)
     return next(fitting, "unclear" if kinds - {"?", "anatomy", "cavity", "whole"} else "")
 
