@@ -1,4 +1,4 @@
-"""Time `predict` from a cold start to its exit, in turns with another checkout. Needs Linux or macOS."""
+"""Time `predict` from a cold start to its exit, alone or in turns with another checkout. Needs Linux or macOS."""
 
 import argparse
 import os
