@@ -27,6 +27,7 @@ def main() -> None:
     arguments = parser.parse_args()
     results, figures = arguments.results, arguments.figures
     sections = {
+        "The paper's network": [paper_tables.recipes(results / "fusion")],
         "The shipped model": shipped_results.tables(results / "shipped"),
         "The second opinion": [second_opinion_table(results / "second_opinion")],
         "The paper's comparison": paper_tables.tables(results / "paper", ["fusion", "resnet50", "swin_t"]),

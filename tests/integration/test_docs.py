@@ -44,7 +44,7 @@ def placeholders(tmp_path_factory):
     folder = tmp_path_factory.mktemp("placeholders")
     for name in ("DATA", "SOURCE", "TRAINING_SET", "ONE_SET"):
         write_phantoms(folder / name, range(24)).unlink()
-    for name in ("OTHER_SITE", "TARGET", "TEST_SET"):
+    for name in ("OTHER_SITE", "TARGET", "TEST_SET", "BT_MRI"):
         write_phantoms(folder / name, range(100, 108)).unlink()
     for name, patients in {"table": range(24), "sample": range(24), "rest": range(100, 108)}.items():
         table = pd.read_csv(write_phantoms(folder / name, patients))

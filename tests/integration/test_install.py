@@ -1,5 +1,6 @@
 import os
 import shlex
+import shutil
 import subprocess
 import sysconfig
 import venv
@@ -20,6 +21,7 @@ def test_an_installed_copy_trains_evaluates_and_predicts_elsewhere(tmp_path, pha
     if source == "wheel":
         python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
         (requirement,) = tmp_path.glob("*.whl")
+        assert requirement.stat().st_size < 100e6
     venv.create(tmp_path / "env", with_pip=True)
     inside = {"executable": tmp_path / "env" / "bin" / "python", "cwd": tmp_path}
     python("-m", "pip", "install", "--no-deps", requirement, **inside)
@@ -38,7 +40,11 @@ def test_an_installed_copy_trains_evaluates_and_predicts_elsewhere(tmp_path, pha
 
     offline = inside | {"env": os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}}
     write_studies(tmp_path / "STUDIES")
-    python(command, *shlex.split(COMMAND.search((ROOT / "README.md").read_text(encoding="utf-8"))[1])[1:], **offline)
+    shutil.copyfile(next(phantoms.parent.rglob("*.png")), tmp_path / "slice.jpg")
+    lines = COMMAND.findall((ROOT / "README.md").read_text(encoding="utf-8"))
+    python(command, *shlex.split(lines[0])[1:], "--output_dir", "first", **offline)
+    assert pd.read_csv(tmp_path / "first" / "predictions.csv").filter(regex="^p_").shape == (1, 4)
+    python(command, *shlex.split(next(line for line in lines if "STUDIES" in line))[1:], **offline)
     (scans,) = tmp_path.glob("runs/*/scans.csv")
     assert pd.read_csv(scans)["prediction"].count() == 2 and scans.with_name("report.html").exists()
     if source == "wheel":
