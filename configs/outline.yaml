@@ -17,10 +17,10 @@ fusion: both
 # Each slice is augmented this many times, and every epoch shows those same views, so that their tokens can be cached.
 views: 2
 
-# A scan is read every 4 mm, and a region is scored by its peak. Whole volumes refit the odds, here or in `calibrate`.
+# A scan is read every 4 mm, and a logistic model weighs each region. Whole volumes refit it, here or in `calibrate`.
 scan_rule:
-  {step: 4.0, clean: true, other_planes: true, span: 0.0, level: 0.3,
-   by_peak: true, even_at: 1.5, spread: 1.0, size_weight: 2.0, thick_even_at: 7.0, thick_spread: 2.5}
+  {step: 4.0, clean: true, other_planes: true, by_peak: true, span: 0.0, level: 0.3,
+   weights: {bias: -2.0, peak: 0.5, other_planes: 0.3, thick: -1.0, thick_peak: 0.0, thick_size: 0.0, gland: -2.0}}
 
 # The public sets have no T2 to learn its look from.
 imitations: {T2: {_target_: calfuse.transforms.looks.AsT2}}

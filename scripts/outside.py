@@ -13,6 +13,8 @@ from calfuse.scans.formats.reader import read_scan
 SOURCES = ("brats", "africa", "gliomas", "lgg", "ixi", "stripped", "tumor_free", "contrast")
 # In BraTS these are the tumor's core, without the edema. The other masks hold only 1.
 MASK_LABELS = [1, 3, 4]
+# This head of the IXI test split also has slices in BRISC, on which the model trained.
+IN_BRISC = "IXI014"
 # For each visit of PROTEAS: its date, and the centre of its metastasis in the RAS millimetres of the DICOM series.
 PROTEAS = {
     "baseline": ("2020-01-07", (-28, -42, 45)),
@@ -35,7 +37,7 @@ def volume_table(outside: Path, work: Path) -> Path:
         parts.append(rows.assign(source=source))
     parts.append(proteas_rows(outside / "proteas", work / "proteas"))
     with atomic_file(work / "volumes.csv") as file:
-        pd.concat(parts).to_csv(file, index=False)
+        pd.concat(parts).query("patient != @IN_BRISC").to_csv(file, index=False)
     return work / "volumes.csv"
 
 

@@ -47,7 +47,7 @@ def number(figure: Summary) -> str:
 
 def volume_ratio(scans: pd.DataFrame) -> str:
     """A missed tumor counts as 0."""
-    ratios = (scans["volume_ml"] / scans["reference_ml"])[scans["reference_ml"] > 0]
+    ratios = (scans["volume_ml"].fillna(0) / scans["reference_ml"])[scans["reference_ml"] > 0]
     return format_value("short", ratios.median())
 
 
@@ -55,7 +55,7 @@ def validation(fitted: pd.DataFrame) -> Table:
     columns = {}
     for name, source in VALIDATION_SETS.items():
         part = fitted[fitted["path"].str.startswith(f"{source}/")]
-        change = (part["moved_ml"] / part["volume_ml"] - 1).abs()[part["volume_ml"] > 0]
+        change = (part["moved_ml"].fillna(0) / part["volume_ml"] - 1).abs()[part["volume_ml"] > 0]
         columns[name] = {
             "Detected": of(is_found(part, NONE)),
             "No tumor seen": of(part["presence"] == NONE_SEEN),

@@ -13,6 +13,7 @@ import yaml
 from hypothesis import HealthCheck, Phase, settings
 
 from calfuse.scans.phantoms import write_phantoms
+from calfuse.scans.preprocessing.cleaning import shading
 from calfuse.studies.measuring.registration import align
 from commands import ROOT, TINY, calfuse
 from generated import write_heads
@@ -36,17 +37,24 @@ def no_foreign_log_handlers():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def each_head_aligned_once():
-    """Many tests judge the same drawn head, and its alignment depends on nothing but the scan."""
-    known = {}
+def each_head_measured_once():
+    """Many tests judge the same drawn head, and its alignment and its shading depend on nothing but the scan."""
 
-    def remembered(voxels, grid):
-        key = hashlib.sha256(pickle.dumps((np.ascontiguousarray(voxels), astuple(grid)))).digest()
-        if key not in known:
-            known[key] = align(voxels, grid)
-        return known[key]
+    def remembered(function):
+        known = {}
 
-    with mock.patch("calfuse.studies.verdicts.judge.align", remembered):
+        def recall(*arguments):
+            plain = [np.ascontiguousarray(one) if isinstance(one, np.ndarray) else astuple(one) for one in arguments]
+            if (key := hashlib.sha256(pickle.dumps(plain)).digest()) not in known:
+                known[key] = function(*arguments)
+            return known[key]
+
+        return recall
+
+    with (
+        mock.patch("calfuse.studies.verdicts.judge.align", remembered(align)),
+        mock.patch("calfuse.scans.preprocessing.cleaning.shading", remembered(shading)),
+    ):
         yield
 
 
@@ -105,21 +113,13 @@ def packaged(tmp_path_factory, trained):
 
 
 @pytest.fixture(scope="session")
-def locator(tmp_path_factory):
-    """The folder of a small locating run that finds the lesions of `scans.head`."""
-    folder = tmp_path_factory.mktemp("locator")
-    recipe = yaml.safe_load((ROOT / "configs" / "locate.yaml").read_text())
-    recipe["train#augmentations"] = [
-        step for step in recipe["train#augmentations"] if "lesions" not in step["_target_"]
-    ]
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
-    settings = TINY | {
-        "epochs": 5,
-        "learning_rate": 3e-3,
-        "validation_fraction": 0.2,
-        "split_by": "image",
-        "batch_size": 8,
-    }
-    data = write_heads(folder / "heads", 100)
-    calfuse("train", **settings, dataset_dir=data, output_dir=folder / "run", overlay=folder / "recipe.yaml")
+def outliner(tmp_path_factory):
+    """The folder of a small run of the shipped model's recipe, which finds the lesions of `generated.head`."""
+    folder = tmp_path_factory.mktemp("outliner")
+    recipe = yaml.safe_load((ROOT / "configs" / "outline.yaml").read_text())
+    recipe["train#augmentations"] = [step for step in recipe["train#augmentations"] if ".augment." in step["_target_"]]
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe | {"imitations": None, "views": 1}, sort_keys=False))
+    settings = TINY | {"architecture": "test_resnet+test_vit", "epochs": 5, "learning_rate": 3e-3, "batch_size": 8}
+    settings |= {"validation_fraction": 0.2, "split_by": "image", "dataset_dir": write_heads(folder / "heads", 100)}
+    calfuse("train", **settings, output_dir=folder / "run", overlay=folder / "recipe.yaml")
     return folder / "run"

@@ -45,7 +45,8 @@ class MostUncertain(Strategy):
         key = image, self.served.path.stat().st_mtime_ns
         if key not in self.confidences:
             try:
-                self.confidences[key] = self.served.answer(image).cases[0].finding.confidence
+                confidence = self.served.answer(image).cases[0].finding.confidence
+                self.confidences[key] = confidence if pd.notna(confidence) else 0.0  # A possible tumor comes first.
             except CalfuseError:
                 self.confidences[key] = 1.0  # Nobody can outline it either.
         return self.confidences[key]

@@ -27,6 +27,7 @@ _RESPELLED = {
     ),
     "calfuse.datasets.batches.SliceDataset": ("data", None, None),  # It was absent.
 }
+_SIGMOIDS = ("even_at", "spread", "thick_even_at", "thick_spread", "size_weight")
 # Until format 6, train#handlers listed these by position.
 _HANDLERS = ("seeding", "progress", "statistics", "validation", "tensorboard", "schedule", "checkpoints")
 # Until format 6, train.yaml had the paper's augmentation in this form.
@@ -39,6 +40,7 @@ PAPERS_AUGMENTATIONS = [
 
 def description(stored: Config) -> Config:
     """A checkpoint's description. Its recipe used to hold only those parts of the config that the user had changed."""
+    stored = stored | {"rule": rule(stored.get("rule", {})), "slice_rule": rule(stored.get("slice_rule", {}))}
     recipe = stored.get("recipe")
     if stored["format_version"] >= 6 or not recipe:
         return stored
@@ -46,6 +48,29 @@ def description(stored: Config) -> Config:
     withheld = [at for at in recipe.get("changed_wiring", ()) if at not in overlay]
     recipe = {"attention": "exact"} | {name: value for name, value in recipe.items() if name != "changed_wiring"}
     return stored | {"recipe": recipe | {"overlay": _wiring(overlay), "withheld": withheld}}
+
+
+def rule(stored: Config) -> Config:
+    """Until format 6, a region had the probability sigmoid((score - even_at) / spread), with two more for thick scans.
+
+    Its score was its mean peak in three planes, or in a thick scan its peak plus `size_weight` times its log volume.
+    Special cases kept the normal pituitary gland out, for which outline.yaml's weight stands in.
+    """
+    if stored.keys().isdisjoint(_SIGMOIDS):
+        return stored
+    slope = 1 / stored.get("spread", 1)
+    thick_slope = 1 / stored["thick_spread"] if stored.get("thick_spread") else slope
+    weights = {"bias": -stored.get("even_at", 1) * slope, "peak": slope}
+    if stored.get("other_planes"):
+        weights["other_planes"] = 2 * slope / 3
+    if stored.get("thick_even_at") is not None:
+        weights |= {
+            "thick": -stored["thick_even_at"] * thick_slope - weights["bias"],
+            "thick_peak": thick_slope - slope,
+        }
+    if stored.get("by_peak"):
+        weights |= {"thick_size": stored.get("size_weight", 0) * thick_slope, "gland": -2.0}
+    return {name: value for name, value in stored.items() if name not in _SIGMOIDS} | {"weights": weights}
 
 
 def training_state(stored: Config) -> Config:

@@ -1,4 +1,4 @@
-"""The rules that ship: those of earlier checkpoint formats, and the shipped model's own."""
+"""The shipped model's rule, and those of earlier checkpoint formats as they are read today."""
 
 from dataclasses import replace
 
@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from nibabel.affines import from_matvec
-from scipy.special import logit
+from scipy.special import expit, logit
 
+from calfuse import legacy
 from calfuse.inference.description import Description
 from calfuse.inference.predictor import FAR_FROM_TRAINING
 from calfuse.runs.checkpoint import read_description
@@ -18,15 +19,17 @@ from calfuse.scans.scan import Metadata, Scan
 from calfuse.studies.measuring.registration import Alignment
 from calfuse.studies.verdicts.decide import decide
 from calfuse.studies.verdicts.external_mask import ExternalMask, with_external_mask
-from calfuse.studies.verdicts.infer import Inference
-from calfuse.studies.verdicts.regions import Evidence, core_score
-from calfuse.studies.verdicts.rule import Rule, scan_rule
+from calfuse.studies.verdicts.infer import Inference, find_regions
+from calfuse.studies.verdicts.localize import with_place
+from calfuse.studies.verdicts.outlines import guided_filter
+from calfuse.studies.verdicts.regions import Evidence, Region, core_score
+from calfuse.studies.verdicts.rule import Rule, probability, scan_rule
 from calfuse.studies.verdicts.verdict import study_finding
 
 DESCRIPTION = Description("any", ["glioma", "meningioma", "no_tumor"], 24)
 SHIPPED = scan_rule(read_description(find_checkpoint(None)))
-FORMAT_3 = Rule.of(span=0, core_ml=0.5, threshold=2.2, level=0.5)
-BY_PEAK = Rule.of(by_peak=True, span=0, threshold=2, level=0.5)
+FORMAT_3 = Rule.of(legacy.rule({"span": 0, "core_ml": 0.5, "even_at": 2.2, "level": 0.5}))
+BY_PEAK = Rule(by_peak=True, span=0, weights={"bias": -2, "peak": 1, "gland": -4}, level=0.5)
 THREE = replace(DESCRIPTION, classes=["glioma", "meningioma", "no_tumor", "pituitary"])
 AT_SELLA, ELSEWHERE = (Alignment(to_mni=from_matvec(np.eye(3), [78, 80, up])) for up in (-47, 20))
 GLIOMA, MENINGIOMA = (0.99, 0.01), (0.01, 0.99)
@@ -34,7 +37,9 @@ LARGE, SMALL = np.s_[2:12, 2:12], np.s_[18:22, 18:22]
 each_rule = pytest.mark.parametrize("rule", [Rule(), FORMAT_3, SHIPPED], ids=["format 2", "format 3", "shipped"])
 
 
-def finding(rule, *spots, count=24, thickness=5.0, cores=None, description=DESCRIPTION, alignment=None):
+def finding(
+    rule, *spots, count=24, thickness=5.0, cores=None, description=DESCRIPTION, alignment=None, second_view=None
+):
     """Each spot has its slices, its cells, its logit and its types' probabilities. A cell is a voxel 4 mm wide."""
     tumor, types = np.full((count, 24, 24), -8.0), np.zeros((count, len(description.types), 24, 24))
     for slices, cells, strength, shares in spots:
@@ -45,10 +50,13 @@ def finding(rule, *spots, count=24, thickness=5.0, cores=None, description=DESCR
     core = None if cores is None else np.full_like(tumor, -8)
     for place in cores or ():
         core[place] = 6
-    evidence = Evidence(tumor, tumor, types, thickness, grid.voxel_ml, core, {} if thickness < 2.5 else None)
+    views = np.stack([tumor] if second_view is None else [tumor, tumor.clip(max=second_view)])
+    evidence = Evidence(views.mean(0), views.mean(0), types, thickness, grid.voxel_ml, core, views)
+    regions = [replace(one, thick=thickness > 2.5) for one in find_regions(evidence, rule)]
     rows, flags = pd.DataFrame({"estimated": [False] * count, "reason": ""}), pd.DataFrame({"reason": [""]})
-    inference = Inference(evidence, grid, np.tile(np.eye(2, 3), (count, 1, 1)), grid.from_stack, rows, flags)
-    inference = replace(inference, alignment=alignment)
+    inference = Inference(regions, grid, np.tile(np.eye(2, 3), (count, 1, 1)), grid.from_stack, rows, flags)
+    inference = replace(inference, alignment=alignment, evidence=evidence)
+    inference = replace(inference, regions=[with_place(one, inference, description) for one in regions])
     return decide(Scan.of_volume(np.empty(grid.shape), grid, Metadata()), inference, description, rule)
 
 
@@ -70,9 +78,7 @@ def test_two_tumors_are_two_lesions_each_with_its_type_even_on_the_same_slices(r
 
 @pytest.mark.parametrize("rule", [Rule(), FORMAT_3, BY_PEAK])
 def test_presence_is_decided_before_the_type(rule):
-    found = finding(
-        rule, (range(4, 11), LARGE, rule.detection.threshold + rule.detection.spread * logit(0.64), (0.55, 0.45))
-    )
+    found = finding(rule, (range(4, 11), LARGE, rule.threshold + logit(0.64), (0.55, 0.45)))
     assert found.probabilities == pytest.approx({"glioma": 0.352, "meningioma": 0.288, "no_tumor": 0.36}, abs=2e-3)
     assert found.prediction == "glioma" and found.mask.any()
 
@@ -111,13 +117,14 @@ def test_a_weak_region_defers_the_scan_and_says_where_it_is():
         True,
         False,
     )
+    assert found.volume_ml is None and np.isnan(found.confidence)
     (candidate,) = found.candidates
     assert (candidate.key_slice, found.key_slice, candidate.voxel) == (9, 9, (4, 20, 9))
     assert candidate.presence == found.tumor_probability == pytest.approx(0.269, abs=1e-3)
 
 
 def test_thick_slices_have_their_own_odds():
-    rule, spot = BY_PEAK.updated(thick_threshold=5), (range(4, 11), LARGE, 4, GLIOMA)
+    rule, spot = replace(BY_PEAK, weights=BY_PEAK.weights | {"thick": -3}), (range(4, 11), LARGE, 4, GLIOMA)
     assert [finding(rule, spot, thickness=one).presence for one in (1, 5)] == ["tumor", "possible"]
 
 
@@ -156,7 +163,7 @@ def test_only_a_lesion_at_the_sella_is_pituitary():
 
 
 def test_on_thick_slices_what_may_be_the_normal_gland_is_never_a_confident_answer():
-    gland, glioma = (range(4, 7), SMALL, 9, (0.02, 0.01, 0.97)), (range(4, 11), LARGE, 7, (0.98, 0.01, 0.01))
+    gland, glioma = (range(4, 7), SMALL, 7, (0.02, 0.01, 0.97)), (range(4, 11), LARGE, 9, (0.98, 0.01, 0.01))
     alone, beside = (
         finding(BY_PEAK, *spots, description=THREE, alignment=AT_SELLA) for spots in ([gland], [gland, glioma])
     )
@@ -164,18 +171,55 @@ def test_on_thick_slices_what_may_be_the_normal_gland_is_never_a_confident_answe
     assert [one.prediction for one in beside.lesions] == ["glioma"] and len(beside.candidates) == 1 and beside.defer
 
 
-def test_a_spot_of_the_normal_glands_size_is_a_candidate_only_if_it_is_alone():
+def test_a_spot_of_the_normal_glands_size_is_listed_as_such_alone_or_beside_a_tumor():
     gland, glioma = (range(5, 7), SMALL, 2.5, (0.02, 0.01, 0.97)), (range(4, 11), LARGE, 7, (0.98, 0.01, 0.01))
     alone = finding(BY_PEAK, gland, description=THREE, alignment=AT_SELLA)
     beside, elsewhere = (
         finding(BY_PEAK, gland, glioma, description=THREE, alignment=one) for one in (AT_SELLA, ELSEWHERE)
     )
-    assert alone.presence == "possible" and len(elsewhere.candidates) == 1
-    assert not beside.candidates and not beside.defer
+    named = [[one.probably for one in found.candidates] for found in (alone, beside, elsewhere)]
+    assert named == [["normal pituitary gland"], ["normal pituitary gland"], ["glioma"]]
+    assert alone.presence == "possible" and not beside.defer and elsewhere.defer
+
+
+def test_every_candidate_is_listed():
+    spots = [([number], SMALL, 1, MENINGIOMA) for number in range(0, 24, 2)]
+    found = finding(BY_PEAK, *spots)
+    assert sorted(one.key_slice for one in found.candidates) == list(range(0, 24, 2))
+    assert {one.probably for one in found.candidates} == {"meningioma"}
+
+
+@pytest.mark.parametrize("peak, other_view", [(12, -1), (4, -8)], ids=["likely on average", "faint on average"])
+def test_a_region_that_only_one_view_shows_is_a_candidate(peak, other_view):
+    spot = (range(4, 11), LARGE, peak, GLIOMA)
+    assert [finding(BY_PEAK, spot, second_view=one).presence for one in (peak, other_view)] == ["tumor", "possible"]
+
+
+def test_format_5s_numbers_give_a_region_the_probability_that_they_did():
+    stored = {"by_peak": True, "other_planes": True, "even_at": 3.8, "spread": 1.6}
+    weights = Rule.of(legacy.rule(stored | {"thick_even_at": 8.4, "thick_spread": 3.1, "size_weight": 2})).weights
+    thick = Region(0, np.ones((1, 1, 1)), None, np.ones(1), peak=7, volume_ml=5)
+    assert probability(thick, weights) == pytest.approx(expit((7 + 2 * np.log(5) - 8.4) / 3.1))
+    thin = replace(thick, thick=False, other_planes=(2, -3))
+    assert probability(thin, weights) == pytest.approx(expit(((7 + 2 - 3) / 3 - 3.8) / 1.6))
+
+
+def test_a_mistyped_number_or_weight_is_refused():
+    for numbers, meant in (({"levle": 0.3}, "level"), ({"weights": {"paek": 1}}, "peak")):
+        with pytest.raises(ValueError, match=f"Did you mean {meant}"):
+            Rule.of(numbers)
+
+
+def test_the_guided_filter_moves_an_outline_towards_the_images_edge():
+    guide = np.tile(np.where(np.arange(40) < 20, 2.0, 1.0), (8, 8, 1))
+    values = np.tile(expit((21.5 - np.arange(40)) / 2), (8, 8, 1))
+    filtered = guided_filter(values, guide, np.ones(3))[4, 4]
+    assert (values[4, 4] >= 0.6).sum() == 21 and (filtered >= 0.6).sum() == 20
+    assert np.diff(filtered).argmin() == 19
 
 
 def test_a_doubted_type_defers_by_its_own_threshold():
-    rule = BY_PEAK.updated(type_doubt=0.4, type_defer_below=0.75, defer_below=0.9)
+    rule = replace(BY_PEAK, type_doubt=0.4, type_defer_below=0.75, defer_below=0.9)
     sure, unsure = (finding(rule, (range(4, 11), LARGE, 9, shares)) for shares in (GLIOMA, (0.85, 0.15)))
     assert (sure.defer, sure.type_confidence) == (False, pytest.approx(0.794, abs=1e-3))
     assert unsure.defer and unsure.reasons == ("its type is uncertain",)
@@ -187,7 +231,7 @@ def test_the_core_is_what_so_many_cells_reach():
 
 def test_the_rules_own_threshold_defers():
     spot = (range(4, 11), LARGE, 9, (0.85, 0.15))
-    assert [finding(Rule().updated(defer_below=least), spot).defer for least in (0.8, 0.9)] == [False, True]
+    assert [finding(Rule(defer_below=least), spot).defer for least in (0.8, 0.9)] == [False, True]
 
 
 def test_a_likely_place_outside_a_given_mask_defers_the_scan_and_one_inside_does_not():

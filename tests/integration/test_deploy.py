@@ -42,10 +42,10 @@ def test_each_mr_series_gets_a_report_that_matches_predict(tmp_path, trained):
         assert set(referenced) == {pydicom.dcmread(path).SOPInstanceUID for path in expected["path"]}
 
 
-def test_a_study_gets_its_seg_its_report_and_its_key_image(tmp_path, locator):
+def test_a_study_gets_its_seg_its_report_and_its_key_image(tmp_path, outliner):
     shutil.move(write_studies(tmp_path / "all") / "export", tmp_path / "study")
     shutil.copy(tmp_path / "all" / "cut.nii.gz", tmp_path / "study")
-    assert "cut.nii.gz is not DICOM" in deploy(locator, tmp_path).stdout
+    assert "cut.nii.gz is not DICOM" in deploy(outliner, tmp_path).stdout
     written = {file.stem.rpartition("-")[2]: pydicom.dcmread(file) for file in tmp_path.glob("out/dicom/*")}
     assert {name: one.Modality for name, one in written.items()} == {
         "seg": "SEG",
@@ -56,7 +56,7 @@ def test_a_study_gets_its_seg_its_report_and_its_key_image(tmp_path, locator):
     assert (written["key"].pixel_array == (255, 176, 0)).all(2).any()
     ours, expected = (
         pd.read_csv(tmp_path / "out" / "scans.csv"),
-        Classifier.load(locator).predict_scans(tmp_path / "study"),
+        Classifier.load(outliner).predict_scans(tmp_path / "study"),
     )
     assert ours["p_glioma"].tolist() == pytest.approx(expected["p_glioma"].dropna().tolist(), abs=1e-4)
 
@@ -121,9 +121,9 @@ def read_with_dcmjs(path, folder):
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs npm")
-def test_dcmjs_finds_in_the_report_what_ohifs_loader_needs(tmp_path, locator):
+def test_dcmjs_finds_in_the_report_what_ohifs_loader_needs(tmp_path, outliner):
     write_series(tmp_path / "in", lesion_stack()[0])
-    calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
+    calfuse("predict", checkpoint=outliner, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
     subprocess.run(["npm", "install", "--ignore-scripts", "--no-audit", "--prefix", tmp_path, "dcmjs"], check=True)
     seg, report = (read_with_dcmjs(*tmp_path.glob(f"out/dicom/*-{kind}.dcm"), tmp_path) for kind in ("seg", "sr"))
     parts = {item["ConceptNameCodeSequence"][0]["CodeMeaning"]: item for item in report["ContentSequence"]}

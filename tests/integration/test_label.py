@@ -127,7 +127,7 @@ def test_our_app_adds_the_flags_and_takes_volumes(tmp_path, trained, files):
     assert refused.status_code == 400 and "no slice 9" in refused.text
 
 
-def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path, locator):
+def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path, outliner):
     (final := tmp_path / "studies" / "labels" / "final").mkdir(parents=True)
     for k, lesion in enumerate([range(4, 8), range(2, 6), (), range(3, 8), (), range(5, 7)]):
         values, masks = turned_stack(lesion, k)
@@ -137,10 +137,10 @@ def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path,
         elif k == 0:
             submitted = write_nifti(tmp_path / "submitted.nii.gz", 7 * masks)
     scan = tmp_path / "studies" / "0.nii.gz"
-    calfuse("predict", checkpoint=locator, dataset_dir=scan, output_dir=tmp_path / "out")
+    calfuse("predict", checkpoint=outliner, dataset_dir=scan, output_dir=tmp_path / "out")
     expected = pd.read_csv(tmp_path / "out" / "scans.csv").iloc[0]
-    unlabelled = Classifier.load(locator).predict_scans([scan.with_name(f"{k}.nii.gz") for k in (4, 5)])
-    options = flags(checkpoint=locator, studies=scan.parent, runs=tmp_path / "runs")
+    unlabelled = Classifier.load(outliner).predict_scans([scan.with_name(f"{k}.nii.gz") for k in (4, 5)])
+    options = flags(checkpoint=outliner, studies=scan.parent, runs=tmp_path / "runs")
     with label_server(tmp_path / "log", *options) as infer:
         # The Slicer and OHIF plug-ins list the models of this type, and name segments by `labels`.
         info = requests.get(f"{infer.url}/info/", timeout=60).json()
@@ -175,21 +175,21 @@ def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path,
         fine_tune(infer.url)
         after = infer(scan, slice=0).json()["prediction"][0]["score"]
     first, tuned = (
-        Classifier.load(at).predict(scan)["p_glioma"][0] for at in (locator, *(tmp_path / "runs").iterdir())
+        Classifier.load(at).predict(scan)["p_glioma"][0] for at in (outliner, *(tmp_path / "runs").iterdir())
     )
     assert after == pytest.approx(tuned, rel=1e-3) and after != pytest.approx(first, rel=1e-2)
 
 
-def test_one_scan_gets_the_same_probabilities_in_all_six_places(tmp_path, locator):
+def test_one_scan_gets_the_same_probabilities_in_all_six_places(tmp_path, outliner):
     values, masks = lesion_stack()
     scan = save(enhanced(values.astype("uint16") * 7, heights=range(0, 165, 15)), tmp_path / "study" / "scan.dcm")
     labels = np.where(masks.any((1, 2)), "glioma", "no_tumor")
     rows = pd.DataFrame({"path": scan, "slice": range(11), "label": labels, "split": "validation"})
-    others = pd.read_csv(locator / "split.csv")[["path", "label"]].head(60).assign(split="train")
+    others = pd.read_csv(outliner / "split.csv")[["path", "label"]].head(60).assign(split="train")
     pd.concat([rows, others]).to_csv(table := tmp_path / "t.csv", index=False)
     calfuse(
         "train",
-        checkpoint=locator,
+        checkpoint=outliner,
         dataset_dir=table,
         output_dir=(run := tmp_path / "run"),
         epochs=1,
@@ -214,17 +214,17 @@ def test_one_scan_gets_the_same_probabilities_in_all_six_places(tmp_path, locato
 
 
 @pytest.mark.skipif(not ORTHANC, reason="needs Orthanc")
-def test_our_app_outlines_an_mr_series_from_a_dicomweb_server(tmp_path, locator, monkeypatch):
+def test_our_app_outlines_an_mr_series_from_a_dicomweb_server(tmp_path, outliner, monkeypatch):
     monkeypatch.setenv("MONAI_LABEL_DICOMWEB_CACHE_PATH", str(tmp_path / "cache"))
     files = write_series(tmp_path / "series", lesion_stack()[0].astype("uint16"), SeriesInstanceUID="1.2.3.9")
     with orthanc(tmp_path / "orthanc") as archive:
         for path in files:
             requests.post(f"{archive}/instances", path.read_bytes(), timeout=60).raise_for_status()
-        with label_server(tmp_path / "log", *flags(checkpoint=locator, studies=f"{archive}/dicom-web")) as infer:
+        with label_server(tmp_path / "log", *flags(checkpoint=outliner, studies=f"{archive}/dicom-web")) as infer:
             offered = requests.post(f"{infer.url}/activelearning/random", json={}, timeout=300).json()
             verdict = requests.post(f"{infer.url}/infer/calfuse_segmentation?image=1.2.3.9&output=json", timeout=300)
     assert offered["id"] == "1.2.3.9"
-    expected = Classifier.load(locator).judge(tmp_path / "series")
+    expected = Classifier.load(outliner).judge(tmp_path / "series")
     assert verdict.json()["volume_ml"] == pytest.approx(expected.volume_ml, abs=0.02) != 0
 
 

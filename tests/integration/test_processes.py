@@ -53,8 +53,8 @@ def test_training_has_one_writer_and_resumes_exactly(tmp_path, phantoms):
     assert read_description(tmp_path / "whole" / "model.pt").validation["nll"] == pytest.approx(alone, abs=1e-5)
 
 
-def test_prediction_shares_out_studies_and_equals_a_single_process(tmp_path, locator):
-    settings = {"checkpoint": locator, "dataset_dir": write_studies(tmp_path / "in"), "device": "cpu"}
+def test_prediction_shares_out_studies_and_equals_a_single_process(tmp_path, outliner):
+    settings = {"checkpoint": outliner, "dataset_dir": write_studies(tmp_path / "in"), "device": "cpu"}
     calfuse("predict", **settings, output_dir=tmp_path / "one")
     torchrun(bundle_run("inference", "inference.yaml", **settings, output_dir=tmp_path / "two"))
     for table in ("scans.csv", "lesions.csv", "predictions.csv"):

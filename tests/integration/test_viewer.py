@@ -23,7 +23,6 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 from calfuse.runs.checkpoint import load_model, save_model
 from calfuse.scans.phantoms import phantom
-from calfuse.studies.verdicts.rule import Rule
 from commands import calfuse
 from generated import head, lesion_stack, write_nifti, write_series, write_studies, write_visits
 
@@ -112,11 +111,11 @@ def unreviewed(page, out):
 
 
 @pytest.fixture(scope="module")
-def out(tmp_path_factory, locator):
+def out(tmp_path_factory, outliner):
     folder = tmp_path_factory.mktemp("viewer")
     write_series(write_studies(folder / "in") / "odd", lesion_stack((), 2)[0], PatientID=ODD)
     write_series(folder / "in" / "long", lesion_stack((), 3)[0], PatientID=LONG)
-    calfuse("predict", checkpoint=locator, dataset_dir=folder / "in", output_dir=folder / "out")
+    calfuse("predict", checkpoint=outliner, dataset_dir=folder / "in", output_dir=folder / "out")
     return folder / "out"
 
 
@@ -220,9 +219,9 @@ def test_pan_zoom_and_window_change_the_image_until_a_reset(page, out):
     assert len(page.texts("#own canvas")) == 3
 
 
-def test_a_candidate_is_marked_and_overruling_it_is_a_correction(tmp_path, page, locator):
-    model = load_model(locator)
-    strict = replace(model.describe(), rule=Rule.of(by_peak=True, threshold=1000, spread=1000).as_stored())
+def test_a_candidate_is_marked_and_overruling_it_is_a_correction(tmp_path, page, outliner):
+    model = load_model(outliner)
+    strict = replace(model.describe(), rule=model.describe().rule | {"weights": {"bias": -1, "peak": 0.001}})
     save_model(model.described_as(strict), tmp_path / "model.pt")
     scan = write_nifti(tmp_path / "a.nii", lesion_stack()[0])
     calfuse("predict", checkpoint=tmp_path / "model.pt", dataset_dir=scan, output_dir=tmp_path / "out")
@@ -276,13 +275,13 @@ def test_a_served_page_exports_masks_that_exist(tmp_path, page, out):
     assert Path(mask).is_file()
 
 
-def test_a_miss_is_filtered_and_opens_on_the_references_lesion(tmp_path, page, locator):
+def test_a_miss_is_filtered_and_opens_on_the_references_lesion(tmp_path, page, outliner):
     for name, lesion in {"found": range(4, 8), "missed": ()}.items():
         write_nifti(tmp_path / f"{name}.nii", lesion_stack(lesion)[0])
         write_nifti(tmp_path / f"{name}_mask.nii", lesion_stack(lesion or [8])[1])
     rows = "".join(f"{name}.nii,glioma,{name},{name}_mask.nii\n" for name in ("found", "missed"))
     (tmp_path / "t.csv").write_text(f"path,label,patient,mask\n{rows}")
-    calfuse("evaluate", checkpoint=locator, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out")
+    calfuse("evaluate", checkpoint=outliner, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out")
     for wanted in ("missed", "wrong"):
         page.open(tmp_path / "out")("#Cases summary").click()
         Select(page("#filter")).select_by_value(wanted)
@@ -295,7 +294,7 @@ def test_a_miss_is_filtered_and_opens_on_the_references_lesion(tmp_path, page, l
     assert pd.read_csv(page.export(tmp_path))["mask"].tolist() == [str(tmp_path / "found_mask.nii")]
 
 
-def test_reviews_survive_a_reload_and_export_as_a_labelled_table(tmp_path, unreviewed, locator):
+def test_reviews_survive_a_reload_and_export_as_a_labelled_table(tmp_path, unreviewed, outliner):
     page = unreviewed
     for patient in ("007", LONG, "sub-02"):
         page.choose(patient)
@@ -310,16 +309,16 @@ def test_reviews_survive_a_reload_and_export_as_a_labelled_table(tmp_path, unrev
     table = page.export(tmp_path)
     assert '\'=1+1, "odd"' in pd.read_csv(table)["note"].tolist()
 
-    calfuse("evaluate", checkpoint=locator, dataset_dir=table, output_dir=tmp_path / "scored")
+    calfuse("evaluate", checkpoint=outliner, dataset_dir=table, output_dir=tmp_path / "scored")
     scans = pd.read_csv(tmp_path / "scored" / "scans.csv")
     assert len(scans) == 4 and scans["label"].equals(scans["prediction"]) and scans["dice"].max() == 1
     assert "reference" in page.open(tmp_path / "scored").loaded()("#outline + span").get_property("textContent")
 
 
 @pytest.mark.parametrize("size", [(1280, 800), (1440, 820)])
-def test_two_visits_stand_side_by_side_with_their_outlines_on_their_lesions(tmp_path, page, locator, size):
+def test_two_visits_stand_side_by_side_with_their_outlines_on_their_lesions(tmp_path, page, outliner, size):
     write_visits(tmp_path / "in", {"1": range(4, 7), "2": range(2, 9)})
-    calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
+    calfuse("predict", checkpoint=outliner, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
     page.open(tmp_path / "out", size).loaded()
     page.driver.execute_script("goToSlice(5)")
     key = page.slice()
@@ -332,20 +331,20 @@ def test_two_visits_stand_side_by_side_with_their_outlines_on_their_lesions(tmp_
     assert page("#other span").text == f"Earlier: 1. Slice {page.slice()}"
 
 
-def test_every_single_slice_is_listed_with_the_tumors_first(tmp_path, page, locator):
+def test_every_single_slice_is_listed_with_the_tumors_first(tmp_path, page, outliner):
     (tmp_path / "in").mkdir()
     for k in range(32):
         Image.fromarray(head((24, 19) if k in (5, 14, 30) else None, k)[0]).save(
             tmp_path / "in" / f"{k}.jpg", quality=95
         )
-    calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
+    calfuse("predict", checkpoint=outliner, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
     assert page.open(tmp_path / "out").summaries() == 3 * ["tumor"] + 29 * ["none seen"]
     page.wait(lambda: page("#pictures img").get_property("naturalWidth"))
     assert page("#viewer h3").text in ("in/5.jpg", "in/14.jpg", "in/30.jpg")
 
 
-def test_without_images_no_control_is_dead_and_causes_stay(tmp_path, page, out, locator):
-    calfuse("predict", checkpoint=locator, dataset_dir=out.parent / "in", output_dir=tmp_path, show_images=False)
+def test_without_images_no_control_is_dead_and_causes_stay(tmp_path, page, out, outliner):
+    calfuse("predict", checkpoint=outliner, dataset_dir=out.parent / "in", output_dir=tmp_path, show_images=False)
     page.open(tmp_path)("#list a").click()
     page.wait(lambda: "cannot be read" in page("#verdict").text)
     assert page.texts("#images, #viewer button, #export") == [] and "007" not in page("body").text
@@ -395,11 +394,11 @@ def test_a_negative_case_shows_its_head_with_no_outline(page, out):
     assert page("#viewer").size["height"] > 500
 
 
-def test_in_a_long_list_the_open_picture_stays_in_view_and_has_its_tools(tmp_path, page, locator):
+def test_in_a_long_list_the_open_picture_stays_in_view_and_has_its_tools(tmp_path, page, outliner):
     (tmp_path / "in").mkdir()
     for k in range(120):
         Image.fromarray(head((24, 19), k)[0]).save(tmp_path / "in" / f"{k}.png")
-    calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
+    calfuse("predict", checkpoint=outliner, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
     last = page.open(tmp_path / "out").driver.execute_script("return listed.at(-1).id")
     page.open(None, address=f"{(tmp_path / 'out' / 'report.html').as_uri()}#case={last}")
     assert page.in_view("#list .open") and page.in_view("#tools") and page("#listed").text == "120 of 120"
@@ -417,26 +416,26 @@ def test_in_a_long_list_the_open_picture_stays_in_view_and_has_its_tools(tmp_pat
     assert not amber(plain).any() and shown().mean() > plain.mean()
 
 
-def test_exported_reviews_calibrate_the_model(tmp_path, page, locator):
+def test_exported_reviews_calibrate_the_model(tmp_path, page, outliner):
     (tmp_path / "in").mkdir()
     for k in range(8):
         Image.fromarray(phantom("glioma" if k % 2 else "no_tumor", k)).save(tmp_path / "in" / f"{k}.png")
-    calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
+    calfuse("predict", checkpoint=outliner, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
     page.open(tmp_path / "out")
     for k in range(8):
         page.choose(f"in/{k}.png")
         page.say("glioma" if k % 2 else "no_tumor")
-    calfuse("calibrate", checkpoint=locator, dataset_dir=page.export(tmp_path), output_dir=tmp_path / "site")
+    calfuse("calibrate", checkpoint=outliner, dataset_dir=page.export(tmp_path), output_dir=tmp_path / "site")
     assert load_model(tmp_path / "site").describe().counts["validation"] == {"glioma": 4, "no_tumor": 4}
 
 
-def test_merged_lesions_are_named_and_the_baseline_can_stand_on_the_left(tmp_path, page, locator):
+def test_merged_lesions_are_named_and_the_baseline_can_stand_on_the_left(tmp_path, page, outliner):
     write_visits(tmp_path / "in", dict.fromkeys("123", range(2, 9)))
     (tmp_path / "masks").mkdir()
     for visit, slices in {"1": [2, 3, 7, 8], "2": [2, 3, 7, 8], "3": range(2, 9)}.items():
         write_nifti(tmp_path / "masks" / f"sub-01_ses-{visit}_label-tumor_mask.nii.gz", lesion_stack(slices)[1])
     settings = {"dataset_dir": tmp_path / "in", "masks": tmp_path / "masks", "output_dir": tmp_path / "out"}
-    calfuse("predict", checkpoint=locator, **settings)
+    calfuse("predict", checkpoint=outliner, **settings)
     page.open(tmp_path / "out").loaded()
     assert "Lesion 2: merged into lesion 1." in page("#verdict").text and page("#other span").text.startswith(
         "Earlier: 2"
@@ -447,11 +446,11 @@ def test_merged_lesions_are_named_and_the_baseline_can_stand_on_the_left(tmp_pat
     assert page("#other").location["x"] < page("#own").location["x"]
 
 
-def test_a_missed_lesion_and_a_false_one_have_buttons_and_print_opens_every_section(tmp_path, page, locator):
+def test_a_missed_lesion_and_a_false_one_have_buttons_and_print_opens_every_section(tmp_path, page, outliner):
     write_nifti(tmp_path / "a.nii", lesion_stack(range(2, 5))[0])
     write_nifti(tmp_path / "a_mask.nii", lesion_stack([8], place=(40, 36))[1])
     (tmp_path / "t.csv").write_text("path,label\na.nii,glioma\n")
-    calfuse("evaluate", checkpoint=locator, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out")
+    calfuse("evaluate", checkpoint=outliner, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out")
     page.open(tmp_path / "out").driver.execute_script("dispatchEvent(new Event('beforeprint'))")
     assert page.texts("details:not([open])") == [] and page.loaded().slice() == 8
     false, missed = page.driver.find_elements("css selector", "#lesions button")

@@ -38,12 +38,12 @@ def test_an_infants_head_is_possible():
     assert extent(whole_head()[0].get_fdata(), np.diag([1.2, 1.2, 1.2, 1])).coverage > 0.9
 
 
-def test_a_slab_is_deferred_and_says_how_much_it_covers(locator):
-    finding = Classifier.load(locator).judge(whole_head()[0].slicer[:, :, 60::4])
+def test_a_slab_is_deferred_and_says_how_much_it_covers(outliner):
+    finding = Classifier.load(outliner).judge(whole_head()[0].slicer[:, :, 60::4])
     assert finding.defer and f"covers only about {finding.coverage:.0%}" in " ".join(finding.reasons)
 
 
-def test_an_identity_that_fits_the_head_gives_a_size_and_no_side(locator):
+def test_an_identity_that_fits_the_head_gives_a_size_and_no_side(outliner):
     values = lesion_stack()[0].repeat(3, 1).repeat(3, 2).repeat(6, 0).T
-    finding = Classifier.load(locator).judge(nibabel.Nifti1Image(values, np.eye(4)))
+    finding = Classifier.load(outliner).judge(nibabel.Nifti1Image(values, np.eye(4)))
     assert finding.volume_ml > 0 and not finding.lesions[0].side and "left and right are unknown" in finding.reasons[-1]

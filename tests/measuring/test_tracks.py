@@ -40,7 +40,7 @@ def test_slow_growth_shows_against_the_first_and_the_smallest():
     assert [one.change for one in found.changes] == ["within_noise"] * 3
     assert [one.nadir_change for one in found.changes] == ["within_noise", "larger", "larger"]
     assert [one.baseline_change_percent for one in found.changes] == pytest.approx([35, 82, 146], abs=10)
-    assert [one.crossed for one in found.changes] == ["", *["40% above the smallest"] * 2]
+    assert [one.crossed for one in found.changes] == ["", *["40% above the smallest (a threshold for gliomas)"] * 2]
     section = changes_section(found, named=True)
     assert "not a RANO assessment" in section.text
     days, volumes = section.plots[0].figure.axes[0].lines[0].get_data()
@@ -54,7 +54,10 @@ def test_a_lesion_keeps_its_track_when_it_shrinks_vanishes_and_returns():
     tracks = tracks_table(found).pivot(index="track", columns="study", values="volume_ml")
     np.testing.assert_allclose(tracks, [[20, 1.5, 0, 8], [np.nan, 3, 3, 0]], rtol=0.08)
     assert [one.new_lesions for one in found.changes] == [1, 0, 1]
-    assert [one.crossed for one in found.changes] == [*["65% below the first"] * 2, "40% above the smallest"]
+    assert [one.crossed for one in found.changes] == [
+        *["65% below the first (a threshold for gliomas)"] * 2,
+        "40% above the smallest (a threshold for gliomas)",
+    ]
 
 
 @pytest.mark.parametrize("blanked", [False, True])
@@ -81,15 +84,18 @@ def test_only_a_change_that_was_seen_is_called(cells, margins, change, words):
     assert found.change == change and words in found.reason
 
 
-def test_a_stated_patients_unlike_heads_make_only_the_models_change_uncertain():
+def test_a_stated_patients_unlike_heads_make_a_change_uncertain_whoever_drew_the_masks():
     image, lesions = whole_head([ball(10)])
     warp = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(3, *image.shape)), (0, 4, 4, 4))
     other = ndimage.map_coordinates(image.get_fdata(), np.indices(image.shape) + 2 * warp / warp.std(), order=1)
     visits = [(image, lesions), (nibabel.Nifti1Image(other, image.affine), lesions)]
     (change,) = followed(visits).changes
-    assert (change.change, change.reason) == ("uncertain", "the heads do not match")
+    assert (change.change, change.reason) == (
+        "uncertain",
+        "the heads do not match, which may mean another scanner or another person",
+    )
     (change,) = followed(visits, tool=["tool", "tool"]).changes
-    assert change.change == "within_noise" and "another scanner or another person" in change.reason
+    assert change.change == "uncertain" and "another scanner or another person" in change.reason
 
 
 def test_a_track_gives_its_change_from_baseline_and_from_nadir():
@@ -122,3 +128,13 @@ def test_lesions_that_merge_say_so():
     found = followed([whole_head([ball(size), ball(size / 2, beside)]) for size in (3, 20)])
     later = [(point.track, point.reason) for point in found.tracks if point.study == "1"]
     assert later == [(1, "lesion 2 has merged with it"), (2, "merged into lesion 1")]
+
+
+def test_a_possible_tumor_has_no_volume_and_no_percentage():
+    cells = {"is_measured": [True, False], "size_doubts": [[], ["it may show a tumor"]]}
+    (change,) = followed([whole_head([ball(10)]), whole_head([])], **cells).changes
+    assert np.isnan(change.later_ml) and (change.change_percent, change.change, change.crossed) == (
+        None,
+        "uncertain",
+        "",
+    )

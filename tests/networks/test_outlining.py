@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 import torch
@@ -8,6 +10,7 @@ from calfuse.networks import Outliner, OutliningLoss
 from calfuse.networks.context import FrozenContext, cache_tokens
 from calfuse.networks.folding import for_prediction
 from calfuse.runs import load_model
+from calfuse.runs.checkpoint import save_model
 from commands import TINY, calfuse
 from generated import write_heads
 
@@ -90,7 +93,11 @@ def test_the_recipe_trains_and_fine_tunes_all_but_the_context(tmp_path):
     split = {"dataset_dir": data, "split_by": "image", "validation_fraction": 0.25}
     calfuse("train", **TINY | {"architecture": SMALL}, **split, overlay="outline.yaml", output_dir=first)
     renamed = {"class_map": "glioma=lesion,no_tumor=negative"}
-    calfuse("train", checkpoint=first, epochs=1, **split, **renamed, output_dir=tuned)
+    model = load_model(first)
+    measured = model.describe().rule | {"change_margin": 0.3, "type_defer_below": 0.7}
+    save_model(model.described_as(replace(model.describe(), rule=measured)), first / "model.pt")
+    printed = calfuse("train", checkpoint=first, epochs=1, **split, **renamed, output_dir=tuned)
+    assert "margin for a change is gone" in printed and "calibration of the types is gone" in printed
     before, after = (load_model(folder).network.state_dict() for folder in (first, tuned))
     changed = pd.Series({name: not before[name].equal(after[name]) for name in before})
     assert changed["map.weight"] and changed.filter(like="context").value_counts().index.tolist() == [False]

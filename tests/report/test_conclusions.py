@@ -43,9 +43,9 @@ def cases(folder):
 
 
 @pytest.fixture(scope="module")
-def skipping(tmp_path_factory, locator):
+def skipping(tmp_path_factory, outliner):
     """A model that first reads every fourth slice, on two tumors. The second has one more lesion, which it misses."""
-    folder, model = tmp_path_factory.mktemp("skipping"), load_model(locator)
+    folder, model = tmp_path_factory.mktemp("skipping"), load_model(outliner)
     about = model.describe()
     save_model(model.described_as(replace(about, rule=about.rule | {"step": 60})), folder / "model.pt")
     for name, mask in (("a", MASK), ("b", MASK | lesion_stack([1], place=(44, 38))[1])):
@@ -178,7 +178,7 @@ def test_the_audit_lists_every_pair_and_can_leave_every_name_out(tmp_path):
         )
 
 
-def test_no_cause_on_a_page_without_names_quotes_a_file(tmp_path, locator):
+def test_no_cause_on_a_page_without_names_quotes_a_file(tmp_path, outliner):
     write_nifti(tmp_path / "good.nii", VALUES), write_nifti(tmp_path / "m.nii", MASK)
     (tmp_path / "a;Smith.png").write_bytes(b"\x89PNG")
     (tmp_path / "t.csv").write_text(
@@ -188,7 +188,7 @@ def test_no_cause_on_a_page_without_names_quotes_a_file(tmp_path, locator):
     for command in ("predict", "evaluate"):
         calfuse(
             command,
-            checkpoint=locator,
+            checkpoint=outliner,
             dataset_dir=tmp_path / "t.csv",
             output_dir=tmp_path / command,
             show_images=False,

@@ -41,8 +41,8 @@ UNITS = {"mm": 1, "meter": 1000, "micron": 0.001}
 
 
 @pytest.fixture(scope="module")
-def predictor(locator):
-    return ScanPredictor(TorchNetwork(load_model(locator)))
+def predictor(outliner):
+    return ScanPredictor(TorchNetwork(load_model(outliner)))
 
 
 def predicted(source, predictor, folder):
@@ -181,14 +181,14 @@ def test_a_gantry_tilt_or_a_shear_keeps_the_volume_and_opens_in_itk(tmp_path, pr
     np.testing.assert_allclose(nibabel.load(mask).affine, sheared, atol=1e-5)
 
 
-def test_nrrd_in_centimetres_gives_the_same_size_and_a_mask_that_itk_lays_on_it(tmp_path, locator):
+def test_nrrd_in_centimetres_gives_the_same_size_and_a_mask_that_itk_lays_on_it(tmp_path, outliner):
     image = SimpleITK.ReadImage(write_nifti(tmp_path / "mm.nii", VALUES))
     image.SetSpacing([0.3, 0.3, 1.5])
     SimpleITK.WriteImage(image, path := tmp_path / "cm.nrrd")
     path.write_bytes(
         path.read_bytes().replace(b"\nspace directions", b'\nspace units: "cm" "cm" "cm"\nspace directions', 1)
     )
-    plain, finding = (Classifier.load(locator).judge(one) for one in (tmp_path / "mm.nii", path))
+    plain, finding = (Classifier.load(outliner).judge(one) for one in (tmp_path / "mm.nii", path))
     nibabel.save(nifti_mask(finding.mask, read_scan(path)), tmp_path / "mask.nii")
     assert finding.volume_ml == pytest.approx(plain.volume_ml)
     assert SimpleITK.ReadImage(tmp_path / "mask.nii").GetSpacing() == pytest.approx(image.GetSpacing())
@@ -242,8 +242,8 @@ def test_a_scan_with_no_pixel_spacing_gets_no_millilitres_and_the_reason(tmp_pat
     assert "ml" not in describe_answer(scan).split()
 
 
-def test_images_in_memory_get_rows_among_paths_and_a_mask_with_their_geometry(tmp_path, locator):
-    classifier, path = Classifier.load(locator), write_nifti(tmp_path / "scan.nii", VALUES)
+def test_images_in_memory_get_rows_among_paths_and_a_mask_with_their_geometry(tmp_path, outliner):
+    classifier, path = Classifier.load(outliner), write_nifti(tmp_path / "scan.nii", VALUES)
     table = classifier.predict_scans([nibabel.load(path), path, SimpleITK.ReadImage(path)])
     assert table["study"][[0, 2]].tolist() == ["image 0", "image 2"] and table["volume_ml"].nunique() == 1
     assert len(classifier.predict_scans(SimpleITK.ReadImage(path))) == 1

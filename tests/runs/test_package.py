@@ -137,10 +137,10 @@ def test_monais_own_tools_work_with_calfuse_not_installed(tmp_path, packaged, tr
 
 
 @pytest.mark.integration
-def test_a_model_that_outlines_also_exports_its_map(tmp_path, locator):
-    calfuse("package", checkpoint=locator, output_dir=tmp_path)
+def test_a_model_that_outlines_also_exports_its_map(tmp_path, outliner):
+    calfuse("package", checkpoint=outliner, output_dir=tmp_path)
     models, images = tmp_path / "calfuse_classification" / "models", torch.randn(5, 3, 64, 64)
-    expected = load_model(locator).outputs(images)["map"].sigmoid().detach()
+    expected = load_model(outliner).outputs(images)["map"].sigmoid().detach()
     for exported in (
         torch.jit.load(models / "map.ts"),
         lambda batch: onnx_function(models / "model.onnx", "map")(batch).sigmoid(),

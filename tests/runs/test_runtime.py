@@ -46,18 +46,18 @@ def test_both_runtimes_give_the_shipped_models_outputs_whatever_the_batch():
         np.testing.assert_array_equal(alone, found[name][2:3])
 
 
-def test_both_runtimes_and_the_config_write_the_same_tables(tmp_path, locator, studies):
+def test_both_runtimes_and_the_config_write_the_same_tables(tmp_path, outliner, studies):
     (tmp_path / "nothing.yaml").write_text("batch_size: 16")
     ways = {"onnx": {}, "torch": {"runtime": "torch"}, "config": {"overlay": tmp_path / "nothing.yaml"}}
     for name, settings in ways.items():
-        calfuse("predict", checkpoint=locator, dataset_dir=studies, output_dir=tmp_path / name, **settings)
+        calfuse("predict", checkpoint=outliner, dataset_dir=studies, output_dir=tmp_path / name, **settings)
     for table in ("scans.csv", "lesions.csv", "predictions.csv"):
         assert (tmp_path / "torch" / table).read_text() == (tmp_path / "config" / table).read_text()
         pd.testing.assert_frame_equal(*(pd.read_csv(tmp_path / name / table) for name in ("onnx", "torch")), atol=1e-4)
 
 
-def test_with_a_graph_predict_imports_no_framework_and_starts_no_telemetry(tmp_path, locator, studies):
-    words = ["predict", *flags(checkpoint=locator, dataset_dir=studies, output_dir=tmp_path, device="cpu")]
+def test_with_a_graph_predict_imports_no_framework_and_starts_no_telemetry(tmp_path, outliner, studies):
+    words = ["predict", *flags(checkpoint=outliner, dataset_dir=studies, output_dir=tmp_path, device="cpu")]
     code = f"import sys; from calfuse.cli import main; assert not main({words}); print(*sys.modules)"
     (scratch := tmp_path / "scratch").mkdir()
     variables = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
@@ -89,9 +89,9 @@ def test_a_log_gets_the_time_left_in_place_of_a_bar(monkeypatch, caplog, capsys)
     assert caplog.messages == ["2 of 10 studies are done. Time left: about 06:00."] and not capsys.readouterr().err
 
 
-def test_a_graph_holds_no_weights_and_serves_only_the_checkpoint_that_it_was_made_from(tmp_path, locator, trained):
+def test_a_graph_holds_no_weights_and_serves_only_the_checkpoint_that_it_was_made_from(tmp_path, outliner, trained):
     for name in ("model.pt", "model.onnx"):
-        shutil.copy(locator / name, tmp_path)
+        shutil.copy(outliner / name, tmp_path)
     content = (tmp_path / "model.onnx").read_bytes()
     weights = [tensor for tensor in torch.load(tmp_path / "model.pt").values() if tensor.ndim == 4]
     assert weights and not any(tensor.numpy().tobytes() in content for tensor in weights)
@@ -124,10 +124,10 @@ def test_calibrate_writes_a_graph_with_its_new_calibration(tmp_path, trained, ph
     assert np.abs(in_onnx(squares(64))["logits"] - before(squares(64))["logits"]).max() > 0.01
 
 
-def test_an_export_that_changes_the_answers_is_never_used(tmp_path, locator, studies, monkeypatch, caplog):
+def test_an_export_that_changes_the_answers_is_never_used(tmp_path, outliner, studies, monkeypatch, caplog):
     outputs = Model.outputs
     monkeypatch.setattr(Model, "outputs", lambda self, x: outputs(self, -x if torch.jit.is_tracing() else x))
-    add_graph(Path(shutil.copy(locator / "model.pt", tmp_path)))
+    add_graph(Path(shutil.copy(outliner / "model.pt", tmp_path)))
     assert "differs from the model" in caplog.text and os.listdir(tmp_path) == ["model.pt"]
     assert isinstance(open_network(tmp_path), TorchNetwork)
     settings = {"checkpoint": tmp_path, "dataset_dir": studies, "output_dir": tmp_path / "out"}

@@ -23,8 +23,8 @@ from generated import AFFINE, enhanced, lesion_stack, save, write_nifti, write_s
 
 
 @pytest.fixture(scope="module")
-def verdicts(locator):
-    return Classifier.load(locator).predict_scans
+def verdicts(outliner):
+    return Classifier.load(outliner).predict_scans
 
 
 def write(folder, **stacks):
@@ -165,11 +165,11 @@ def test_a_bids_sets_derivatives_and_sources_are_no_studies_unless_they_are_name
     assert verdicts(tmp_path)["series"].tolist() == ["sub-1_T1w"] and len(verdicts(tmp_path / "sourcedata")) == 1
 
 
-def test_a_zipped_export_is_told_to_be_unzipped(tmp_path, locator):
+def test_a_zipped_export_is_told_to_be_unzipped(tmp_path, outliner):
     with zipfile.ZipFile(tmp_path / "export.zip", "w") as archive:
         archive.writestr("IM1", "")
     assert "Unzip it" in refusal(
-        "predict", checkpoint=locator, dataset_dir=tmp_path / "export.zip", output_dir=tmp_path / "o"
+        "predict", checkpoint=outliner, dataset_dir=tmp_path / "export.zip", output_dir=tmp_path / "o"
     )
 
 

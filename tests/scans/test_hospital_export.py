@@ -66,12 +66,12 @@ def test_a_folders_name_fills_in_only_what_the_header_leaves_open(tmp_path, fold
     assert study.acquisitions[0].sequence == sequence
 
 
-def test_files_with_a_study_uid_each_are_one_series_and_get_a_segmentation(tmp_path, locator):
+def test_files_with_a_study_uid_each_are_one_series_and_get_a_segmentation(tmp_path, outliner):
     for path in write_series(tmp_path / "in", TUMOR):
         dataset = pydicom.dcmread(path)
         dataset.StudyInstanceUID = generate_uid()
         dataset.save_as(path)
-    calfuse("predict", checkpoint=locator, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
+    calfuse("predict", checkpoint=outliner, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
     assert len(pd.read_csv(tmp_path / "out" / "scans.csv")) == 1 and list(tmp_path.glob("out/dicom/*-seg.dcm"))
 
 
@@ -105,11 +105,11 @@ def test_an_enhanced_series_in_two_files_is_one_volume(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["dicom", "nifti"])
-def test_padding_outside_the_field_of_view_is_air(tmp_path, locator, form):
+def test_padding_outside_the_field_of_view_is_air(tmp_path, outliner, form):
     def volume_ml(name, values):
         path = tmp_path / name if form == "dicom" else tmp_path / f"{name}.nii"
         (write_series if form == "dicom" else write_nifti)(path, values)
-        return Classifier.load(locator).judge(path).volume_ml
+        return Classifier.load(outliner).judge(path).volume_ml
 
     clean = np.pad(TUMOR, ((0, 0), (12, 12), (12, 12))).astype(np.int16)
     padded = np.pad(TUMOR.astype(np.int16), ((0, 0), (12, 12), (12, 12)), constant_values=-32768)
@@ -125,9 +125,9 @@ def test_a_stray_image_in_a_series_folder_adds_no_verdict(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["dicom", "nifti"])
-def test_a_study_with_an_archive_beside_it_is_not_negative(tmp_path, locator, form):
+def test_a_study_with_an_archive_beside_it_is_not_negative(tmp_path, outliner, form):
     write_series(tmp_path / "t1", FREE) if form == "dicom" else write_nifti(tmp_path / "p1_t1.nii", FREE)
-    classifier = Classifier.load(locator)
+    classifier = Classifier.load(outliner)
     assert "could not be read" not in classifier.predict_scans(tmp_path)["reason"][0]
     shutil.make_archive(tmp_path / "export", "zip", write_series(tmp_path.parent / f"{form}-zipped", TUMOR)[0].parent)
     (row,) = classifier.predict_scans(tmp_path).dropna(subset="presence").itertuples()

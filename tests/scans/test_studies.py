@@ -104,11 +104,11 @@ def test_the_whole_brain_outranks_a_series_with_more_slices(tmp_path, other, rea
 
 
 @pytest.mark.parametrize("stacks", [(FREE, TUMOR), (TUMOR, FREE), (FREE, FREE)])
-def test_where_nothing_says_which_has_contrast_a_study_is_free_only_if_all_are(tmp_path, locator, stacks):
+def test_where_nothing_says_which_has_contrast_a_study_is_free_only_if_all_are(tmp_path, outliner, stacks):
     for number, stack in enumerate(stacks):
         write_nifti(tmp_path / f"sub-1_run-{number}_T1w.nii", stack)
     expected = "glioma" if any(stack is TUMOR for stack in stacks) else "no_tumor"
-    assert Classifier.load(locator).predict_scans(tmp_path)["prediction"].tolist() == [expected]
+    assert Classifier.load(outliner).predict_scans(tmp_path)["prediction"].tolist() == [expected]
 
 
 @pytest.mark.parametrize(

@@ -44,9 +44,9 @@ def table(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def evaluated(tmp_path_factory, locator, table):
+def evaluated(tmp_path_factory, outliner, table):
     folder = tmp_path_factory.mktemp("evaluated")
-    calfuse("evaluate", checkpoint=locator, dataset_dir=table, output_dir=folder, by="study")
+    calfuse("evaluate", checkpoint=outliner, dataset_dir=table, output_dir=folder, by="study")
     return folder
 
 
@@ -125,14 +125,14 @@ def test_mask_labels_choose_values_of_any_mask_but_calfuses_own(tmp_path):
     assert "--reference" in refusal("report", masks=tmp_path / "tool", output_dir=tmp_path / "no")
 
 
-def test_calibrate_fits_the_rule_for_scans_and_its_margin(tmp_path, locator, table, evaluated):
+def test_calibrate_fits_the_rule_for_scans_and_its_margin(tmp_path, outliner, table, evaluated):
     printed = calfuse(
-        "calibrate", checkpoint=locator, dataset_dir=table, output_dir=tmp_path / "scans", scans_only=True
+        "calibrate", checkpoint=outliner, dataset_dir=table, output_dir=tmp_path / "scans", scans_only=True
     )
-    before, after = (read_description(at / "model.pt") for at in (locator, tmp_path / "scans"))
+    before, after = (read_description(at / "model.pt") for at in (outliner, tmp_path / "scans"))
     assert "On 11 scans" in printed and after.temperature == before.temperature
     assert (
-        scan_rule(after).detection.threshold != scan_rule(before).detection.threshold
+        scan_rule(after).threshold != scan_rule(before).threshold
         and after.rule["defer_below"] >= 0.8
         and 0 < after.rule["change_margin"] < 1
     )
@@ -142,13 +142,13 @@ def test_calibrate_fits_the_rule_for_scans_and_its_margin(tmp_path, locator, tab
     )
     np.testing.assert_array_equal(ours["dice"], theirs["dice"])
     assert ours["right"].sum() == metrics(evaluated)["by_scan"]["right"]["hits"]
-    calfuse("calibrate", checkpoint=locator, dataset_dir=table, output_dir=tmp_path / "both")
+    calfuse("calibrate", checkpoint=outliner, dataset_dir=table, output_dir=tmp_path / "both")
     both = read_description(tmp_path / "both" / "model.pt")
     assert both.rule["fitted_on"] == 11 and both.class_shifts
 
     pd.read_csv(table).head(7).to_csv(table.with_name("few.csv"), index=False)
     message = refusal(
-        "calibrate", checkpoint=locator, dataset_dir=table.with_name("few.csv"), output_dir=tmp_path, scans_only=True
+        "calibrate", checkpoint=outliner, dataset_dir=table.with_name("few.csv"), output_dir=tmp_path, scans_only=True
     )
     assert "has 6 and 1" in message
 
@@ -189,14 +189,14 @@ def write_layout(root, layout):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("layout", ["brats", "brats 2023", "nnunet", "decathlon"])
-def test_a_public_layout_works_as_downloaded(tmp_path, locator, layout):
+def test_a_public_layout_works_as_downloaded(tmp_path, outliner, layout):
     settings = {"dataset_dir": write_layout(tmp_path / "set", layout), "show_images": False}
     assert (
         "contrast T1 was preferred"
-        in pd.read_csv(_run("predict", locator, settings, tmp_path) / "passed_over.csv")["reason"][0]
+        in pd.read_csv(_run("predict", outliner, settings, tmp_path) / "passed_over.csv")["reason"][0]
     )
     assert pd.read_csv(tmp_path / "predict" / "scans.csv")["prediction"].tolist() == ["glioma"] * 4
-    assert metrics(_run("evaluate", locator, settings, tmp_path))["by_scan"]["found"]["hits"] == 4
+    assert metrics(_run("evaluate", outliner, settings, tmp_path))["by_scan"]["found"]["hits"] == 4
     printed = calfuse(
         "train", **TINY, dataset_dir=tmp_path / "set", output_dir=tmp_path / "run", validation_fraction=0.25
     )
@@ -209,29 +209,29 @@ def _run(command, checkpoint, settings, folder):
     return folder / command
 
 
-def test_calibrating_on_picked_slices_moves_no_scan(tmp_path, locator, table):
+def test_calibrating_on_picked_slices_moves_no_scan(tmp_path, outliner, table):
     rows = pd.read_csv(table)[:8]
     rows = rows.assign(path=[table.parent / name for name in rows["path"]], slice=3, mask="")
     rows.loc[:2, "label"] = "no_tumor"  # So that the fit has something to move.
     rows.to_csv(tmp_path / "picked.csv", index=False)
     printed = calfuse(
-        "calibrate", checkpoint=locator, dataset_dir=tmp_path / "picked.csv", output_dir=tmp_path / "site"
+        "calibrate", checkpoint=outliner, dataset_dir=tmp_path / "picked.csv", output_dir=tmp_path / "site"
     )
     assert "gain" in printed
     for name in ("case0.nii", "case9.nii"):
-        before, after = (Classifier.load(at).judge(table.parent / name) for at in (locator, tmp_path / "site"))
+        before, after = (Classifier.load(at).judge(table.parent / name) for at in (outliner, tmp_path / "site"))
         assert after.probabilities == pytest.approx(before.probabilities, abs=1e-5)
         assert (after.presence, after.defer, after.volume_ml) == (before.presence, before.defer, before.volume_ml)
         assert not np.allclose(after.slices["p_glioma"], before.slices["p_glioma"], atol=1e-3)
 
 
 @pytest.mark.figures
-def test_shrink_reports_the_share_found_at_each_size(tmp_path, locator, table):
+def test_shrink_reports_the_share_found_at_each_size(tmp_path, outliner, table):
     files = {"path": [table.parent / "case0.nii"], "mask": [table.parent / "truth0.nii"], "label": "glioma"}
     pd.DataFrame(files).to_csv(tmp_path / "one.csv", index=False)
     out = tmp_path / "out"
     assert "simulation" in calfuse(
-        "evaluate", checkpoint=locator, dataset_dir=tmp_path / "one.csv", output_dir=out, shrink=True
+        "evaluate", checkpoint=outliner, dataset_dir=tmp_path / "one.csv", output_dir=out, shrink=True
     )
     shrunk = pd.read_csv(out / "shrunk.csv", index_col="size_ml")
     assert shrunk.loc[0, "presence"] == "none_seen" and shrunk.loc[4, "reference_ml"] == pytest.approx(4, rel=0.5)
@@ -240,14 +240,17 @@ def test_shrink_reports_the_share_found_at_each_size(tmp_path, locator, table):
 
 
 @pytest.mark.integration
-def test_fine_tuning_on_volumes_with_new_classes_refits_the_rule_and_reports_by_scan(tmp_path, locator, table):
+def test_fine_tuning_on_volumes_with_new_classes_refits_the_rule_and_reports_by_scan(tmp_path, outliner, table):
     rows = pd.read_csv(table).replace({"glioma": "lesion", "no_tumor": "none"}).drop(index=5)
     rows.to_csv(renamed := table.with_name("renamed.csv"), index=False)
     settings = {"epochs": 2, "validation_fraction": 0.3, "select_by": "dice"}
-    printed = calfuse("train", checkpoint=locator, dataset_dir=renamed, output_dir=tmp_path, **settings)
+    printed = calfuse("train", checkpoint=outliner, dataset_dir=renamed, output_dir=tmp_path, **settings)
     description, scans = read_description(tmp_path / "model.pt"), pd.read_csv(tmp_path / "by_scan" / "scans.csv")
-    assert (description.absent, description.types, description.rule["fitted_on"]) == ("none", ["lesion"], 10)
-    assert "were trained on" in printed and scans.query("stage == 'after'")["right"].all()
+    held_out = pd.read_csv(tmp_path / "split.csv").query("split == 'validation'")["path"].nunique()
+    assert (description.absent, description.types, description.rule["fitted_on"]) == ("none", ["lesion"], held_out)
+    assert (
+        0 < held_out < 10 and "validation has few volumes" in printed and scans.query("stage == 'after'")["right"].all()
+    )
     assert 0.3 < EventAccumulator(str(tmp_path)).Reload().Scalars("val_dice")[-1].value <= 1
 
 

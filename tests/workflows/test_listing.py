@@ -31,11 +31,11 @@ def read(path):
     return pd.read_csv(path, dtype=str, keep_default_na=False)
 
 
-def given_back(table, locator, folder):
+def given_back(table, outliner, folder):
     table.to_csv(folder / "corrected.csv", index=False)
     calfuse(
         "predict",
-        checkpoint=locator,
+        checkpoint=outliner,
         dataset_dir=folder / "corrected.csv",
         output_dir=folder / "out",
         show_images=False,
@@ -54,15 +54,15 @@ def test_it_says_what_is_judged_and_what_was_guessed(listed):
     assert "derivatives" in table["reason"]["derivatives"]
 
 
-def test_given_back_unchanged_it_gives_what_its_folder_does(tmp_path, locator, listed):
+def test_given_back_unchanged_it_gives_what_its_folder_does(tmp_path, outliner, listed):
     calfuse(
         "predict",
-        checkpoint=locator,
+        checkpoint=outliner,
         dataset_dir=listed.parents[1] / "in",
         output_dir=tmp_path / "plain",
         show_images=False,
     )
-    given_back(read(listed), locator, tmp_path)
+    given_back(read(listed), outliner, tmp_path)
     for name in ("scans.csv", "predictions.csv", "studies.csv"):
         pd.testing.assert_frame_equal(read(tmp_path / "out" / name), read(tmp_path / "plain" / name))
 
@@ -76,16 +76,16 @@ def test_given_back_unchanged_it_gives_what_its_folder_does(tmp_path, locator, l
         ({"study": {"sub-02_T1w": "another day"}, "judged": {"sub-02_T1w": ""}}, ["sub-02_T1w", "sub-02_ce-gad_T1w"]),
     ],
 )
-def test_a_correction_changes_what_is_judged(tmp_path, locator, listed, corrections, judged):
+def test_a_correction_changes_what_is_judged(tmp_path, outliner, listed, corrections, judged):
     table = read(listed).query("patient == 'sub-02'")
     for column, cells in corrections.items():
         table[column] = table["series"].map(cells).fillna(table[column])
-    scans = given_back(table.assign(patient="Jones"), locator, tmp_path)
+    scans = given_back(table.assign(patient="Jones"), outliner, tmp_path)
     assert sorted(scans["series"]) == judged and set(scans["patient"]) == {"Jones"}
 
 
 @pytest.mark.parametrize("column, text", [("judged", "perhaps"), ("sequence", "contrastt")])
-def test_a_cell_that_means_nothing_is_refused_with_its_line(tmp_path, locator, listed, column, text):
+def test_a_cell_that_means_nothing_is_refused_with_its_line(tmp_path, outliner, listed, column, text):
     read(listed).assign(**{column: text}).to_csv(tmp_path / "t.csv", index=False)
-    message = refusal("predict", checkpoint=locator, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out")
+    message = refusal("predict", checkpoint=outliner, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out")
     assert f"line 2: {column} is {text!r}" in message

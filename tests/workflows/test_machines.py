@@ -40,12 +40,12 @@ def test_a_user_with_no_name_and_no_home_can_predict(tmp_path, scan, runtime):
     assert (tmp_path / "out" / "report.html").exists()
 
 
-def test_a_file_system_with_no_locks_is_used(tmp_path, scan, locator, monkeypatch):
+def test_a_file_system_with_no_locks_is_used(tmp_path, scan, outliner, monkeypatch):
     def no_locks(*arguments):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr("fcntl.flock", no_locks)
-    calfuse("predict", checkpoint=locator, dataset_dir=scan, output_dir=tmp_path / "out")
+    calfuse("predict", checkpoint=outliner, dataset_dir=scan, output_dir=tmp_path / "out")
     assert (tmp_path / "out" / "scans.csv").exists()
 
 

@@ -48,8 +48,8 @@ def assert_same_results(one, other):
         assert sorted(os.listdir(one / name)) == sorted(os.listdir(other / name))
 
 
-def test_after_a_full_disk_it_skips_what_is_done_and_takes_up_what_is_new(tmp_path, locator, studies, monkeypatch):
-    settings, write, written = {"checkpoint": locator, "dataset_dir": studies}, loop.write_findings, []
+def test_after_a_full_disk_it_skips_what_is_done_and_takes_up_what_is_new(tmp_path, outliner, studies, monkeypatch):
+    settings, write, written = {"checkpoint": outliner, "dataset_dir": studies}, loop.write_findings, []
 
     def fill_the_disk(answer, *rest):
         written.append(answer.study.acquisitions[0].entry.path.name)
@@ -76,8 +76,8 @@ def test_after_a_full_disk_it_skips_what_is_done_and_takes_up_what_is_new(tmp_pa
 
 
 @pytest.mark.integration
-def test_a_killed_run_continues_and_leaves_no_picture_elsewhere(tmp_path, locator, studies):
-    settings = {"checkpoint": locator, "dataset_dir": studies}
+def test_a_killed_run_continues_and_leaves_no_picture_elsewhere(tmp_path, outliner, studies):
+    settings = {"checkpoint": outliner, "dataset_dir": studies}
     (scratch := tmp_path / "scratch").mkdir()
     arguments = flags(**settings, output_dir=tmp_path / "out")
     killed = python("-c", KILLED, "predict", *arguments, check=False, env=os.environ | {"TMPDIR": str(scratch)})
@@ -87,49 +87,49 @@ def test_a_killed_run_continues_and_leaves_no_picture_elsewhere(tmp_path, locato
     assert_same_results(tmp_path / "out", tmp_path / "unbroken")
 
 
-def resumed(locator, source, folder):
-    calfuse("predict", checkpoint=locator, dataset_dir=source, output_dir=folder, resume=True)
+def resumed(outliner, source, folder):
+    calfuse("predict", checkpoint=outliner, dataset_dir=source, output_dir=folder, resume=True)
     return pd.read_csv(folder / "scans.csv", dtype={"patient": str})
 
 
-def test_a_corrected_patient_id_replaces_that_studys_files_and_a_lost_mask_is_made_again(tmp_path, locator, studies):
-    lost = tmp_path / "out" / resumed(locator, studies, tmp_path / "out").set_index("patient")["mask"]["p2"]
+def test_a_corrected_patient_id_replaces_that_studys_files_and_a_lost_mask_is_made_again(tmp_path, outliner, studies):
+    lost = tmp_path / "out" / resumed(outliner, studies, tmp_path / "out").set_index("patient")["mask"]["p2"]
     lost.unlink()
     for path in (studies / "p4").iterdir():
         dataset = pydicom.dcmread(path)
         dataset.PatientID = "008"
         dataset.save_as(path)
-    scans = resumed(locator, studies, tmp_path / "out")
+    scans = resumed(outliner, studies, tmp_path / "out")
     assert [pydicom.dcmread(path).PatientID for path in tmp_path.glob("out/dicom/*")] == 3 * ["008"]
     assert lost.exists() and sorted(scans["mask"]) == sorted(f"masks/{name}" for name in os.listdir(lost.parent))
 
 
-def test_fewer_inputs_or_another_folder_keep_the_earlier_rows(tmp_path, locator, studies):
-    first = resumed(locator, studies, tmp_path / "out")
-    assert sorted(resumed(locator, studies / "p4", tmp_path / "out")["path"]) == sorted(first["path"])
+def test_fewer_inputs_or_another_folder_keep_the_earlier_rows(tmp_path, outliner, studies):
+    first = resumed(outliner, studies, tmp_path / "out")
+    assert sorted(resumed(outliner, studies / "p4", tmp_path / "out")["path"]) == sorted(first["path"])
     (other := tmp_path / "other").mkdir()
     write_nifti(other / "p2_t1c.nii", lesion_stack((), 1)[0])
-    scans = resumed(locator, other, tmp_path / "out")
+    scans = resumed(outliner, other, tmp_path / "out")
     assert sorted(scans["path"]) == sorted([*first["path"], str(other / "p2_t1c.nii")]) and scans["mask"].is_unique
 
 
-def test_other_weights_under_the_same_description_are_refused(tmp_path, locator, studies):
-    resumed(locator, studies / "picture.png", tmp_path / "out")
-    model = load_model(locator)
+def test_other_weights_under_the_same_description_are_refused(tmp_path, outliner, studies):
+    resumed(outliner, studies / "picture.png", tmp_path / "out")
+    model = load_model(outliner)
     model.network.map.bias.data += 1
     save_model(model, tmp_path / "other.pt")
     settings = {"dataset_dir": studies, "output_dir": tmp_path / "out", "resume": True}
     assert "weights was" in refusal("predict", checkpoint=tmp_path / "other.pt", **settings)
 
 
-def test_a_second_run_does_not_read_the_firsts_output(locator, studies, monkeypatch):
+def test_a_second_run_does_not_read_the_firsts_output(outliner, studies, monkeypatch):
     monkeypatch.chdir(studies)
     for name in ("first", "second"):
-        calfuse("predict", checkpoint=locator, dataset_dir=".", output_dir=f"runs/{name}")
+        calfuse("predict", checkpoint=outliner, dataset_dir=".", output_dir=f"runs/{name}")
         (studies / "runs" / name / ".calfuse").unlink()  # As in an earlier release's folder.
     assert_same_results(studies / "runs" / "first", studies / "runs" / "second")
 
 
-def test_a_users_own_folder_of_the_same_name_is_not_written_into(tmp_path, locator, studies):
+def test_a_users_own_folder_of_the_same_name_is_not_written_into(tmp_path, outliner, studies):
     shutil.move(studies / "p4", studies / "dicom")
-    assert "already holds dicom" in refusal("predict", checkpoint=locator, dataset_dir=studies, output_dir=studies)
+    assert "already holds dicom" in refusal("predict", checkpoint=outliner, dataset_dir=studies, output_dir=studies)

@@ -37,14 +37,14 @@ def dice(one, other):
     return 2 * (one * other).sum() / (one.sum() + other.sum())
 
 
-def run(locator, source, folder, **settings):
-    calfuse("predict", checkpoint=locator, dataset_dir=source, output_dir=folder, show_images=False, **settings)
+def run(outliner, source, folder, **settings):
+    calfuse("predict", checkpoint=outliner, dataset_dir=source, output_dir=folder, show_images=False, **settings)
     return pd.read_csv(folder / "scans.csv", dtype={"patient": str}).fillna("")
 
 
 @pytest.fixture(scope="module")
-def classifier(locator):
-    return Classifier.load(locator)
+def classifier(outliner):
+    return Classifier.load(outliner)
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +54,10 @@ def outline(classifier):
 
 
 @pytest.fixture(scope="module")
-def predicted(tmp_path_factory, locator):
+def predicted(tmp_path_factory, outliner):
     folder = tmp_path_factory.mktemp("predicted")
     printed = calfuse(
-        "predict", checkpoint=locator, dataset_dir=write_studies(folder / "in"), output_dir=folder / "out"
+        "predict", checkpoint=outliner, dataset_dir=write_studies(folder / "in"), output_dir=folder / "out"
     )
     (folder / "printed.txt").write_text(printed)
     return folder / "out"
@@ -127,14 +127,14 @@ def test_a_lone_picture_is_a_scan_of_one_slice(tmp_path, classifier):
 
 
 def test_a_folder_of_pictures_takes_the_same_loop_in_batches_and_has_no_patient(
-    tmp_path, locator, classifier, monkeypatch
+    tmp_path, outliner, classifier, monkeypatch
 ):
     (folder := tmp_path / "in" / "pictures").mkdir(parents=True)
     for number, values in enumerate(VALUES[:10]):
         Image.fromarray(values).save(folder / f"{number}.jpg", quality=95)
     sizes, outputs = [], Predictor.outputs
     monkeypatch.setattr(Predictor, "outputs", lambda self, grey: sizes.append(len(grey)) or outputs(self, grey))
-    scans = run(locator, tmp_path / "in", tmp_path / "out", batch_size=4)
+    scans = run(outliner, tmp_path / "in", tmp_path / "out", batch_size=4)
     assert sizes == [4, 4, 2] and set(scans["patient"]) == {""}
     assert scans["prediction"].tolist() == ["glioma" if mask.any() else "no_tumor" for mask in MASKS[:10]]
     assert dice(np.asarray(Image.open(tmp_path / "out" / scans["mask"][5])), MASKS[5]) > 0.6
@@ -151,10 +151,10 @@ def test_a_picture_gets_one_answer_even_where_no_class_has_half_of_the_probabili
     assert list(finding.probabilities.values()) == pytest.approx(shares, abs=1e-4)
 
 
-def test_each_lesion_has_its_row_its_number_and_its_segment(tmp_path, locator):
+def test_each_lesion_has_its_row_its_number_and_its_segment(tmp_path, outliner):
     values = np.where(lesion_stack(range(2), place=(40, 36))[1], 230, VALUES).astype(np.uint8)
     write_series(tmp_path / "in", values)
-    scan = run(locator, tmp_path / "in", tmp_path / "out").iloc[0]
+    scan = run(outliner, tmp_path / "in", tmp_path / "out").iloc[0]
     lesions, mask = (
         pd.read_csv(tmp_path / "out" / "lesions.csv"),
         nibabel.load(tmp_path / "out" / scan["mask"]).get_fdata(),
@@ -166,13 +166,13 @@ def test_each_lesion_has_its_row_its_number_and_its_segment(tmp_path, locator):
     assert highdicom.seg.segread(*tmp_path.glob("out/dicom/*seg.dcm")).number_of_segments == 2
 
 
-def test_a_setting_chooses_the_series(tmp_path, locator, classifier, predicted):
+def test_a_setting_chooses_the_series(tmp_path, outliner, classifier, predicted):
     studies = predicted.parent / "in"
     assert classifier.predict_scans(studies, series="flair")["series"].dropna().tolist() == ["sub-02_FLAIR"]
     every = classifier.predict_scans(studies, series="all").set_index("series")
     assert len(every) == 7 and every["unfamiliar"]["3 plane"] and "localizer" in every["reason"]["3 plane"]
     assert "No series matches" in refusal(
-        "predict", checkpoint=locator, dataset_dir=studies, output_dir=tmp_path, series="dwi"
+        "predict", checkpoint=outliner, dataset_dir=studies, output_dir=tmp_path, series="dwi"
     )
 
 
@@ -189,7 +189,7 @@ def test_a_nifti_outline_lands_on_the_same_voxels_however_it_is_stored(
 
 
 @pytest.mark.parametrize("stored", ["turned series", "multi-frame"])
-def test_a_dicom_outline_lands_on_the_same_places(tmp_path, locator, outline, stored):
+def test_a_dicom_outline_lands_on_the_same_places(tmp_path, outliner, outline, stored):
     upright = outline.T[:, ::-1, ::-1]
     if stored == "multi-frame":
         dataset = enhanced(VALUES[::-1], heights=range(150, -1, -15))
@@ -197,7 +197,7 @@ def test_a_dicom_outline_lands_on_the_same_places(tmp_path, locator, outline, st
     else:  # Rows run to the patient's right, and columns to the back.
         files = write_series(tmp_path / "in", VALUES.mT[:, ::-1], ImageOrientationPatient=[0, 1, 0, -1, 0, 0])
         expected = upright.mT[:, ::-1]
-    mask = tmp_path / run(locator, tmp_path / "in", tmp_path)["mask"][0]
+    mask = tmp_path / run(outliner, tmp_path / "in", tmp_path)["mask"][0]
     np.testing.assert_array_equal(nibabel.as_closest_canonical(nibabel.load(mask)).dataobj, outline)
     seg, uids = (
         highdicom.seg.segread(*tmp_path.glob("dicom/*seg.dcm")),
@@ -221,7 +221,7 @@ def test_an_independent_validator_finds_no_error(predicted, kind):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_de_identified_and_japanese_headers_get_their_objects(tmp_path, locator):
+def test_de_identified_and_japanese_headers_get_their_objects(tmp_path, outliner):
     odd = {"StudyDate": "***", "PatientBirthDate": "00000000", "PatientSex": "U", "StudyTime": "***"}
     name = "Yamada^Tarou=山田^太郎"
     write_series(
@@ -232,30 +232,30 @@ def test_de_identified_and_japanese_headers_get_their_objects(tmp_path, locator)
         StudyDescription="頭部",
         **odd,
     )
-    run(locator, tmp_path / "in", tmp_path)
+    run(outliner, tmp_path / "in", tmp_path)
     written = [pydicom.dcmread(file) for file in tmp_path.glob("dicom/*")]
     assert [(one.PatientName, one.StudyDescription, one.StudyDate, one.PatientSex) for one in written] == [
         (name, "頭部", "", "")
     ] * 3
 
 
-def test_only_the_chosen_series_is_decoded_and_only_once(tmp_path, locator, monkeypatch):
+def test_only_the_chosen_series_is_decoded_and_only_once(tmp_path, outliner, monkeypatch):
     reads, read = [], volumes._read_nibabel
     monkeypatch.setattr(volumes, "_read_nibabel", lambda path, *rest: reads.append(path) or read(path, *rest))
     (folder := tmp_path / "in").mkdir()
     for name in ("t1c", "t2", "flair"):
         write_nifti(folder / f"p1_{name}.nii", VALUES)
-    calfuse("predict", checkpoint=locator, dataset_dir=folder, output_dir=tmp_path / "out")
+    calfuse("predict", checkpoint=outliner, dataset_dir=folder, output_dir=tmp_path / "out")
     assert [path.name for path in reads if path.parent == folder] == ["p1_t1c.nii"]
 
 
 @pytest.mark.parametrize("show", [True, False])
-def test_names_reach_no_file_name_and_no_page_without_images(tmp_path, locator, show):
+def test_names_reach_no_file_name_and_no_page_without_images(tmp_path, outliner, show):
     write_series(tmp_path / "MRN4711" / "a", VALUES, SeriesDescription="MRN4711 T1 \x1b[2J+C", PatientID="MRN4711")
     write_series(tmp_path / "MRN4711" / "b", VALUES, SeriesDescription="MRN4711 T2 \x1b[2J", PatientID="MRN4711")
     (tmp_path / "MRN4711" / "MRN4711_broken.nii").write_text("broken")
     printed = calfuse(
-        "predict", checkpoint=locator, dataset_dir=tmp_path / "MRN4711", output_dir=tmp_path / "out", show_images=show
+        "predict", checkpoint=outliner, dataset_dir=tmp_path / "MRN4711", output_dir=tmp_path / "out", show_images=show
     )
     files = list((tmp_path / "out").rglob("*.*"))
     pages = "".join(file.read_text() for file in files if file.suffix in (".html", ".js", ".tex"))
@@ -269,14 +269,15 @@ def test_names_reach_no_file_name_and_no_page_without_images(tmp_path, locator, 
     assert "\x1b" not in printed and "T2 \\x1b[2J" in printed
 
 
-def test_a_possible_tumor_is_listed_with_where_to_look(tmp_path, locator):
-    model = load_model(locator)
-    strict = replace(model.describe(), rule=model.describe().rule | {"even_at": 30, "spread": 30})
+def test_a_possible_tumor_is_listed_with_where_to_look(tmp_path, outliner):
+    model = load_model(outliner)
+    strict = replace(model.describe(), rule=model.describe().rule | {"weights": {"bias": -1, "peak": 0.03}})
     save_model(model.described_as(strict), tmp_path / "model.pt")
     scan, out = write_nifti(tmp_path / "a.nii", lesion_stack()[0]), tmp_path / "out"
     assert "possible tumor" in calfuse("predict", checkpoint=tmp_path / "model.pt", dataset_dir=scan, output_dir=out)
     row, first = (pd.read_csv(out / name).iloc[0] for name in ("scans.csv", "candidates.csv"))
     assert (row["presence"], row["prediction"], row["defer"], row["lesions"]) == ("possible", "indeterminate", True, 0)
+    assert row[["volume_ml", "whole_ml", "confidence"]].isna().all() and first["probably"] == "glioma"
     assert f"slice {row['key_slice']}, right" in row["reason"] and "%" in row["reason"]
     assert (first["side"], first["key_slice"]) == ("right", row["key_slice"]) and row["key_slice"] in range(4, 8)
     assert (out / "key_slices" / f"{row['study']}-1.png").exists() and "Candidate: right" in (

@@ -10,8 +10,6 @@ MIN_OF_EACH = 3
 DEFER_ALL = 2.0
 # A few error-free volumes would otherwise set the threshold at their own lowest confidence, however low.
 MIN_CONFIDENCE = 0.8
-# Against the sum of the volumes' NLL, what moving `threshold` by 1, or `spread` by a factor of e, costs.
-_STIFFNESS = (0.1, 1.0)
 _ORDINARY_SHARE, _ROOM = 0.95, 1.05
 _MIN_REPEATS, _MIN_FREE = 3, 20
 _SLICE_FALSE_POSITIVES = 0.1
@@ -19,18 +17,20 @@ _SLICE_FALSE_POSITIVES = 0.1
 _POSSIBLE = (0.02, 0.2)
 
 
-def fit_presence(scores: np.ndarray, tumor: np.ndarray, threshold: float, spread: float) -> tuple[float, float]:
-    """Platt's scaling, held near the given values. His softened labels keep an error-free sample from certainty."""
+def fit_weights(features: np.ndarray, tumor: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """A logistic regression of the regions (N, F), with a prior under which each term is within a logit of `start`'s.
+
+    Platt's softened labels keep an error-free sample from certainty.
+    """
     targets = np.where(tumor, (tumor.sum() + 1) / (tumor.sum() + 2), 1 / ((~tumor).sum() + 2))
-    start = np.array([threshold, np.log(spread)])
+    stiffness = np.maximum(1, (features**2).mean(0)) / 2
 
-    def cost(values: np.ndarray) -> float:
-        logits = (scores - values[0]) / np.exp(values[1])
+    def cost(weights: np.ndarray) -> float:
+        logits = features @ weights
         likelihood = targets * special.log_expit(logits) + (1 - targets) * special.log_expit(-logits)
-        return float(_STIFFNESS @ (values - start) ** 2 - likelihood.sum())
+        return float(stiffness @ (weights - start) ** 2 - likelihood.sum())
 
-    fitted = minimize(cost, start).x
-    return round(float(fitted[0]), 3), round(float(np.exp(fitted[1])), 3)
+    return minimize(cost, start).x.round(3)
 
 
 def fit_possible(likeliest: np.ndarray, own: float) -> float:

@@ -9,7 +9,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,11 @@ class Graph:
         digest = hashlib.sha256(self.content[:-CHECKSUM_LENGTH] + ascii(self.name).encode())
         digest.update(self.weights)
         return digest.hexdigest().encode()
+
+    def signed(self, field: bytes) -> "Graph":
+        """With a last field, whose end the checksum then fills."""
+        blank = replace(self, content=self.content + field)
+        return replace(self, content=blank.content[:-CHECKSUM_LENGTH] + blank.checksum())
 
     def session(self, threads: int = 1, batch_size: int | None = None) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()

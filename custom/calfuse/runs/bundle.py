@@ -20,15 +20,17 @@ from calfuse.inference.description import Description
 from calfuse.inference.model import Model
 from calfuse.inference.onnx_network import Graph, graph_path
 from calfuse.locations import PACKAGE, ROOT
-from calfuse.runs.bundle_configs import write_configs
+from calfuse.runs.bundle_configs import write_configs, write_metadata
 from calfuse.runs.onnx_export import TOLERANCE, example_images, write_graph
 
 # MONAI Label takes a bundle's task from its folder's name.
 BUNDLE_NAME = "calfuse_classification"
 
 
-def write_bundle(checkpoint: Path, description: Description, folder: Path, trust_code: bool = False) -> None:
-    """Everything that running the bundle needs. `package` adds the exports and the model card.
+def write_bundle(
+    checkpoint: Path, description: Description, folder: Path, trust_code: bool = False, **about: Any
+) -> Mapping[str, Any]:
+    """Everything that running the bundle needs. `about` goes into its metadata, which is returned.
 
     `trust_code` is for a server on this machine. Whoever receives a bundle decides that for themselves.
     """
@@ -39,6 +41,7 @@ def write_bundle(checkpoint: Path, description: Description, folder: Path, trust
     if Graph.beside(checkpoint):
         shutil.copyfile(graph_path(checkpoint), folder / "models" / "model.onnx")
     write_configs(description, folder / "configs", trust_code)
+    return write_metadata(description, folder / "configs", **about)
 
 
 def write_large_files(folder: Path, url: str) -> None:

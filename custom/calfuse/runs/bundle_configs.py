@@ -15,6 +15,7 @@ from calfuse import __version__
 from calfuse.inference.description import Description
 from calfuse.locations import CONFIGS
 from calfuse.runs.planning import LOCAL_SETTINGS
+from calfuse.scans.files import write_text
 from calfuse.settings.commands import COMMANDS, Command
 from calfuse.settings.configs import Config, merged, read_config, shareable, stored_setting
 from calfuse.settings.fine_tuning import RECIPES
@@ -32,22 +33,21 @@ def write_configs(description: Description, folder: Path, trust_code: bool) -> N
     folder.mkdir()
     shutil.copyfile(CONFIGS / "logging.conf", folder / "logging.conf")
     for command in COMMANDS.values():
-        _write(folder / command.file, command.text(yaml.safe_dump(_wiring(command), sort_keys=False)))
+        write_text(folder / command.file, command.text(yaml.safe_dump(_wiring(command), sort_keys=False)))
     for name in ("calibrated.yaml", *RECIPES.values()):
         overlay = {at: value for at, value in read_config(CONFIGS / name).items() if at not in LOCAL_SETTINGS}
-        _write(folder / name, yaml.safe_dump(shareable(overlay)[0], sort_keys=False))
+        write_text(folder / name, yaml.safe_dump(shareable(overlay)[0], sort_keys=False))
 
     recipe, header = _recipe(description), "# The recipe of this model. Lay it over train.yaml.\n"
     if withheld := description.recipe.get("withheld"):
         header += f"# These parts named files or data, and are not given here: {json.dumps(withheld)}\n"
-    _write(folder / "train_settings.yaml", header + yaml.safe_dump(recipe, sort_keys=False))
+    write_text(folder / "train_settings.yaml", header + yaml.safe_dump(recipe, sort_keys=False))
     training = merged(read_config(folder / COMMANDS["train"].file), recipe)
     # `monai.bundle.load` puts the weights into train.json's network_def, so that must be the whole model.
     training = json.loads(json.dumps(training).replace("@network_def", "@untrained_def"))
     training |= {"untrained_def": training["network_def"], "network_def": _OWN_MODEL}
     for name, config in (("train", training), ("inference", read_config(folder / COMMANDS["predict"].file))):
-        _write(folder / f"{name}.json", json.dumps(config | {"trust_code": trust_code}, indent=4) + "\n")
-    write_metadata(description, folder)
+        write_text(folder / f"{name}.json", json.dumps(config | {"trust_code": trust_code}, indent=4) + "\n")
 
 
 def _wiring(command: Command) -> Config:
@@ -61,10 +61,6 @@ def _recipe(description: Description) -> Config:
     known = COMMANDS["train"].accepted()
     settings = {name: stored_setting(value) for name, value in description.recipe.items() if name in known}
     return settings | description.recipe.get("overlay", {})
-
-
-def _write(path: Path, text: str) -> None:
-    path.write_text(text, encoding="utf-8")
 
 
 def write_metadata(
@@ -97,7 +93,7 @@ def write_metadata(
         "data_source": "See docs/README.md.",
         "eval_metrics": scores,
     }
-    _write(folder / _METADATA, json.dumps(metadata, indent=4) + "\n")
+    write_text(folder / _METADATA, json.dumps(metadata, indent=4) + "\n")
     return metadata
 
 

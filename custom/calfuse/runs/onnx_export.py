@@ -6,7 +6,7 @@ import logging
 import struct
 import warnings
 import zipfile
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -69,10 +69,7 @@ def write_graph(model: Model, checkpoint: Path) -> float:
         made = Graph(graph.SerializeToString(), checkpoint.read_bytes(), checkpoint.name)
         if _runs_without_torch(model):
             # Protocol buffers may be joined, so the checksum becomes the graph's last field.
-            made = replace(
-                made, content=made.content + onnx.ModelProto(doc_string=" " * CHECKSUM_LENGTH).SerializeToString()
-            )
-            made = replace(made, content=made.content[:-CHECKSUM_LENGTH] + made.checksum())
+            made = made.signed(onnx.ModelProto(doc_string=" " * CHECKSUM_LENGTH).SerializeToString())
         session = made.session()
         # Neither batch size is the one that was traced.
         difference = max(_check(session, module, batch) for batch in (images[:1], images[1:]))

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from calfuse.calibration.fitting import Sample, fit_calibration
-from calfuse.calibration.scans import MIN_OF_EACH
 from calfuse.calibration.temperature import TEMPERATURE_BOUNDS
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError
@@ -69,17 +68,11 @@ class Plan:
     def part(self, split: str) -> SliceSet:
         return self.slices.where(self.slices.table["split"] == split)
 
-    def volumes_to_fit(self) -> tuple[list[Entry], int]:
-        """Validation's whole volumes, with some of training's where it has too few, and how many of those."""
-        table, entries, trained_on = self.slices.table, [], 0
-        whole = table[table["whole"]].drop_duplicates("entry")
-        free = np.array([self.entries[k].label == self.description.absent for k in whole["entry"]], bool)
-        for part in (whole[free], whole[~free]):
-            held, trained = (part["entry"][part["split"] == split].tolist() for split in ("validation", "train"))
-            added = trained[:_MAX_VOLUMES] if len(held) < MIN_OF_EACH else []
-            entries += [self.entries[k] for k in held[:_MAX_VOLUMES] + added]
-            trained_on += len(added)
-        return entries, trained_on
+    def volumes_to_fit(self) -> list[Entry]:
+        """Validation's whole volumes. Those that were trained on would flatter the rule."""
+        whole = self.part("validation").table.query("whole").drop_duplicates("entry")
+        is_free = [self.entries[k].label == self.description.absent for k in whole["entry"]]
+        return [self.entries[k] for k in whole.groupby(np.array(is_free)).head(_MAX_VOLUMES)["entry"]]
 
     def other_sequences(self) -> list[str]:
         """The sequences that training holds enough of to recognise, and no tumor in."""

@@ -103,7 +103,7 @@ def _check_same_config(chosen: TrainSettings, parent: Model | None) -> None:
     if parent:
         overlay = inherited(stored, parent.describe().network, parent.describe().transforms)
         stored = merged(stored, stored_wiring(overlay))
-    check_same_settings(path, stored, chosen.config, (*LOCAL_SETTINGS, "epochs"))
+    check_same_settings(path, stored, chosen.config, (*LOCAL_SETTINGS, "epochs", "scan_rule"))
 
 
 def _are_known(classes: list[str], known: list[str]) -> bool:
@@ -237,7 +237,8 @@ def _describe(slices: SliceSet, classes: list[str], chosen: TrainSettings, paren
         # A packaged train.json has its trained model as network_def, which is where `monai.bundle.load` looks.
         network=chosen.written("untrained_def") or chosen.written("network_def"),
         transforms=_transforms(chosen),
-        rule=(parent.describe().rule_for_new_weights() if parent else {}) | (chosen.written("scan_rule") or {}),
+        rule=(parent.describe().rule_for_new_weights() if parent else {})
+        | legacy.rule(chosen.written("scan_rule") or {}),
     )
 
 

@@ -70,7 +70,7 @@ class Scan:
         cls, voxels: np.ndarray, grid: Grid, metadata: Metadata, path: Path | None = None, header: Any = None
     ) -> "Scan":
         """Its slices are numbered as they are stored."""
-        voxels = without_padding(with_air_lowest(voxels)) if grid.depth > 1 else voxels
+        voxels = with_air_lowest(without_padding(voxels)) if grid.depth > 1 else voxels
         return cls(voxels, grid, metadata, tuple(Source(index, path) for index in grid.indices), header=header)
 
     @classmethod
@@ -162,7 +162,7 @@ def with_air_lowest(voxels: np.ndarray) -> np.ndarray:
 def without_padding(voxels: np.ndarray) -> np.ndarray:
     """Some scanners fill what lies outside the field of view with a value far below the air's, such as -32768."""
     sample = voxels[::4, ::4]
-    if (lowest := float(sample.min())) >= 0:
+    if (lowest := float(np.fmin.reduce(sample, None))) >= 0:
         return voxels
     rest = np.unique(sample[sample > lowest])
     is_apart = len(rest) > 16 and float(rest[0]) - lowest > (float(rest[-1]) - float(rest[0])) / 4

@@ -4,10 +4,10 @@ import logging
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from calfuse.errors import CalfuseError
 from calfuse.runs.bundle import BUNDLE_NAME, export_formats, write_bundle, write_large_files
-from calfuse.runs.bundle_configs import write_metadata
 from calfuse.runs.checkpoint import load_model
 from calfuse.runs.folder import check_unused
 from calfuse.runs.model_card import read_test_results, write_docs
@@ -31,8 +31,8 @@ def package(chosen: PackageSettings, bundle_root: Path) -> None:
         # Built aside, so that a failed check leaves nothing that looks like a bundle.
         with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as staging:
             bundle = Path(staging, BUNDLE_NAME)
-            write_bundle(checkpoint, description, bundle)
-            metadata = write_metadata(description, bundle / "configs", test, chosen.authors, chosen.model_version)
+            about: dict[str, Any] = {"test": test, "authors": chosen.authors, "model_version": chosen.model_version}
+            metadata = write_bundle(checkpoint, description, bundle, **about)
             write_docs(description, test, bundle / "docs")
             # A bundle's own model comes with its own credits, which a description cannot know.
             if checkpoint.parent.name == "models" and (credits := checkpoint.parents[1] / "docs" / _CREDITS).is_file():

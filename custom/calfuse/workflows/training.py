@@ -19,6 +19,7 @@ from calfuse.evaluation.audit.fingerprints import Fingerprints
 from calfuse.inference import parts
 from calfuse.networks import AllOutputs
 from calfuse.runs import folder as run
+from calfuse.runs.checkpoint import read_description
 from calfuse.runs.lineage import pass_on_fingerprints
 from calfuse.runs.onnx_export import add_graph
 from calfuse.runs.paths import find_checkpoint
@@ -31,6 +32,11 @@ from calfuse.settings.records import TrainSettings
 __all__ = ["plan_run", "train"]
 
 logger = logging.getLogger(__name__)
+
+_LOST_BY_FINE_TUNING = {
+    "type_defer_below": ("calibration of the types", "--types_only"),
+    "change_margin": ("margin for a change", "--scans_only"),
+}
 
 
 def train(
@@ -72,16 +78,19 @@ def train(
 
 def _answer_by_scan(plan: Plan, chosen: TrainSettings) -> None:
     """Slices' accuracy says little of scans, and a rule that was fitted to other weights may lose every tumor."""
-    entries, trained_on = plan.volumes_to_fit()
+    entries = plan.volumes_to_fit()
     if any(entry.label != plan.description.absent for entry in entries):
         from calfuse.workflows.rule_fitting import fit_rule_of_run
 
-        fit_rule_of_run(plan.folder, entries, trained_on, chosen)
-    elif plan.parent:
+        fit_rule_of_run(plan.folder, entries, chosen)
+    elif plan.parent or plan.slices.table["whole"].any():
         logger.warning(
-            "Warning: the data has no whole volume with a tumor, so the rule for scans is still the earlier "
-            "model's. Before you use it on scans, fit it with `calfuse calibrate --scans_only`."
+            "Warning: validation has no whole volume with a tumor, so the rule for scans was not fitted to these "
+            "weights. Before you use them on scans, fit it with `calfuse calibrate --scans_only`."
         )
+    for name, (what, flag) in _LOST_BY_FINE_TUNING.items() if plan.parent else ():
+        if plan.parent.describe().rule.get(name) and not read_description(plan.folder / run.BEST).rule.get(name):
+            logger.warning("Warning: the earlier model's %s is gone. `calfuse calibrate %s` fits it.", what, flag)
 
 
 def _check_wiring(plan: Plan, trainer: Any) -> None:
@@ -97,9 +106,9 @@ def _check_wiring(plan: Plan, trainer: Any) -> None:
             f"The checkpoint could not rebuild this network from network_def: {first_line(error)}"
         ) from error
     if plan.description.rule:
-        from calfuse.workflows.rule_fitting import check_rule
+        from calfuse.studies.verdicts.rule import Rule
 
-        check_rule(plan.description.rule)
+        Rule.of(plan.description.rule)  # This refuses a mistyped name.
     dataset = trainer.data_loader.dataset
     if isinstance(dataset, SliceDataset) and len(dataset.by_slice) < len(
         getattr(trainer.prepare_batch, "by_slice", ())

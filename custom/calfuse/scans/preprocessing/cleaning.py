@@ -12,6 +12,20 @@ _WORKING_MM = 4.0
 _WIDEST_MM, _LOWEST_MM = 110, 200
 
 
+def clean_head(voxels: np.ndarray, grid: Grid) -> np.ndarray:
+    """`clean` for the box around the head, with air outside it. Where the head lies in the grid then does not matter.
+
+    The box ends where the head's section falls under 2% of its largest, since noise and ghosts never end.
+    """
+    values = finite(voxels)
+    tissue = values > np.mean(head_levels(values))  # Half of the usual threshold keeps a side that shading has dimmed.
+    areas = (tissue.sum(axes) for axes in ((1, 2), (0, 2), (0, 1)))
+    box = tuple(slice(shown[0], shown[-1] + 1) for shown in (np.flatnonzero(one >= 0.02 * one.max()) for one in areas))
+    head = clean(values[box], grid)
+    values[...], values[box] = head.min(), head
+    return values
+
+
 def clean(voxels: np.ndarray, grid: Grid) -> np.ndarray:
     """Float voxels on the same grid, with the background at 0."""
     values, axial = finite(voxels), grid.cut("axial")

@@ -18,6 +18,7 @@ class Survey:
     """Measured once for a whole volume, so that all its slices share one crop and one window."""
 
     slices: list[np.ndarray] = field(repr=False)
+    every_pixel: bool = False
     _windows: dict[float, tuple[float, float]] = field(default_factory=dict, init=False)
 
     def __deepcopy__(self, memo: object) -> "Survey":
@@ -26,7 +27,7 @@ class Survey:
 
     @cached_property
     def _step(self) -> int:
-        return max(1, min(self.slices[0].shape) // _WORKING_SIZE)
+        return 1 if self.every_pixel else max(1, min(self.slices[0].shape) // _WORKING_SIZE)
 
     @cached_property
     def sample(self) -> np.ndarray:

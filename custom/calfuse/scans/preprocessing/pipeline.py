@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from nibabel.affines import apply_affine, from_matvec
+from nibabel.affines import apply_affine
 from scipy import ndimage
 
 from calfuse.errors import CalfuseError
@@ -77,16 +77,18 @@ def onto_slice(cells: np.ndarray, affine: np.ndarray, size: int, shape: Sequence
     return ndimage.affine_transform(cells, to_cells, output_shape=shape, order=1, mode="grid-constant")
 
 
-def over_level(cells: np.ndarray, level: float, affine: np.ndarray, size: int, shape: Sequence[int]) -> np.ndarray:
-    """Where `onto_slice` would reach the level. Only the box around the cells that do is resampled."""
-    to_slice, strong = cells_to_slice(affine, size, len(cells)), np.argwhere(cells >= level)
-    corners = apply_affine(to_slice, list(itertools.product(*zip(strong.min(0) - 1, strong.max(0) + 1, strict=True))))
-    first, end = (np.clip(edge, 0, shape).astype(int) for edge in (corners.min(0), corners.max(0) + 2))
-    to_cells, inside = np.linalg.inv(to_slice) @ from_matvec(np.eye(2), first), np.zeros(shape, bool)
-    if (end > first).all():
-        box = ndimage.affine_transform(cells, to_cells, output_shape=tuple(end - first), order=1, mode="grid-constant")
-        inside[first[0] : end[0], first[1] : end[1]] = box >= level
-    return inside
+def onto_box(
+    cells: np.ndarray, affines: np.ndarray, size: int, shape: Sequence[int]
+) -> tuple[np.ndarray, tuple[slice, ...]]:
+    """`onto_slice` for a stack of probabilities, but only in a box around those that are over 1%. And that box."""
+    strong = np.argwhere(cells.max(0) >= min(0.01, cells.max()))
+    ends = list(itertools.product(*zip(strong.min(0) - 2, strong.max(0) + 2, strict=True)))
+    corners = np.concatenate([apply_affine(cells_to_slice(one, size, cells.shape[1]), ends) for one in affines])
+    first = np.clip(corners.min(0), 0, np.subtract(shape, 1)).astype(int)
+    end = np.clip(corners.max(0) + 2, first + 1, shape).astype(int)
+    moved = affines - np.column_stack([np.zeros((2, 2)), first])
+    values = [onto_slice(one, affine, size, tuple(end - first)) for one, affine in zip(cells, moved, strict=True)]
+    return np.stack(values), tuple(map(slice, first, end))
 
 
 def cells_to_slice(affine: np.ndarray, size: int, side: int) -> np.ndarray:

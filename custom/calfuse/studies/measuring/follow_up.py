@@ -11,7 +11,7 @@ from calfuse.scans.catalog.studies_table import STUDIES
 from calfuse.studies.measuring.tracks import TrackPoint, track_lesions
 from calfuse.studies.measuring.visits import Visit, percent_change
 
-# The thresholds that `crossed` names, in percent: from the smallest volume so far, and from the first.
+# The thresholds for gliomas that `crossed` names, in percent: from the smallest volume so far, and from the first.
 GROWTH_THRESHOLD, SHRINKAGE_THRESHOLD = 40, -65
 LARGER, SMALLER, WITHIN_NOISE, UNCERTAIN = "larger", "smaller", "within_noise", "uncertain"
 
@@ -155,9 +155,9 @@ def _change(before: list[Visit], later: Visit, margins: Margins, lost: Collectio
         reasons.append(f"the nadir is {nadir.name}, as the smaller volume of {smallest.name} is in doubt")
     crossed = []
     if from_nadir.crosses(GROWTH_THRESHOLD):
-        crossed.append(f"{GROWTH_THRESHOLD}% above the smallest")
+        crossed.append(f"{GROWTH_THRESHOLD}% above the smallest (a threshold for gliomas)")
     if from_first.crosses(SHRINKAGE_THRESHOLD):
-        crossed.append(f"{-SHRINKAGE_THRESHOLD}% below the first")
+        crossed.append(f"{-SHRINKAGE_THRESHOLD}% below the first (a threshold for gliomas)")
     motion = later.from_earlier(earlier).motion
     start, end = as_date(earlier.date), as_date(later.date)
     return Change(
@@ -186,7 +186,7 @@ def _change(before: list[Visit], later: Visit, margins: Margins, lost: Collectio
 def _compare(earlier: Visit, later: Visit, margins: Margins, lost: Collection[str]) -> _Comparison:
     whole, margin = _needs_whole_lesions([earlier, later]), margins.of(later)
     earlier_ml, later_ml = earlier.volume_ml(whole), later.volume_ml(whole)
-    doubts, remarks = _doubts(earlier, later, lost), _remarks(earlier, later, whole, margin)
+    doubts, remarks = _doubts(earlier, later, lost), _remarks(later, whole, margin)
     motion = later.from_earlier(earlier).motion
     if motion is None:
         return _Comparison(earlier_ml, later_ml, None, UNCERTAIN, doubts, remarks, beyond_noise=False)
@@ -223,20 +223,17 @@ def _doubts(earlier: Visit, later: Visit, lost: Collection[str]) -> list[str]:
     registration = later.from_earlier(earlier)
     if registration.motion is None:
         doubts.append(f"the visits could not be aligned: {registration.problem}")
-    elif not (registration.same_head or later.tool):
-        doubts.append("the heads do not match")
+    elif not registration.same_head:
+        doubts.append("the heads do not match, which may mean another scanner or another person")
     return doubts
 
 
-def _remarks(earlier: Visit, later: Visit, whole: bool, margin: float | None) -> list[str]:
+def _remarks(later: Visit, whole: bool, margin: float | None) -> list[str]:
     remarks = ["whole lesions are compared, as not every lesion has a core"] if whole else []
     if margin is None and later.tool:
         remarks.append("only the voxel size counts as noise; give the masks' own noise as --change_margin")
     elif margin is None:
         remarks.append("this model's own noise was never measured; `calfuse calibrate` on whole volumes does that")
-    registration = later.from_earlier(earlier)
-    if later.tool and registration.motion is not None and not registration.same_head:
-        remarks.append("the heads do not match well, which may mean another scanner or another person")
     return remarks
 
 

@@ -91,6 +91,8 @@ class Visit:
     tool: str = ""
     whole_ml: float | None = None
     size_doubts: Sequence[str] = ()
+    # A possible tumor has no outline, and so no volume.
+    is_measured: bool = True
     _registrations: dict["Visit", Registration] = field(default_factory=dict, init=False)
 
     @property
@@ -104,7 +106,7 @@ class Visit:
     def volume_ml(self, whole: bool = False) -> float:
         if whole and self.whole_ml is not None:
             return self.whole_ml
-        return sum(lesion.volume_ml or 0 for lesion in self.lesions)
+        return sum(lesion.volume_ml or 0 for lesion in self.lesions) if self.is_measured else np.nan
 
     def from_earlier(self, earlier: "Visit") -> Registration:
         if earlier not in self._registrations:
@@ -118,4 +120,6 @@ class Visit:
 
 
 def percent_change(earlier_ml: float | None, later_ml: float | None) -> float | None:
-    return round(100 * (later_ml / earlier_ml - 1), 1) if earlier_ml and later_ml is not None else None
+    if not earlier_ml or later_ml is None or np.isnan(earlier_ml + later_ml):
+        return None
+    return round(100 * (later_ml / earlier_ml - 1), 1)

@@ -84,15 +84,12 @@ def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
         f"are not seen go from {before['none_seen']} to {after['none_seen']}."
     )
     fitted = {
-        "Score at which a region has a probability of 50%": rule.detection.threshold,
-        "Change of score that multiplies its odds by e": rule.detection.spread,
-        "The same score, for thick slices": rule.detection.thick_threshold,
-        "The same change, for thick slices": rule.detection.thick_spread,
-        "Probability from which a region is a candidate": rule.detection.possible_above,
-        "Level of the core's outline, as a share of its peak": rule.outlining.level,
-        "Level of the whole lesion's outline": rule.outlining.whole_level,
-        "Confidence under which a scan needs review": rule.flagging.defer_below,
-        "Distance over which a scan is unlike the training data": rule.flagging.unfamiliar_above,
+        **{f"Weight of the feature {name}": weight for name, weight in rule.weights.items()},
+        "Probability from which a region is a candidate": rule.possible_above,
+        "Level of the core's outline, as a share of its peak": rule.level,
+        "Level of the whole lesion's outline": rule.whole_level,
+        "Confidence under which a scan needs review": rule.defer_below,
+        "Distance over which a scan is unlike the training data": rule.unfamiliar_above,
         "Share by which a moved copy's volume may differ": rule.change_margin,
     }
     text = f"scans.csv has each scan. {_CROSS_FITTED} The outlines' levels were chosen on these same scans."
@@ -115,9 +112,9 @@ def _by_type(lesions: pd.DataFrame, model: Description) -> _Part:
         "those are wrong."
     )
     fitted = {
-        "Temperature of the types": rule.typing.type_temperature,
-        "Share that is spread evenly over them": rule.typing.type_doubt,
-        "Confidence under which a type needs review": rule.typing.type_defer_below,
+        "Temperature of the types": rule.type_temperature,
+        "Share that is spread evenly over them": rule.type_doubt,
+        "Confidence under which a type needs review": rule.type_defer_below,
     }
     section = Section("The types", f"scans.csv has each lesion's confidence. {_CROSS_FITTED}", [_numbers(fitted)])
     return _Part(

@@ -67,6 +67,7 @@ def _spot(spot: Lesion | Candidate, scan: ScanResult, model: Description) -> dic
     """A lesion's or a candidate's button. A lesion that is followed through visits goes by its track's number."""
     if isinstance(spot, Candidate):
         name, parts = "Candidate", [describe_place(spot), f"slice {spot.key_slice}", f"probability {spot.presence:.0%}"]
+        parts.append(spot.probably and f"perhaps {spot.probably}")
     else:
         name = f"Lesion {scan.tracks.get(spot.number, spot.number)}"
         parts = [describe_place(spot), describe_size(spot, bool(scan.verdict.opinion))]
@@ -110,7 +111,7 @@ def _case(scan: ScanResult, anonymous: str, named: bool, model: Description) -> 
         "picture": named and scan.is_slice,
         "spots": [_spot(spot, scan, model) for spot in spots]
         + [_missed_spot(place, size, scan) for place, size in enumerate(scan.missed_ml, 1)],
-        "confidence": verdict.confidence,
+        "confidence": 1 - verdict.tumor_probability if verdict.presence == POSSIBLE else verdict.confidence,
         "volume_ml": verdict.volume_ml,
         "label": label,
         "dice": dice,

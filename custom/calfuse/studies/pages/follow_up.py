@@ -35,14 +35,14 @@ def changes_section(followed: FollowUp, named: bool) -> Section | None:
         for row, one in enumerate(followed.changes, 1)
     ]
     text = (
-        f"{_margins(followed.changes)} The two thresholds are a volume {GROWTH_THRESHOLD}% above the nadir, which is "
-        f"the smallest so far, and {-SHRINKAGE_THRESHOLD}% below the first. This is not a RANO assessment, which also "
-        "needs clinical data."
+        f"{_margins(followed.changes)} The two thresholds are those for gliomas: a volume {GROWTH_THRESHOLD}% above "
+        f"the nadir, which is the smallest so far, and {-SHRINKAGE_THRESHOLD}% below the first. This is not a RANO "
+        "assessment, which also needs clinical data."
     )
     if len({one.patient for one in followed.changes}) > MAX_PATIENTS:
         text += f" The first {MAX_PATIENTS} patients are plotted, and tracks.csv has them all."
     table = pd.DataFrame(rows, dtype=object).fillna("–")
-    return Section("Between visits", text, [table], _track_plots(followed, named))
+    return Section("Between visits", text, [table], _track_plots(followed, named) if followed.tracks else [])
 
 
 def _margins(changes: Sequence[Change]) -> str:
@@ -106,7 +106,8 @@ def _draw_track(axes: Any, rows: pd.DataFrame, label: str | None) -> None:
 
 
 def describe_change(change: Change) -> str:
-    parts = [f"{change.earlier_ml:.2f} to {change.later_ml:.2f} ml", _worded(change.change, change.change_percent)]
+    sizes = [f"{one:.2f}" if pd.notna(one) else "?" for one in (change.earlier_ml, change.later_ml)]
+    parts = [f"{' to '.join(sizes)} ml", _worded(change.change, change.change_percent)]
     if change.baseline_change in (LARGER, SMALLER) and change.baseline_change_percent != change.change_percent:
         parts.append(f"{_worded(change.baseline_change, change.baseline_change_percent)} than at baseline")
     if change.new_lesions:

@@ -13,7 +13,7 @@ from calfuse.scans.tables import write_table
 from calfuse.studies.measuring.follow_up import FollowUp
 from calfuse.studies.measuring.lesions import Lesion
 from calfuse.studies.results.records import Results, Row, ScanResult, Unreadable
-from calfuse.studies.verdicts.finding import Candidate
+from calfuse.studies.verdicts.finding import POSSIBLE, Candidate
 
 # The columns of scans.csv before the probabilities, and after them.
 # `predict --masks` and `evaluate` add the optional ones.
@@ -25,7 +25,9 @@ _SCAN_OPTIONAL = """outlined_by agreement disputed confirmed label key_slice_in_
 SCAN_COLUMNS = {*_SCAN_FIRST, *_SCAN_LAST, *_SCAN_OPTIONAL, "name"}
 _LESION = """path patient lesion prediction confidence volume_ml longest_diameter_mm perpendicular_diameter_mm side
     region key_slice mni_x mni_y mni_z study series tumor_probability type_confidence measured whole_ml""".split()
-_CANDIDATE = "path patient candidate tumor_probability key_slice side region mni_x mni_y mni_z study series".split()
+_CANDIDATE = (
+    "path patient candidate tumor_probability key_slice side region mni_x mni_y mni_z study series probably".split()
+)
 
 
 def write_tables(results: Results, classes: Sequence[str], folder: Path, followed: FollowUp | None = None) -> None:
@@ -35,7 +37,8 @@ def write_tables(results: Results, classes: Sequence[str], folder: Path, followe
         run.SCANS: scans_table(results.scans, classes),
         run.LESIONS: lesions_table(judged),
         run.CANDIDATES: _located(
-            [_spot_row(scan, one) for scan in judged for one in scan.verdict.candidates], _CANDIDATE
+            [_spot_row(scan, one) | {"probably": one.probably} for scan in judged for one in scan.verdict.candidates],
+            _CANDIDATE,
         ),
         run.LABEL_VOLUMES: label_volumes_table(judged),
         run.SHRUNK: pd.DataFrame(results.shrunk),
@@ -132,9 +135,9 @@ def _scan_row(scan: ScanResult) -> Row:
         row["confirmed"] = verdict.opinion.confirmed
     row |= {name: getattr(scan, name) for name in ("slice", "frame") if getattr(scan, name) is not None}
     taken = SCAN_COLUMNS - {"date"}
-    return (
-        row | {users_column(name) if name in taken else name: text for name, text in scan.extra.items()} | scan.scores
-    )
+    row |= {users_column(name) if name in taken else name: text for name, text in scan.extra.items()} | scan.scores
+    is_unknown = verdict.presence == POSSIBLE and not verdict.opinion  # The scores count it as 0.
+    return row | dict.fromkeys(["volume_ml", "whole_ml"]) if is_unknown else row
 
 
 def _lesion_row(scan: ScanResult, lesion: Lesion) -> Row:

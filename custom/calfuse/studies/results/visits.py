@@ -17,7 +17,7 @@ from calfuse.studies.verdicts.study_loop import read_acquisition
 
 
 def visits_of(results: Results, studies: Sequence[Study], folder: Path) -> list[Visit]:
-    """One for each study that has a patient and a volume. Its masks lie in `folder`."""
+    """One for each study that has a patient and a known voxel size. Its masks lie in `folder`."""
     known = {(study.key, str(one.entry.path), one.name): one for study in studies for one in study.acquisitions}
     visits = []
     for scan in _first_of_each_study(results):
@@ -35,6 +35,7 @@ def visits_of(results: Results, studies: Sequence[Study], folder: Path) -> list[
             tool=scan.outlined_by if verdict.opinion else "",
             lesions=verdict.lesions,
             whole_ml=verdict.whole_ml,
+            is_measured=verdict.volume_ml is not None,
             size_doubts=size_doubts,
             load=partial(_load, scan, known.get((scan.study, scan.path, scan.series)), folder),
         )
@@ -56,7 +57,7 @@ def with_follow_up(results: Results, followed: FollowUp) -> Results:
 def _first_of_each_study(results: Results) -> list[ScanResult]:
     first: dict[str, ScanResult] = {}
     for scan in results.volumes:
-        if scan.patient and scan.verdict.volume_ml is not None:
+        if scan.patient and scan.verdict.outlined and (scan.verdict.volume_ml is not None or scan.verdict.coverage):
             first.setdefault(scan.study, scan)
     return list(first.values())
 

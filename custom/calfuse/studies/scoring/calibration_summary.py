@@ -1,5 +1,7 @@
 """What a new calibration changed, by scan, by type and by slice. Each gives its part of `metrics.json`."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pandas as pd
 
@@ -26,7 +28,7 @@ def summarise_rule_fit(scans: pd.DataFrame, model: Description) -> Summary:
         }
         if rows["dice"].notna().any():
             stages[stage]["dice"] = float(rows["dice"].astype(float).mean())
-    return {"rule": scan_rule(model).as_stored(), "by_scan": stages}
+    return {"rule": asdict(scan_rule(model)), "by_scan": stages}
 
 
 def summarise_type_fit(lesions: pd.DataFrame, model: Description) -> Summary:
@@ -38,7 +40,7 @@ def summarise_type_fit(lesions: pd.DataFrame, model: Description) -> Summary:
         "wrong_kept": int((kept & ~right).sum()),
     }
     confidences = {f"confidence_{stage}": float(lesions[stage].mean()) for stage in ("before", "after")}
-    return {"rule": scan_rule(model).as_stored(), "by_type": counts | confidences}
+    return {"rule": asdict(scan_rule(model)), "by_type": counts | confidences}
 
 
 def summarise_slice_fit(before: Predictions, after: Predictions, model: Description) -> Summary:

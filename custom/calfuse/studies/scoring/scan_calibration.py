@@ -1,7 +1,7 @@
 """Fitting the rule for scans and the trust in a type, for `calibrate` and `train`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
@@ -19,13 +19,14 @@ from calfuse.scans.catalog.sources import log_unreadable
 from calfuse.scans.catalog.studies import Study
 from calfuse.settings.records import CalibrateSettings, TrainSettings
 from calfuse.studies.results.records import Results
-from calfuse.studies.scoring.rule_fitting import FOLDS, Volume, fit_rule, starting_rule
+from calfuse.studies.scoring.rule_fitting import FOLDS, Volume, fit_rule
 from calfuse.studies.verdicts.finding import TUMOR_SEEN
 from calfuse.studies.verdicts.predictor import ScanPredictor
-from calfuse.studies.verdicts.rule import Typing, scan_rule, with_own_rule
+from calfuse.studies.verdicts.rule import with_own_rule
 from calfuse.studies.verdicts.study_loop import JudgedStudy, judge_studies
 
 _MIN_LESIONS = 10
+_TYPING = ("type_temperature", "type_doubt", "type_defer_below")
 
 
 def predictor_for(model: Model, chosen: CalibrateSettings | TrainSettings) -> ScanPredictor:
@@ -42,16 +43,14 @@ def answers_of(studies: Sequence[Study], predictor: ScanPredictor, series: str) 
 
 
 def read_volumes(studies: Sequence[Study], model: Model, chosen: CalibrateSettings | TrainSettings) -> list[Volume]:
-    description = model.describe()
-    start = starting_rule(scan_rule(description)).as_stored()
-    predictor = predictor_for(model.described_as(replace(description, rule=start)), chosen)
+    predictor = predictor_for(model, chosen)
     cases = (case for answer in answers_of(studies, predictor, chosen.series) for case in answer.cases)
     return [Volume.of(case, predictor, seed) for seed, case in enumerate(cases)]
 
 
 def with_fitted_rule(model: Model, volumes: Sequence[Volume], target: float) -> tuple[Model, pd.DataFrame]:
     rule, table = fit_rule(volumes, model.describe(), target)
-    return model.described_as(replace(model.describe(), rule=rule.as_stored())), table
+    return model.described_as(replace(model.describe(), rule=asdict(rule))), table
 
 
 def with_slice_threshold(studies: Sequence[Study], model: Model, chosen: CalibrateSettings) -> Model:
@@ -62,7 +61,9 @@ def with_slice_threshold(studies: Sequence[Study], model: Model, chosen: Calibra
     threshold = fit_slice_threshold(np.array([case.finding.tumor_probability for one in judged for case in one.cases]))
     if threshold is None:
         return model
-    return model.described_as(replace(description, slice_rule=description.slice_rule | {"even_at": threshold}))
+    return model.described_as(
+        replace(description, slice_rule=description.slice_rule | {"weights": {"bias": -threshold, "peak": 1}})
+    )
 
 
 def with_fitted_types(
@@ -70,7 +71,9 @@ def with_fitted_types(
 ) -> tuple[Model, pd.DataFrame]:
     """For scans and slices alike. The table has each lesion found, under what the other patients call for."""
     description = with_own_rule(model.describe())
-    plain = replace(description, rule=description.rule | vars(Typing()), slice_rule={})
+    plain = replace(
+        description, rule=description.rule | dict(zip(_TYPING, (1.0, 0.0, None), strict=True)), slice_rule={}
+    )
     answers = answers_of(studies, predictor_for(model.described_as(plain), chosen), chosen.series)
     table = pd.DataFrame(
         {"path": str(case.acquisition.entry.path), "patient": case.scan.metadata.patient}
@@ -98,6 +101,6 @@ def with_fitted_types(
         temperature, doubt, least = fitted(~held)
         table.loc[held, "after"] = after = soften_types(shares[held], temperature, doubt).max(1)
         table.loc[held, "defer"] = after < least
-    typing = vars(Typing(*fitted(folds >= 0)))
+    typing = dict(zip(_TYPING, fitted(folds >= 0), strict=True))
     rule, slice_rule = description.rule | typing, description.slice_rule | typing
     return model.described_as(replace(description, rule=rule, slice_rule=slice_rule)), table

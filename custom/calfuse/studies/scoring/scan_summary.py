@@ -82,7 +82,7 @@ def summarise_outlines(cases: pd.DataFrame) -> Summary:
     cases = cases.astype(dict.fromkeys(["dice", "hd95_mm", "surface_dice"], float))
     counts, groups = cases[["found", "missed", "false"]].astype(int), patient_groups(cases)
     tumor, found = counts["found"] + counts["missed"] > 0, counts["found"] > 0
-    error = (cases["volume_ml"] - cases["reference_ml"]).where(tumor)
+    error = (cases["volume_ml"].astype(float).fillna(0) - cases["reference_ml"]).where(tumor)
     mean_dice = estimate(cases["dice"], groups, np.mean)
     return {
         "found": proportion(found, tumor, groups),

@@ -22,14 +22,9 @@ from calfuse.studies.verdicts.finding import (
     Finding,
 )
 from calfuse.studies.verdicts.infer import Inference
-from calfuse.studies.verdicts.localize import (
-    exclude_pituitary_outside_sella,
-    is_small_spot_at_sella,
-    may_be_normal_gland,
-)
 from calfuse.studies.verdicts.outlines import Outlines, draw_outlines
-from calfuse.studies.verdicts.regions import Region, find_regions, weak_regions
-from calfuse.studies.verdicts.rule import Rule
+from calfuse.studies.verdicts.regions import Region
+from calfuse.studies.verdicts.rule import Rule, sort_regions
 from calfuse.studies.verdicts.verdict import (
     RegionType,
     doubts_of_candidates,
@@ -38,37 +33,37 @@ from calfuse.studies.verdicts.verdict import (
     unfamiliar_reason,
 )
 
-_MAX_CANDIDATES = 5
+_GLAND = "normal pituitary gland"
 
 
 def decide(scan: Scan, inference: Inference, description: Description, rule: Rule) -> Finding:
     """It needs no network and none of the scan's voxels."""
     is_slice = scan.grid.depth == 1
-    regions = find_regions(inference.evidence, rule)
+    regions, tumors, weak = sort_regions(inference.regions, rule)
     if is_slice:
         slice_probabilities = {name: float(inference.slices[f"p_{name}"].iloc[0]) for name in description.classes}
         regions, tumors, weak = _sort_slice_regions(regions, slice_probabilities, description, rule)
-    else:
-        tumors, weak = _sort_scan_regions(regions, scan, inference, description, rule)
+    elif description.absent not in description.classes:  # The strongest region gives the scan its class.
+        tumors, weak = [replace(regions[0], presence=1.0)], []
 
     # No size is given that rests on an impossible header.
     grid = replace(scan.grid, sized=False) if inference.extent.impossible else scan.grid
     outlines, lesions = None, []
-    if inference.evidence.map[0].size > 1:
-        outlines = draw_outlines(tumors, inference, description.image_size, rule.outlining)
+    if regions[0].has_map:
+        outlines = draw_outlines(tumors, inference, description.image_size, rule)
         tumors = outlines.regions
         sized = replace(scan, grid=grid)
         lesions = [_lesion(number, outlines, sized, description, rule) for number in range(1, len(tumors) + 1)]
     else:
         tumors.sort(key=lambda region: -region.strength.sum())
-    numbered = enumerate(weak[:_MAX_CANDIDATES], len(lesions) + 1)
-    candidates = [_candidate(number, region, scan, inference) for number, region in numbered]
+    numbered = enumerate(weak, len(lesions) + 1)
+    candidates = [_candidate(number, region, scan, inference, description) for number, region in numbered]
 
     # The largest of the confident lesions leads, or else the likeliest.
     place = int(np.argmax([min(one.presence, MIN_CONFIDENCE) for one in tumors] or [0]))
     leading = tumors[place] if tumors else (weak or regions)[0]
-    typed = RegionType.of(leading, description, rule.typing)
-    unfamiliar = unfamiliar_reason(inference.flags, rule.flagging)
+    typed = RegionType.of(leading, description, rule)
+    unfamiliar = unfamiliar_reason(inference.flags, rule)
     finding = Finding(
         presence=TUMOR_SEEN if tumors else POSSIBLE if candidates else NONE_SEEN,
         tumor_probability=leading.presence,
@@ -76,7 +71,7 @@ def decide(scan: Scan, inference: Inference, description: Description, rule: Rul
         probabilities=slice_probabilities if is_slice else typed.probabilities,
         type_confidence=typed.confidence if tumors else None,
         unfamiliar_reason=unfamiliar,
-        key_slice=lesions[place].key_slice if lesions else _candidate(0, leading, scan, inference).key_slice,
+        key_slice=(lesions[place] if lesions else _candidate(0, leading, scan, inference, description)).key_slice,
         lesions=lesions,
         leading=place,
         candidates=candidates,
@@ -86,43 +81,23 @@ def decide(scan: Scan, inference: Inference, description: Description, rule: Rul
         slices=_slice_table(inference.slices, scan, unfamiliar),
         inference=inference,
     )
-    doubts = doubts_of_scan(scan, inference) + _doubts_of_answer(finding, leading, scan, description, rule)
+    doubts = doubts_of_scan(scan, inference)
+    if tumors:
+        doubts += doubts_of_type(typed, leading, scan, rule) + doubts_of_candidates(candidates)
+    if finding.presence != POSSIBLE:
+        doubts += _doubts_of_confidence(finding, is_slice, description, rule)
     if description.absent not in description.classes:
         finding = replace(finding, presence=UNSTATED, tumor_probability=np.nan, type_confidence=None)
     return finding.with_doubts(*doubts).with_note(scan.metadata.warning).with_volumes()
 
 
-def _doubts_of_answer(
-    finding: Finding, leading: Region, scan: Scan, description: Description, rule: Rule
-) -> list[Doubt]:
-    doubts, confidence = [], finding.confidence
-    if finding.presence == POSSIBLE:
-        return []
-    if finding.presence == TUMOR_SEEN:
-        doubts += doubts_of_type(finding.prediction, leading, scan, finding.inference, rule.typing)
-        doubts += doubts_of_candidates(finding.candidates)
-        if scan.grid.depth > 1 and rule.typing.type_defer_below:  # The type has its own threshold.
-            confidence = finding.tumor_probability
-    threshold = rule.flagging.defer_below
-    if confidence < (description.defer_below or 0 if threshold is None else threshold) - 1e-6:
-        doubts.append(Doubt(f"the confidence of {confidence:.1%} is too low"))
-    return doubts
-
-
-def _sort_scan_regions(
-    regions: list[Region], scan: Scan, inference: Inference, description: Description, rule: Rule
-) -> tuple[list[Region], list[Region]]:
-    """The regions to outline as lesions, and those that stay candidates."""
-
-    def placed(region: Region) -> Region:
-        return exclude_pituitary_outside_sella(region, scan, inference, description)
-
-    if description.absent not in description.classes:  # The strongest region gives the scan its class.
-        return [placed(replace(regions[0], presence=1.0))], []
-    tumors, unsure = _worth_outlining([placed(one) for one in regions if one.presence >= 0.5], inference, description)
-    candidates = unsure + weak_regions(regions, inference.evidence, rule)
-    # Beside a tumor, the normal gland is far likelier than a second one. Alone, it stays a candidate.
-    return tumors, [one for one in candidates if not (tumors and is_small_spot_at_sella(one, scan, inference))]
+def _doubts_of_confidence(finding: Finding, is_slice: bool, description: Description, rule: Rule) -> list[Doubt]:
+    """Where the type has a threshold of its own, this one is for the tumor alone."""
+    name, value = "confidence", finding.confidence
+    if finding.presence == TUMOR_SEEN and not is_slice and rule.type_defer_below:
+        name, value = "tumor probability", finding.tumor_probability
+    threshold = description.defer_below or 0 if rule.defer_below is None else rule.defer_below
+    return [Doubt(f"the {name} of {value:.1%} is too low")] if value < threshold - 1e-6 else []
 
 
 def _sort_slice_regions(
@@ -133,31 +108,15 @@ def _sort_slice_regions(
     strong = max(1, sum(one.presence >= 0.5 for one in regions))
     regions = [replace(one, presence=presence, types=types / types.sum()) for one in regions[:strong]]
     if max(own, key=own.__getitem__) != description.absent:
-        is_sure = presence >= special.expit(rule.detection.threshold)
+        is_sure = presence >= special.expit(rule.threshold)
         return (regions, regions, []) if is_sure else (regions, [], regions[:1])
     deferred = 1 - presence < (description.defer_below or 0) - 1e-6
-    return regions, [], regions[:1] if presence >= (rule.detection.possible_above if deferred else 0.5) else []
-
-
-def _worth_outlining(
-    likely: list[Region], inference: Inference, description: Description
-) -> tuple[list[Region], list[Region]]:
-    """Of the regions over even odds, the lesions, and the rest, which would add a guess to a measured volume.
-
-    Those are any unsure one beside a sure one, and what may be the normal gland, unless it is sure and alone.
-    """
-
-    def may_be_gland(region: Region) -> bool:
-        return may_be_normal_gland(description.types[region.types.argmax()], inference)
-
-    sure = [one for one in likely if one.presence >= MIN_CONFIDENCE]
-    kept = [one for one in sure if not may_be_gland(one)] or sure or [one for one in likely if not may_be_gland(one)]
-    return kept, [one for one in likely if not any(one is other for other in kept)]
+    return regions, [], regions[:1] if presence >= (rule.possible_above if deferred else 0.5) else []
 
 
 def _lesion(number: int, outlines: Outlines, scan: Scan, description: Description, rule: Rule) -> Lesion:
     region = outlines.regions[number - 1]
-    typed = RegionType.of(region, description, rule.typing)
+    typed = RegionType.of(region, description, rule)
     lesion = Lesion(
         number=number,
         prediction=typed.name,
@@ -169,14 +128,14 @@ def _lesion(number: int, outlines: Outlines, scan: Scan, description: Descriptio
     return with_sizes(lesion, outlines.mask, outlines.whole, scan)
 
 
-def _candidate(number: int, region: Region, scan: Scan, inference: Inference) -> Candidate:
+def _candidate(number: int, region: Region, scan: Scan, inference: Inference, description: Description) -> Candidate:
     """Its key slice is the scan's own that lies nearest to its strongest cell."""
-    drawn = region.strength[0].size > 1
-    voxel = apply_affine(inference.from_cells, region.cells[0] if drawn else [region.key, 0, 0])
+    voxel = apply_affine(inference.from_cells, region.cells[0] if region.has_map else [region.key, 0, 0])
     own = apply_affine(np.linalg.inv(scan.grid.from_stack), voxel)[0]
     key = min((abs(place - own), source.number) for place, source in enumerate(scan.sources) if source)[1]
     index = np.rint(voxel).astype(int).clip(0, np.array(scan.grid.shape) - 1)
-    return Candidate(number, region.presence, key, tuple(index.tolist()) if drawn else ())
+    probably = _GLAND if region.may_be_gland else description.types[region.types.argmax()]
+    return Candidate(number, region.presence, key, tuple(index.tolist()) if region.has_map else (), probably=probably)
 
 
 def _slice_table(slices: pd.DataFrame, scan: Scan, unfamiliar: str) -> pd.DataFrame:

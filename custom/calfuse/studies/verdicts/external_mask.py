@@ -25,9 +25,9 @@ from calfuse.studies.verdicts.finding import (
     Finding,
     SecondOpinion,
 )
-from calfuse.studies.verdicts.localize import exclude_pituitary_outside_sella
-from calfuse.studies.verdicts.regions import Region, find_regions, type_under
-from calfuse.studies.verdicts.rule import Rule
+from calfuse.studies.verdicts.localize import with_place
+from calfuse.studies.verdicts.regions import Region, type_under
+from calfuse.studies.verdicts.rule import Rule, sort_regions
 from calfuse.studies.verdicts.verdict import RegionType, doubts_of_candidates, doubts_of_scan, doubts_of_type
 
 # Where the model outlines the same lesion, the Dice under which the mask is disputed. scripts/second_opinion.py
@@ -81,9 +81,9 @@ def with_external_mask(own: Finding, given: ExternalMask, scan: Scan, descriptio
     scan, inference, mask = replace(scan, grid=own.grid), own.inference, given.mask
     whole = None if mask.whole is mask.outline else given.around
     drawn = given.numbers if given.numbers.any() else given.around
-    own_regions = find_regions(inference.evidence, rule)
+    own_regions = sort_regions(inference.regions, rule)[0]
     regions = [_region(drawn == number, own, own_regions) for number in range(1, drawn.max() + 1)]
-    regions = [exclude_pituitary_outside_sella(region, scan, inference, description) for region in regions]
+    regions = [with_place(region, inference, description) for region in regions]
     lesions = [
         with_sizes(_lesion(number, region, given.measured, description, rule), given.numbers, whole, scan)
         for number, region in enumerate(regions[: given.numbers.max()], 1)
@@ -117,8 +117,8 @@ def with_external_mask(own: Finding, given: ExternalMask, scan: Scan, descriptio
     doubts = [] if disputes else doubts_of_candidates(finding.candidates)
     if seen:
         leading = regions[seen[0]]
-        typed = RegionType.of(leading, description, rule.typing)
-        doubts += doubts_of_type(typed.name, leading, scan, inference, rule.typing)
+        typed = RegionType.of(leading, description, rule)
+        doubts += doubts_of_type(typed, leading, scan, rule)
         finding = replace(
             finding,
             prediction=typed.name,
@@ -130,7 +130,7 @@ def with_external_mask(own: Finding, given: ExternalMask, scan: Scan, descriptio
 
 
 def _lesion(number: int, region: Region, measured: str, description: Description, rule: Rule) -> Lesion:
-    typed = RegionType.of(region, description, rule.typing)
+    typed = RegionType.of(region, description, rule)
     name, confidence = (typed.name, typed.confidence) if region.presence >= _SEEN else (UNTYPED_TUMOR, 1)
     return Lesion(number, name, region.presence * confidence, region.presence, key_slice=0, measured=measured)
 
@@ -138,6 +138,7 @@ def _lesion(number: int, region: Region, measured: str, description: Description
 def _region(inside: np.ndarray, own: Finding, seen: list[Region]) -> Region:
     """What the network saw under one lesion of the mask."""
     evidence = own.inference.evidence
+    assert evidence is not None
     cells = np.rint(apply_affine(np.linalg.inv(own.inference.from_cells), np.argwhere(inside))).astype(int)
     under = np.zeros(evidence.map.shape, np.float32)
     under[tuple(cells.clip(0, np.array(under.shape) - 1).T)] = 1
@@ -148,7 +149,9 @@ def _region(inside: np.ndarray, own: Finding, seen: list[Region]) -> Region:
     presence = max(touching, default=faint)
     # The type is read where the network saw the lesion, if it did.
     strength = under * (special.expit(evidence.map if evidence.core is None else evidence.core) + EDEMA_WEIGHT)
-    return Region(0.0, max(presence, 1e-9), 0, under, None, type_under(strength, evidence.types))
+    return Region(
+        0, under, None, type_under(strength, evidence.types), thick=seen[0].thick, presence=max(presence, 1e-9)
+    )
 
 
 def _disputes(own: Finding, mask: Mask) -> tuple[list[Candidate], list[str]]:
@@ -160,7 +163,9 @@ def _disputes(own: Finding, mask: Mask) -> tuple[list[Candidate], list[str]]:
     for number in overlay.untouched:
         lesion, voxels = own.lesions[number - 1], np.argwhere(own.mask == number)
         middle = voxels[np.linalg.norm(voxels - voxels.mean(0), axis=1).argmin()]
-        missed.append(Candidate(0, lesion.presence, lesion.key_slice, tuple(middle.tolist())))
+        missed.append(
+            Candidate(0, lesion.presence, lesion.key_slice, tuple(middle.tolist()), probably=lesion.prediction)
+        )
     sure = [one for one in missed if one.presence >= MIN_CONFIDENCE]
     disputes = [f"slice {one.key_slice} shows a lesion that the mask lacks" for one in sure[:1]]
     if overlay.dice is not None and overlay.dice < DISPUTED_BELOW:

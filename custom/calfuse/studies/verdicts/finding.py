@@ -27,6 +27,7 @@ class Candidate:
     """A place that is too weak to outline and too strong to ignore. Its `number` follows those of the lesions.
 
     `voxel` is its strongest point's index on the scan's grid. A model that draws no map gives the slice alone.
+    `probably` is the suggested type, or the normal structure that it may be.
     """
 
     number: int
@@ -36,6 +37,7 @@ class Candidate:
     side: str = ""
     region: str = ""
     mni: tuple[float, ...] = ()
+    probably: str = ""
 
     @property
     def place(self) -> str:
@@ -136,11 +138,11 @@ class Verdict:
 
     @property
     def confidence(self) -> float:
-        """The probability of the `prediction`. That of an indeterminate scan is the probability of no tumor."""
+        """The probability of the `prediction`. An indeterminate scan has none, and gives NaN."""
         if self.prediction in self.probabilities:
             return self.probabilities[self.prediction]
         if self.presence == POSSIBLE:
-            return 1 - self.tumor_probability
+            return np.nan
         return self.lesions[self.leading].presence if self.lesions else self.tumor_probability
 
     @property
@@ -182,7 +184,8 @@ class Finding(Verdict):
     def with_volumes(self) -> Self:
         """With the totals that follow from its masks."""
         finding = replace(self, outlined=self.mask is not None, coverage=self.extent.coverage)
-        if self.mask is None or self.grid.depth == 1 or not self.grid.sized:
+        is_unknown = self.presence == POSSIBLE and not self.opinion
+        if self.mask is None or self.grid.depth == 1 or not self.grid.sized or is_unknown:
             return replace(finding, volume_ml=None, whole_ml=None)
         whole_ml = None if self.whole is None else float(np.count_nonzero(self.whole) * self.grid.voxel_ml)
         return replace(finding, volume_ml=sum(lesion.volume_ml or 0 for lesion in self.lesions), whole_ml=whole_ml)

@@ -13,27 +13,27 @@ from calfuse.scans.grid import PLANES, Grid
 from calfuse.scans.sequences import sequence_from_pixels
 from calfuse.studies.measuring.coverage import Extent
 from calfuse.studies.measuring.registration import Alignment
-from calfuse.studies.verdicts.planes import CORE, MAP, TUMOR, TYPES, Plane, PreparedScan, is_thin, read_slices
+from calfuse.studies.verdicts.planes import CORE, MAP, TUMOR, TYPES, Plane, PreparedScan, View, is_thin, read_slices
 from calfuse.studies.verdicts.predictor import ScanPredictor
-from calfuse.studies.verdicts.regions import NOTHING, Evidence, Region, find_regions
+from calfuse.studies.verdicts.regions import NOTHING, Evidence, Region, regions_of_map, regions_of_slices
 from calfuse.studies.verdicts.rule import Rule
 
-# A slice whose map reaches this logit has its neighbours read too.
-_SUSPECT = special.logit(0.1)
+# Around a slice whose map reaches this logit, the other views are read too. The offset is about half of a token.
+_SUSPECT, _VIEWS = special.logit(0.1), (View(mirrored=True), View(offset=8))
 # So many regions are sought in the other planes, each on slices this far from its centre.
 _MAX_CONFIRMED, _OFFSETS_MM = 10, (-2.5, 2.5)
 
 
 @dataclass(frozen=True, eq=False)
 class Inference:
-    """The network's evidence, on the slices of `view`, which is the scan's grid cut in the plane that was read.
+    """What the network saw, on the slices of `view`, which is the scan's grid cut in the plane that was read.
 
     `affines` lead from the network's square to each slice, and `from_cells` from the evidence to the voxels. `slices`
     has a row for each of the scan's own slices, by position. `flags` and `features` have one for each slice read that
-    shows a head.
+    shows a head. `guide` is the cleaned scan over its median. Only a second opinion needs the `evidence`.
     """
 
-    evidence: Evidence
+    regions: list[Region]
     view: Grid
     affines: np.ndarray
     from_cells: np.ndarray
@@ -41,6 +41,8 @@ class Inference:
     flags: pd.DataFrame
     features: np.ndarray = field(default_factory=lambda: np.empty(0))
     extent: Extent = Extent()
+    evidence: Evidence | None = None
+    guide: np.ndarray | None = None
     alignment: Alignment | None = None
 
 
@@ -52,9 +54,8 @@ def infer(scans: Sequence[PreparedScan], predictor: ScanPredictor) -> list[Infer
 def _infer(prepared: PreparedScan, predictor: ScanPredictor) -> Inference:
     scan, own, main, view = prepared.scan, prepared.own, prepared.main, prepared.main.grid
     rule = predictor.rule_for(scan.grid)
-    _read(main, rule)
-    logits = main.logits()
-    from_cells = main.from_cells(logits.shape[3])
+    views = [plane.logits() for plane in _read(main, rule)]
+    logits, from_cells = sum(views[1:], views[0]) / len(views), main.from_cells(views[0].shape[3])
     evidence = Evidence(
         map=logits[:, MAP],
         tumor=logits[:, TUMOR],
@@ -62,49 +63,60 @@ def _infer(prepared: PreparedScan, predictor: ScanPredictor) -> Inference:
         thickness=view.thickness,
         cell_ml=abs(np.linalg.det(from_cells)) * scan.grid.voxel_ml,
         core=logits[:, CORE] if "core" in main.outputs else None,
+        views=np.stack([one[:, MAP] for one in views]),
     )
-    if rule.sampling.other_planes and is_thin(scan.grid) and predictor.locates:
-        evidence = replace(evidence, confirmations=_confirm(evidence, from_cells, prepared, predictor))
+    regions = find_regions(evidence, rule)
+    if rule.other_planes and is_thin(scan.grid) and predictor.locates:
+        regions = _with_other_planes(regions, from_cells, prepared, predictor)
     sequence, features = scan.metadata.sequence or sequence_from_pixels(own.survey.sample), main.outputs["features"]
     flags = predictor.familiarity(main.outputs, [sequence] * len(features)).set_axis(main.positions)
     slices = _slice_answers(own, evidence, from_cells, predictor).join(flags if main is own else flags.iloc[:0])
     nearest = main.positions[np.abs(main.positions - np.arange(view.depth)[:, None]).argmin(1)]
     affines, shown = np.stack([main.affines[position] for position in nearest]), main.head[main.positions]
-    return Inference(evidence, view, affines, from_cells, slices, flags[shown], features[shown], prepared.extent)
+    guide = (prepared.voxels / main.survey.window(50)[1]).clip(0, 100).astype(np.float16) if rule.clean else None
+    return Inference(
+        regions, view, affines, from_cells, slices, flags[shown], features[shown], prepared.extent, evidence, guide
+    )
 
 
-def _read(plane: Plane, rule: Rule) -> None:
-    """A slice every `step` millimetres, and then between those wherever one of them shows something."""
-    every, shown = plane.every(rule.sampling.step), np.flatnonzero(plane.head & plane.present)
-    if every == 1:
-        plane.read(range(plane.grid.depth))
-        return
-    plane.read(shown[(len(shown) - 1) % every // 2 :: every])
-    suspect = plane.positions[plane.logits()[plane.positions, _judged_by(rule)].max((1, 2)) >= _SUSPECT]
-    plane.read([*(suspect - (every - every // 2)), *(suspect + every // 2)])
+def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
+    if rule.by_peak:
+        return list(regions_of_map(evidence))
+    edge = max(rule.threshold, 0) - 1 if rule.span else special.logit(rule.level)
+    return list(regions_of_slices(evidence, edge, rule.span, rule.core_ml))
 
 
-def _judged_by(rule: Rule) -> int:
-    return MAP if rule.scoring.by_peak else TUMOR
+def _read(plane: Plane, rule: Rule) -> list[Plane]:
+    """A slice every `step` millimetres. Where one shows something, each further view reads its own, between those."""
+    every, shown = plane.every(rule.step), np.flatnonzero(plane.head & plane.present)
+    plane.read(range(plane.grid.depth) if every == 1 else shown[(len(shown) - 1) % every // 2 :: every])
+    if not (rule.step and plane.predictor.locates):
+        return [plane]
+    suspect = plane.positions[(plane.outputs["map"].max((1, 2, 3)) >= _SUSPECT) & plane.head[plane.positions]]
+    planes = [plane]
+    for number, view in enumerate(_VIEWS, 1):
+        past = round(number * every / (len(_VIEWS) + 1)) % every
+        planes.append(plane.in_view(view, [*(suspect + past), *(suspect - -past % every)], suspect))
+    return planes
 
 
-def _confirm(
-    evidence: Evidence, from_cells: np.ndarray, prepared: PreparedScan, predictor: ScanPredictor
-) -> dict[tuple[int, ...], list[float]]:
-    """By the centre of each likely region, its peak in the other two planes. A vessel seldom is round in all three."""
-    regions = find_regions(evidence, predictor.rule.updated(size_weight=0))
-    regions = [region for region in regions[:_MAX_CONFIRMED] if region.strength.max() >= 0.5]
-    view = prepared.main.grid
-    others = [view.cut(name) for name in PLANES if view.cut(name).axis != view.axis] if regions else []
+def _with_other_planes(
+    regions: list[Region], from_cells: np.ndarray, prepared: PreparedScan, predictor: ScanPredictor
+) -> list[Region]:
+    """Each likely region with its peak in the other two planes. A vessel seldom is round in all three."""
+    view, likely = prepared.main.grid, [one for one in regions[:_MAX_CONFIRMED] if max(one.views) >= 0]
+    others = [view.cut(name) for name in PLANES if view.cut(name).axis != view.axis] if likely else []
     planes = [Plane(prepared.voxels, grid, predictor) for grid in others]
-    return {region.centre: [_peak_in(plane, region, from_cells) for plane in planes] for region in regions}
+    seen = {one: tuple(_peak_in(plane, one, from_cells) for plane in planes) for one in likely}
+    return [replace(one, thick=False, other_planes=seen.get(one, ())) for one in regions]
 
 
 def _peak_in(plane: Plane, region: Region, from_cells: np.ndarray) -> float:
     """The highest logit that slices of this plane through the region's centre give any part of the region."""
     to_stack = np.linalg.inv(plane.grid.from_stack) @ from_cells
     middle = apply_affine(to_stack, region.centre)[0]
-    positions = np.rint(middle + np.array(_OFFSETS_MM) / plane.grid.thickness).astype(int).clip(0, plane.grid.depth - 1)
+    offsets = np.array(_OFFSETS_MM) / plane.grid.thickness
+    positions = (middle + offsets + 0.5).round(6).astype(int).clip(0, plane.grid.depth - 1)
     plane.read(positions)
     maps = [plane.answers[position]["map"][0, 0] for position in positions]
     cells = apply_affine(np.linalg.inv(plane.from_cells(len(maps[0]))) @ from_cells, region.cells)
@@ -117,7 +129,7 @@ def _slice_answers(own: Plane, evidence: Evidence, from_cells: np.ndarray, predi
     to_stack = (np.linalg.inv(own.grid.from_stack) @ from_cells)[0]
     probabilities = _along(evidence, to_stack, own.grid.depth, predictor)
     table = pd.DataFrame({"estimated": True, "left_out": np.where(own.head, "", "no head")})
-    if own.affines:
+    if own.answers:
         outputs = own.outputs
         probabilities[own.positions] = outputs["probabilities"]
         table.loc[own.positions, "estimated"] = False

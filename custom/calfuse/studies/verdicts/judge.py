@@ -9,10 +9,10 @@ from calfuse.studies.verdicts.decide import decide
 from calfuse.studies.verdicts.external_mask import ExternalMask, with_external_mask
 from calfuse.studies.verdicts.finding import Finding
 from calfuse.studies.verdicts.infer import Inference, infer
-from calfuse.studies.verdicts.localize import localize
+from calfuse.studies.verdicts.localize import localize, with_place
 from calfuse.studies.verdicts.planes import PreparedScan, preprocess
 from calfuse.studies.verdicts.predictor import ScanPredictor
-from calfuse.studies.verdicts.regions import find_regions, weak_regions
+from calfuse.studies.verdicts.rule import sort_regions
 
 
 def judge(scan: Scan, predictor: ScanPredictor, mask: ExternalMask | None = None) -> Finding:
@@ -30,14 +30,14 @@ def judge_together(
 def _judged(
     prepared: PreparedScan, inference: Inference, given: ExternalMask | None, predictor: ScanPredictor
 ) -> Finding:
-    scan, evidence, rule = prepared.scan, inference.evidence, predictor.rule_for(prepared.scan.grid)
+    scan, description, rule = prepared.scan, predictor.description, predictor.rule_for(prepared.scan.grid)
+    _, lesions, candidates = sort_regions(inference.regions, rule)
     # Aligning takes a second, which a scan with nothing to place is spared.
-    if scan.grid.depth > 1 and not inference.extent.impossible:
-        regions = find_regions(evidence, rule)
-        seen = predictor.locates and (regions[0].presence >= 0.5 or weak_regions(regions, evidence, rule))
-        if seen or (given and given.mask.whole.any()):
-            inference = replace(inference, alignment=align(prepared.voxels, scan.grid))
-    finding = decide(scan, inference, predictor.description, rule)
+    has_spot = (predictor.locates and (lesions or candidates)) or (given and given.mask.whole.any())
+    if has_spot and scan.grid.depth > 1 and not inference.extent.impossible:
+        inference = replace(inference, alignment=align(prepared.voxels, scan.grid))
+        inference = replace(inference, regions=[with_place(one, inference, description) for one in inference.regions])
+    finding = decide(scan, inference, description, rule)
     if given:
-        finding = with_external_mask(finding, given, scan, predictor.description, rule)
+        finding = with_external_mask(finding, given, scan, description, rule)
     return localize(finding, predictor.atlas) if predictor.atlas else finding

@@ -7,7 +7,6 @@ import numpy as np
 from nibabel.affines import apply_affine
 
 from calfuse.inference.description import Description
-from calfuse.scans.scan import Scan
 from calfuse.studies.measuring.atlas import Atlas
 from calfuse.studies.measuring.coarse_head import voxel_positions
 from calfuse.studies.measuring.lesions import Lesion
@@ -43,28 +42,18 @@ def localize(finding: Finding, atlas: Atlas) -> Finding:
     )
 
 
-def exclude_pituitary_outside_sella(
-    region: Region, scan: Scan, inference: Inference, description: Description
-) -> Region:
-    """Away from the sella, a pituitary tumor's share goes evenly to the other types, since it favours none of them."""
-    others = np.array(description.types) != PITUITARY
-    if others.all() or not others.any() or at_sella(region, scan, inference) is not False:
+def with_place(region: Region, inference: Inference, description: Description) -> Region:
+    """With what follows from whether it lies at the sella."""
+    if inference.alignment is None or not region.has_map:
         return region
-    return replace(region, types=others * (region.types + region.types[~others].sum() / others.sum()))
-
-
-def may_be_normal_gland(prediction: str, inference: Inference) -> bool:
-    """The normal gland enhances, and on thick slices of one plane the network takes it for a tumor."""
-    aligned = inference.alignment is not None and inference.alignment.to_mni is not None
-    return prediction == PITUITARY and aligned and not inference.evidence.voted
-
-
-def is_small_spot_at_sella(region: Region, scan: Scan, inference: Inference) -> bool:
-    """Whether a region of a thick scan has the place and the size of the normal pituitary gland."""
-    volume_ml = len(region.cells) * inference.evidence.cell_ml
-    return not inference.evidence.voted and volume_ml < _GLAND_ML and bool(at_sella(region, scan, inference))
-
-
-def at_sella(region: Region, scan: Scan, inference: Inference) -> bool | None:
-    places = apply_affine(scan.grid.affine @ inference.from_cells, region.cells)
-    return inference.alignment.at_sella(places) if inference.alignment else None
+    at_sella = inference.alignment.at_sella(apply_affine(inference.view.affine @ inference.from_cells, region.cells))
+    others = np.array(description.types) != PITUITARY
+    if at_sella is False and others.any():
+        # A pituitary tumor's share goes evenly to the other types, since it favours none of them.
+        return replace(
+            region, at_sella=False, types=others * (region.types + region.types[~others].sum() / others.sum())
+        )
+    # The normal gland enhances. Beside a stronger region, it is far likelier than a second tumor.
+    is_second = region is not inference.regions[0] and not others[region.types.argmax()]
+    may_be_gland = bool(at_sella and region.thick and (region.volume_ml < _GLAND_ML or is_second))
+    return replace(region, at_sella=at_sella, may_be_gland=may_be_gland)

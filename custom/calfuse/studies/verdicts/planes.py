@@ -1,18 +1,19 @@
 """A scan's cleaned voxels, cut into planes whose slices the network reads as they are asked for."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import special
+from scipy import ndimage, special
 
 from calfuse.calibration.temperature import rescaled
 from calfuse.calibration.tumor_types import EDEMA_WEIGHT
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
-from calfuse.inference.network import Outputs, concatenate_outputs
+from calfuse.inference.network import MAPS, Outputs, concatenate_outputs
 from calfuse.scans.grid import Grid
-from calfuse.scans.preprocessing.cleaning import clean
+from calfuse.scans.preprocessing.cleaning import clean_head
 from calfuse.scans.preprocessing.head import Survey, sharpness
 from calfuse.scans.preprocessing.pipeline import cells_to_slice
 from calfuse.scans.scan import Scan
@@ -30,6 +31,23 @@ _THIN_MM = 2.5
 _BLURRED = 0.8
 
 
+@dataclass(frozen=True)
+class View:
+    """One way to show a slice to the network: as it is, mirrored, or offset by so many pixels down and right."""
+
+    mirrored: bool = False
+    offset: int = 0
+
+    def outputs(self, squares: Sequence[np.ndarray], predictor: ScanPredictor) -> Outputs:
+        """With the maps brought back to the slice as it is."""
+        step = -1 if self.mirrored else 1
+        outputs = predictor.outputs([np.roll(square[:, ::step], self.offset, (0, 1)) for square in squares])
+        for name in outputs.keys() & MAPS:
+            cells = round(self.offset * outputs[name].shape[3] / len(squares[0]))
+            outputs[name] = np.roll(outputs[name], -cells, (2, 3))[..., ::step]
+        return outputs
+
+
 class Plane:
     """Positions count along `grid.stack`. `present` says which of them the files hold, where a series has gaps."""
 
@@ -43,22 +61,32 @@ class Plane:
     ) -> None:
         self.grid, self.predictor, self.stack = grid, predictor, grid.stack(voxels)
         self.present = np.ones(grid.depth, bool) if present is None else present
-        self.survey = Survey(
-            [*context.slices.values()] if context else [self.stack[k] for k in self.present.nonzero()[0]]
-        )
+        slices = [*context.slices.values()] if context else [self.stack[k] for k in self.present.nonzero()[0]]
+        # A sample that counts from the grid's edge would change when the head is shifted.
+        is_clean = predictor.rule_for(grid).clean
+        self.survey = Survey((is_clean and [one for one in slices if one.any()]) or slices, every_pixel=is_clean)
         self.head = np.array([grid.depth == 1 or self.survey.shows_head(values) for values in self.stack])
         self.affines: dict[int, np.ndarray] = {}
         self.answers: dict[int, Outputs] = {}
+        self.view = View()
+
+    def in_view(self, view: View, wanted: Iterable[int], unread: Iterable[int]) -> "Plane":
+        """A copy that has read the `wanted` slices in that view. It keeps this one's answers, but for the `unread`."""
+        other, dropped = copy.copy(self), {*wanted, *unread}
+        other.view, other.affines = view, dict(self.affines)
+        other.answers = {position: answer for position, answer in self.answers.items() if position not in dropped}
+        other.read(wanted)
+        return other if other.answers else self
 
     def read(self, wanted: Iterable[int]) -> None:
         """Run the network on those of these slices that it has not seen."""
-        new = sorted({int(one) for one in wanted if 0 <= one < self.grid.depth and self.present[one]} - {*self.affines})
+        new = sorted({int(one) for one in wanted if 0 <= one < self.grid.depth and self.present[one]} - {*self.answers})
         read_slices([(self, position) for position in new], self.predictor)
 
     @property
     def positions(self) -> np.ndarray:
         """Of the slices that were read."""
-        return np.sort(list(self.affines))
+        return np.sort(list(self.answers))
 
     @property
     def outputs(self) -> Outputs:
@@ -80,8 +108,8 @@ class Plane:
         rule = self.predictor.rule_for(self.grid)
         read = _slice_logits(self.outputs, self.predictor.description, rule)
         places = np.interp(np.arange(self.grid.depth), self.positions, np.arange(len(read)))
-        low, share = places.astype(int), (places % 1).astype(np.float32)[:, None, None, None]
-        dense = (1 - share) * read[low] + share * read[np.minimum(low + 1, len(read) - 1)]
+        shares = (1 - np.abs(places[:, None] - np.arange(len(read)))).clip(0).astype(np.float32)
+        dense = np.tensordot(shares, read, 1)
         dense[~self.head, :TYPES] = NOTHING
         return dense
 
@@ -95,15 +123,15 @@ def read_slices(slices: Sequence[tuple[Plane, int]], predictor: ScanPredictor) -
                 plane.stack[position], plane.survey, plane.grid.spacing
             )
             squares.append(square)
-        outputs = predictor.outputs(squares)
+        outputs = batch[0][0].view.outputs(squares, predictor)
         for row, (plane, position) in enumerate(batch):
             plane.answers[position] = {name: values[row : row + 1] for name, values in outputs.items()}
 
 
 def _slice_logits(outputs: Outputs, description: Description, rule: Rule) -> np.ndarray:
     probabilities = outputs["probabilities"] + 1e-300
-    if rule.sampling.temperature is not None:
-        wanted = rule.sampling.temperature, rule.sampling.class_shifts
+    if rule.temperature is not None:
+        wanted = rule.temperature, rule.class_shifts
         probabilities = rescaled(probabilities, wanted, (description.temperature, description.class_shifts)) + 1e-300
     absent = description.classes.index(description.absent) if description.absent in description.classes else None
     types = probabilities if absent is None else np.delete(probabilities, absent, 1)
@@ -117,9 +145,7 @@ def _slice_logits(outputs: Outputs, description: Description, rule: Rule) -> np.
     # The slice's calibrated type is that under its whole map. Each place differs from it as the network says.
     weights = special.expit(core) + EDEMA_WEIGHT * special.expit(maps) + 1e-30
     weights /= weights.sum((2, 3), keepdims=True)
-    local = (places - (places * weights).sum((2, 3), keepdims=True)) / (
-        rule.sampling.temperature or description.temperature
-    )
+    local = (places - (places * weights).sum((2, 3), keepdims=True)) / (rule.temperature or description.temperature)
     tumor = maps - maps.max((2, 3), keepdims=True) + present
     return np.concatenate([maps, tumor, core, types + local], 1).astype(np.float32)
 
@@ -141,9 +167,9 @@ class PreparedScan:
 
 def preprocess(scan: Scan, predictor: ScanPredictor) -> PreparedScan:
     rule, present = predictor.rule_for(scan.grid), np.array([source is not None for source in scan.sources])
-    voxels = clean(scan.voxels, scan.grid) if rule.sampling.clean else scan.voxels
+    voxels = clean_head(scan.voxels, scan.grid) if rule.clean else scan.voxels
     own = Plane(voxels, scan.grid, predictor, present, scan.context)
-    view = _best_view(voxels, scan.grid) if rule.sampling.step else scan.grid
+    view = _best_view(voxels, scan.grid) if rule.step else scan.grid
     main = own if view.axis == scan.grid.axis else Plane(voxels, view, predictor)
     if not (main.head & main.present).any():
         raise NoHead("no slice shows a head")
@@ -158,6 +184,6 @@ def _best_view(voxels: np.ndarray, grid: Grid) -> Grid:
     """The plane in which the scan is sharp. A header does not show that its slices were resampled from thicker ones."""
     if not is_thin(grid):
         return replace(grid, acquired=None) if grid.steps.max() > 1.5 * grid.steps[grid.axis] else grid
-    by_axis = sharpness(voxels, grid.steps)
+    by_axis = sharpness(voxels[(ndimage.find_objects((voxels != 0).view(np.uint8)) or [()])[0]], grid.steps)
     lowest, second, _ = np.sort(by_axis)
     return replace(grid, acquired=int(by_axis.argmin())) if lowest < _BLURRED * second else grid.cut("axial")

@@ -7,16 +7,16 @@ import numpy as np
 from scipy import ndimage, special
 
 from calfuse.calibration.tumor_types import EDEMA_WEIGHT
-from calfuse.studies.verdicts.rule import Rule
 
 NOTHING = -20.0
-# A spot this sure is never cleared, however little of it there is.
+# A spot this sure on one thick slice is never cleared.
 _CLEAR, _THICK_MM = special.logit(0.9), 3.0
 # A region of the map ends at even odds. One that never gets there ends at this logit.
 _FAINT = -3.0
 # A smaller core stays part of the lesion in whose edema it lies.
 _OWN_CORE_ML = 0.5
-_MAX_REGIONS = 50
+# A mask numbers its lesions in 8 bits.
+_MAX_REGIONS = 255
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Evidence:
     """Logits on the cells of a stack's maps, by position: (K, h, w), and (K, types, h, w) for the type.
 
     `map` is the network's own, and `core` its second if it draws two. `tumor` is `map`, moved to the height of each
-    slice's calibrated answer. A network with no map has one cell for each slice. For a scan that was read in three
-    planes, `confirmations` has the other two's peak logits, by the centre of each likely region.
+    slice's calibrated answer. All are means over the views, and `views` has each view's `map`. A network with no map
+    has one cell for each slice.
     """
 
     map: np.ndarray
@@ -33,29 +33,38 @@ class Evidence:
     types: np.ndarray
     thickness: float
     cell_ml: float
-    core: np.ndarray | None = None
-    confirmations: dict[tuple[int, ...], list[float]] | None = None
-
-    @property
-    def voted(self) -> bool:
-        return self.confirmations is not None
+    core: np.ndarray | None
+    views: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
     """`strength` and `core` are the maps' probabilities in the region's slices, from `start` on, and 0 outside it."""
 
-    score: float
-    presence: float
     start: int
     strength: np.ndarray
     core: np.ndarray | None
     types: np.ndarray
+    # Its highest logit, and that in each view. If the scan is not `thick`, also in the other planes that were read.
+    peak: float = 0.0
+    views: tuple[float, ...] = ()
+    other_planes: tuple[float, ...] = ()
+    thick: bool = True
+    volume_ml: float = 1.0
+    # None where that cannot be told.
+    at_sella: bool | None = None
+    may_be_gland: bool = False
+    # The probability that it is a tumor, from the rule.
+    presence: float = 0.0
 
     @property
     def key(self) -> int:
         """The position of the slice that shows most of it."""
         return self.start + int(self.strength.sum((1, 2)).argmax())
+
+    @property
+    def has_map(self) -> bool:
+        return self.strength[0].size > 1
 
     @property
     def has_core(self) -> bool:
@@ -69,81 +78,50 @@ class Region:
         return (np.argwhere(inside) + [self.start, 0, 0])[np.argsort(-values[inside], kind="stable")]
 
     @property
-    def centre(self) -> tuple[int, ...]:
+    def centre(self) -> np.ndarray:
         """The index of the strong cell that lies nearest to the middle of them all."""
         cells = self.cells
-        return tuple(cells[np.linalg.norm(cells - cells.mean(0), axis=1).argmin()].tolist())
+        return cells[np.linalg.norm(cells - cells.mean(0), axis=1).round(6).argmin()]
 
 
-def find_regions(evidence: Evidence, rule: Rule) -> list[Region]:
-    """Highest score first. There is always one, since even a scan with no tumor has its likeliest place."""
-    find = _regions_by_peak if rule.scoring.by_peak else _regions_by_slices
-    return sorted(find(evidence, rule), key=lambda region: -region.score)
+def regions_of_map(evidence: Evidence) -> Iterator[Region]:
+    """For a network that outlines. There is always one, since even a scan with no tumor has its likeliest place."""
+    for slices, own in _pieces(evidence.map, _pieces_of_map(evidence)):
+        views = evidence.views[:, slices][:, own].max(1)
+        # Where nothing stands out, the likeliest place may be as wide as the head, which is no evidence.
+        volume_ml = min(own.sum() * evidence.cell_ml, np.inf if views.mean() >= _FAINT else 1)
+        region = _region(evidence, slices, ndimage.maximum_filter(own, 3))
+        yield replace(region, peak=float(views.mean()), views=tuple(views.tolist()), volume_ml=volume_ml)
 
 
-def weak_regions(regions: list[Region], evidence: Evidence, rule: Rule) -> list[Region]:
-    """Those that are too weak to outline, and too strong to clear."""
-    weak = [one for one in regions if rule.detection.possible_above <= one.presence < 0.5]
-    if rule.scoring.by_peak or weak or regions[0].presence >= 0.5:
-        return weak
-    return [replace(one, presence=regions[0].presence) for one in _clear_spots(evidence, rule)]
-
-
-def _regions_by_peak(evidence: Evidence, rule: Rule) -> Iterator[Region]:
-    """For a network that outlines: each piece of its map, scored by its peak."""
-    labels = _pieces_of_map(evidence)
-    for number, score, slices in _highest_pieces(evidence.map, labels):
-        own = labels[slices] == number
-        if not evidence.voted:
-            # Where nothing stands out, the likeliest place may be as wide as the head, which is no evidence.
-            volume_ml = min(own.sum() * evidence.cell_ml, np.inf if score >= _FAINT else 1)
-            score += rule.scoring.size_weight * np.log(volume_ml)
-        score = _voted(score, evidence, labels, number)
-        yield _region(evidence, rule, slices, ndimage.maximum_filter(own, 3), score)
-
-
-def _regions_by_slices(evidence: Evidence, rule: Rule) -> Iterator[Region]:
-    """For any other network: where the slices' own answers hold through `span` millimetres, or over `core_ml`."""
-    scoring = rule.scoring
-    logits = join_slices(evidence.tumor, evidence.thickness, scoring.span)
-    edge = max(rule.detection.threshold, 0) - 1 if scoring.span else special.logit(rule.outlining.level)
-    labels = ndimage.label(logits >= min(edge, logits.max() - 1))[0]
-    for number, _, slices in _highest_pieces(logits, labels):
-        own = labels[slices] == number
+def regions_of_slices(evidence: Evidence, edge: float, span: float, core_ml: float) -> Iterator[Region]:
+    """For any other network: where the slices' own answers reach the logit `edge` through `span` millimetres."""
+    logits = join_slices(evidence.tumor, evidence.thickness, span)
+    # A rule that asks for size would clear a small tumor, so a slice that shows one plainly counts as a view.
+    clear = (evidence.tumor >= _CLEAR) & (not span or evidence.thickness >= _THICK_MM)
+    labels = ndimage.label((logits >= min(edge, logits.max() - 1)) | clear)[0]
+    for slices, own in _pieces(logits, labels):
         around = ndimage.maximum_filter(own, 3) & (own | (labels[slices] == 0))
-        score = _voted(core_score(logits[slices][around], scoring.core_ml / evidence.cell_ml), evidence, labels, number)
+        peak = core_score(logits[slices][around], core_ml / evidence.cell_ml)
         # With no span, a region ends where its outline does, and the cells around it say where between cells that is.
-        yield _region(evidence, rule, slices, own if scoring.span else around, score)
+        region = _region(evidence, slices, own if span else around)
+        yield replace(region, peak=peak, views=(float(evidence.tumor[slices][own & clear[slices]].max(initial=peak)),))
 
 
-def _clear_spots(evidence: Evidence, rule: Rule) -> list[Region]:
-    """A rule that asks for size would clear a small tumor, however plainly the network saw it."""
-    if rule.scoring.span and evidence.thickness < _THICK_MM:
-        return []
-    seen = evidence.tumor if rule.scoring.span else np.maximum(evidence.map, evidence.tumor)
-    spots = find_regions(replace(evidence, map=seen), Rule.of(by_peak=True, threshold=_CLEAR))
-    return [one for one in spots if one.presence >= 0.5]
-
-
-def _highest_pieces(logits: np.ndarray, labels: np.ndarray) -> Iterator[tuple[int, float, slice]]:
-    """Each piece's number, its peak, and its slices with one more on either side."""
+def _pieces(logits: np.ndarray, labels: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """The highest first: each piece's slices, with one more on either side, and its cells in those."""
     boxes = ndimage.find_objects(labels)
     peaks = ndimage.maximum(logits[labels > 0], labels[labels > 0], range(1, len(boxes) + 1))
     for index in np.argsort(peaks)[::-1][:_MAX_REGIONS]:
-        yield index + 1, peaks[index], slice(max(0, boxes[index][0].start - 1), boxes[index][0].stop + 1)
+        slices = slice(max(0, boxes[index][0].start - 1), boxes[index][0].stop + 1)
+        yield slices, labels[slices] == index + 1
 
 
-def _voted(score: float, evidence: Evidence, labels: np.ndarray, number: int) -> float:
-    """The mean of a piece's score and its peaks in the other planes, if those were read."""
-    confirmed = (peaks for centre, peaks in (evidence.confirmations or {}).items() if labels[centre] == number)
-    return float(np.mean([score, *next(confirmed, [])]))
-
-
-def _region(evidence: Evidence, rule: Rule, slices: slice, inside: np.ndarray, score: float) -> Region:
+def _region(evidence: Evidence, slices: slice, inside: np.ndarray) -> Region:
     strength = special.expit(evidence.map[slices]) * inside
     core = None if evidence.core is None else special.expit(evidence.core[slices]) * inside
     types = type_under(strength if core is None else core + EDEMA_WEIGHT * strength, evidence.types[slices])
-    return Region(score, rule.detection.probability(score, evidence.voted), slices.start, strength, core, types)
+    return Region(slices.start, strength, core, types)
 
 
 def _pieces_of_map(evidence: Evidence) -> np.ndarray:

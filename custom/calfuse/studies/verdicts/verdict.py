@@ -11,9 +11,9 @@ from calfuse.scans.formats.dicom_series import GAP
 from calfuse.scans.scan import Scan
 from calfuse.studies.verdicts.finding import POSSIBLE, TUMOR_SEEN, Candidate, Doubt, Finding
 from calfuse.studies.verdicts.infer import Inference
-from calfuse.studies.verdicts.localize import PITUITARY, at_sella, may_be_normal_gland
+from calfuse.studies.verdicts.localize import PITUITARY
 from calfuse.studies.verdicts.regions import Region
-from calfuse.studies.verdicts.rule import Flagging, Typing
+from calfuse.studies.verdicts.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class RegionType:
     probabilities: dict[str, float]
 
     @classmethod
-    def of(cls, region: Region, description: Description, typing: Typing) -> "RegionType":
-        calibrated = typing.calibrated(region.types)
+    def of(cls, region: Region, description: Description, rule: Rule) -> "RegionType":
+        calibrated = rule.calibrated_types(region.types)
         by_type = dict(zip(description.types, (region.presence * calibrated).tolist(), strict=True))
         probabilities = {name: by_type.get(name, 1 - region.presence) for name in description.classes}
         return cls(description.types[region.types.argmax()], float(calibrated.max()), probabilities)
@@ -50,15 +50,15 @@ def doubts_of_scan(scan: Scan, inference: Inference) -> list[Doubt]:
     return [Doubt(text) for text in texts]
 
 
-def doubts_of_type(prediction: str, leading: Region, scan: Scan, inference: Inference, typing: Typing) -> list[Doubt]:
+def doubts_of_type(typed: RegionType, leading: Region, scan: Scan, rule: Rule) -> list[Doubt]:
     doubts = []
-    if typing.is_uncertain(leading.types):
+    if typed.confidence < (rule.type_defer_below or 0) - 1e-6:
         doubts.append(Doubt("its type is uncertain", affects_size=False))
-    has_map = scan.grid.depth > 1 and leading.strength[0].size > 1
-    if prediction == PITUITARY and has_map and at_sella(leading, scan, inference) is None:
-        doubts.append(Doubt("whether the lesion lies at the sella could not be checked", affects_size=False))
-    if may_be_normal_gland(prediction, inference):
-        doubts.append(Doubt("on thick slices, a normal pituitary gland can look like a tumor"))
+    if typed.name == PITUITARY and scan.grid.depth > 1 and leading.has_map:
+        if leading.at_sella is None:
+            doubts.append(Doubt("whether the lesion lies at the sella could not be checked", affects_size=False))
+        elif leading.thick:
+            doubts.append(Doubt("on thick slices, a normal pituitary gland can look like a tumor"))
     return doubts
 
 
@@ -69,17 +69,17 @@ def doubts_of_candidates(candidates: Sequence[Candidate]) -> list[Doubt]:
     return [Doubt(text, affects_size=False) for text in texts]
 
 
-def unfamiliar_reason(flags: pd.DataFrame, flagging: Flagging) -> str:
+def unfamiliar_reason(flags: pd.DataFrame, rule: Rule) -> str:
     """Why the scan is unfamiliar, if it is. A sequence is named only if most slices agree on it."""
     if "unfamiliar" not in flags:
         return ""
     sequences = flags["reason"][~flags["reason"].isin(["", FAR_FROM_TRAINING])]
     if len(sequences) and sequences.value_counts().iloc[0] > len(flags) / 2:
         return sequences.mode()[0]
-    if flagging.unfamiliar_above is None:
+    if rule.unfamiliar_above is None:
         is_far = flags["unfamiliar"].mean() > 0.5
     else:
-        is_far = flags["distance"].median() > flagging.unfamiliar_above
+        is_far = flags["distance"].median() > rule.unfamiliar_above
     return FAR_FROM_TRAINING if is_far else ""
 
 
