@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from calfuse.scans.preprocessing.cleaning import clean
+from calfuse.scans.preprocessing.cleaning import clean, clean_head
 from heads import as_scan, whole_head
 
 IMAGE = whole_head()[0]
@@ -42,3 +42,10 @@ def test_strong_shading_is_mostly_removed():
 
 def test_a_clean_head_loses_nothing():
     assert np.corrcoef(cleaned(HEAD).ravel(), HEAD.ravel())[0, 1] == pytest.approx(1, abs=0.01)
+
+
+def test_the_box_around_the_head_loses_only_its_outermost_voxels():
+    noisy = HEAD + np.random.default_rng(0).uniform(0, 8, HEAD.shape)
+    scan = as_scan(np.pad(noisy, 10, "edge"), IMAGE.affine)
+    result, head = clean_head(scan.voxels, scan.grid), np.pad(HEAD > 100, 10)
+    assert not result[:10].any() and result[ndimage.binary_erosion(head)].min() > 50
