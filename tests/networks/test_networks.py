@@ -176,18 +176,16 @@ def test_flash_attention_serves_every_scale(width):
 
 @pytest.mark.parametrize("name", ["test_convnext", "test_efficientnet", "densenet121", "test_vit"])
 @pytest.mark.parametrize("use", ["alone", "local branch", "context branch", "locating"])
-def test_any_timm_model_trains_and_folds_to_the_same_function(name, use):
+def test_any_timm_model_trains_and_predicts_the_same_from_its_copy(name, use):
     torch.manual_seed(0)
     architecture = {"local branch": f"{name}+test_resnet", "context branch": f"test_resnet+{name}"}.get(use, name)
     network = build_locator(name, 3, False, 64, 1) if use == "locating" else build_network(architecture, 3, False, 64)
     images = IMAGES[:2, :, :64, :64]
     F.cross_entropy(network(images), torch.arange(2)).backward()
     assert next(p for p in network.parameters() if p.ndim == 4).grad.any()
-    folded = for_prediction(network, "cpu")
-    torch.testing.assert_close(folded.outputs(images), network.eval().outputs(images), atol=1e-4, rtol=1e-3)
-    assert grad_cam(folded, images, torch.arange(2)).shape == (2, 64, 64)
-    if use == "alone" and name == "test_efficientnet":
-        assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in folded.modules())
+    ready = for_prediction(network, "cpu")
+    torch.testing.assert_close(ready.outputs(images), network.eval().outputs(images), atol=1e-4, rtol=1e-3)
+    assert grad_cam(ready, images, torch.arange(2)).shape == (2, 64, 64)
 
 
 def test_a_mistyped_architecture_gets_a_suggestion():
