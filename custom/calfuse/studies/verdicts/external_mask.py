@@ -32,7 +32,7 @@ from calfuse.studies.verdicts.verdict import RegionType, doubts_of_candidates, d
 
 # Where the model outlines the same lesion, the Dice under which the mask is disputed. scripts/second_opinion.py
 # chooses it.
-DISPUTED_BELOW = 0.45
+DISPUTED_BELOW = 0.4
 _SEEN = 0.5
 
 
