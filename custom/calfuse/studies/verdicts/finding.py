@@ -106,7 +106,7 @@ class Verdict:
         """A possible tumor is a doubt in itself."""
         if self.presence != POSSIBLE:
             return self.doubts
-        text = f"it may show a tumor, with a probability of {self.tumor_probability:.0%}"
+        text = f"it may show a tumor, with a probability of {self.tumor_probability:.1%}"
         for first in self.candidates[:1]:
             is_picture = self.coverage is None and not first.key_slice
             place = ["" if is_picture else f"slice {first.key_slice}", first.place]
