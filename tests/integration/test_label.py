@@ -174,8 +174,10 @@ def test_our_app_outlines_serves_the_least_certain_scan_and_fine_tunes(tmp_path,
 
         fine_tune(infer.url)
         after = infer(scan, slice=0).json()["prediction"][0]["score"]
+    # A picked slice is read as it is, while a whole scan is cleaned first.
+    (picked := tmp_path / "picked.csv").write_text(f"path,slice\n{scan},0\n")
     first, tuned = (
-        Classifier.load(at).predict(scan)["p_glioma"][0] for at in (outliner, *(tmp_path / "runs").iterdir())
+        Classifier.load(at).predict(picked)["p_glioma"][0] for at in (outliner, *(tmp_path / "runs").iterdir())
     )
     assert after == pytest.approx(tuned, rel=1e-3) and after != pytest.approx(first, rel=1e-2)
 

@@ -198,11 +198,11 @@ def test_the_search_matches_what_a_row_shows_and_its_path(page, out, text, names
 
 
 def test_back_keeps_the_list_in_step_with_the_search(page, out):
-    page.open(out)("#search").send_keys("unlike")
-    assert ["needs review, unlike the training data" in text for text in page.texts("#list span")] == [True]
+    page.open(out)("#search").send_keys("review")
+    assert ["needs review" in text for text in page.texts("#list span")] == [True] * 4
     page.driver.get(next(out.glob("key_slices/*")).as_uri())
     page.driver.back()
-    page.wait(lambda: len(page.texts("#list a")) == {"": 5, "unlike": 1}[page("#search").get_property("value")])
+    page.wait(lambda: len(page.texts("#list a")) == {"": 5, "review": 4}[page("#search").get_property("value")])
 
 
 def test_pan_zoom_and_window_change_the_image_until_a_reset(page, out):

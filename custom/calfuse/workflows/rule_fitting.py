@@ -1,8 +1,9 @@
 """The end of a training run whose data has whole volumes: fitting the rule for scans."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from calfuse.calibration.scans import MIN_OF_EACH
 from calfuse.runs import folder as run
@@ -13,10 +14,16 @@ from calfuse.scans.tables import write_table
 from calfuse.settings.records import TrainSettings
 from calfuse.studies.pages.calibration import write_calibration_report
 from calfuse.studies.scoring.scan_calibration import read_volumes, with_fitted_rule
+from calfuse.studies.verdicts.rule import Rule
 
 logger = logging.getLogger(__name__)
 
 _BY_SCAN = "by_scan"
+
+
+def check_rule(numbers: Mapping[str, Any]) -> None:
+    """Refuse a mistyped name in a config's `scan_rule`."""
+    Rule.of(numbers)
 
 
 def fit_rule_of_run(folder: Path, entries: Sequence[Entry], chosen: TrainSettings) -> None:

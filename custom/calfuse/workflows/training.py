@@ -88,8 +88,9 @@ def _answer_by_scan(plan: Plan, chosen: TrainSettings) -> None:
             "Warning: validation has no whole volume with a tumor, so the rule for scans was not fitted to these "
             "weights. Before you use them on scans, fit it with `calfuse calibrate --scans_only`."
         )
-    for name, (what, flag) in _LOST_BY_FINE_TUNING.items() if plan.parent else ():
-        if plan.parent.describe().rule.get(name) and not read_description(plan.folder / run.BEST).rule.get(name):
+    earlier = plan.parent.describe().rule if plan.parent else {}
+    for name, (what, flag) in _LOST_BY_FINE_TUNING.items():
+        if earlier.get(name) and not read_description(plan.folder / run.BEST).rule.get(name):
             logger.warning("Warning: the earlier model's %s is gone. `calfuse calibrate %s` fits it.", what, flag)
 
 
@@ -106,9 +107,9 @@ def _check_wiring(plan: Plan, trainer: Any) -> None:
             f"The checkpoint could not rebuild this network from network_def: {first_line(error)}"
         ) from error
     if plan.description.rule:
-        from calfuse.studies.verdicts.rule import Rule
+        from calfuse.workflows.rule_fitting import check_rule
 
-        Rule.of(plan.description.rule)  # This refuses a mistyped name.
+        check_rule(plan.description.rule)
     dataset = trainer.data_loader.dataset
     if isinstance(dataset, SliceDataset) and len(dataset.by_slice) < len(
         getattr(trainer.prepare_batch, "by_slice", ())

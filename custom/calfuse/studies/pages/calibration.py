@@ -85,7 +85,7 @@ def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
     )
     fitted = {
         **{f"Weight of the feature {name}": weight for name, weight in rule.weights.items()},
-        "Probability from which a region is a candidate": rule.possible_above,
+        "Probability in its best view from which a region is a candidate": rule.possible_above,
         "Level of the core's outline, as a share of its peak": rule.level,
         "Level of the whole lesion's outline": rule.whole_level,
         "Confidence under which a scan needs review": rule.defer_below,
@@ -95,7 +95,8 @@ def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
     text = f"scans.csv has each scan. {_CROSS_FITTED} The outlines' levels were chosen on these same scans."
     section = Section("The rule for scans", text, [_numbers(fitted)])
     more_right = after["right"] - before["right"]
-    helped = more_right > 0 or (more_right == 0 and after["nll"] < before["nll"])
+    is_better = more_right > 0 or (more_right == 0 and after["nll"] < before["nll"])
+    helped = None if is_better and after["none_seen"] > before["none_seen"] else is_better  # That gain costs a tumor.
     possible = possible_sentence(after["tumors_possible"], after["free_possible"]).replace(
         "Reported", "Afterwards reported"
     )
