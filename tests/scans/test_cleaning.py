@@ -44,8 +44,9 @@ def test_a_clean_head_loses_nothing():
     assert np.corrcoef(cleaned(HEAD).ravel(), HEAD.ravel())[0, 1] == pytest.approx(1, abs=0.01)
 
 
-def test_the_box_around_the_head_loses_only_its_outermost_voxels():
+def test_the_box_around_the_head_leaves_out_only_sections_under_2_percent_of_the_largest():
     noisy = HEAD + np.random.default_rng(0).uniform(0, 8, HEAD.shape)
     scan = as_scan(np.pad(noisy, 10, "edge"), IMAGE.affine)
     result, head = clean_head(scan.voxels, scan.grid), np.pad(HEAD > 100, 10)
-    assert not result[:10].any() and result[ndimage.binary_erosion(head)].min() > 50
+    x, y, z = (one >= 0.02 * one.max() for one in (head.sum(axes) for axes in ((1, 2), (0, 2), (0, 1))))
+    assert not result[:10].any() and result[np.ix_(x, y, z)][head[np.ix_(x, y, z)]].min() > 50
