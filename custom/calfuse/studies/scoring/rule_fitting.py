@@ -178,11 +178,8 @@ def _with_best_levels(volumes: Sequence[Volume], description: Description, rule:
     graded = [one for one in tumors if one.whole and one.inference.regions[0].core is not None]
     scores = []
     for one in graded or tumors:
-        lesions, core, whole = (
-            sort_regions(one.inference.regions, rule)[1],
-            one.mask(one.truth),
-            one.mask(one.whole or one.truth),
-        )
+        _, lesions, _ = sort_regions(one.inference.regions, rule)
+        core, whole = one.mask(one.truth), one.mask(one.whole or one.truth)
         for level in {*_LEVELS, rule.level, rule.whole_level}:
             drawn = draw_outlines(
                 lesions, one.inference, description.image_size, replace(rule, level=level, whole_level=level)

@@ -37,7 +37,7 @@ _GLAND = "normal pituitary gland"
 
 
 def decide(scan: Scan, inference: Inference, description: Description, rule: Rule) -> Finding:
-    """It needs no network and none of the scan's voxels."""
+    """It needs no network and none of the scan's own voxels."""
     is_slice = scan.grid.depth == 1
     regions, tumors, weak = sort_regions(inference.regions, rule)
     if is_slice:

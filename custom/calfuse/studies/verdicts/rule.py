@@ -95,7 +95,7 @@ class Rule:
     @property
     def threshold(self) -> float:
         """The peak that has even odds, all else aside."""
-        return -self.weights["bias"] / self.weights["peak"]
+        return -self.weights.get("bias", 0) / (self.weights.get("peak") or 1)
 
     def calibrated_types(self, shares: np.ndarray) -> np.ndarray:
         return soften_types(shares, self.type_temperature, self.type_doubt)
