@@ -27,6 +27,7 @@ _RESPELLED = {
     ),
     "calfuse.datasets.batches.SliceDataset": ("data", None, None),  # It was absent.
 }
+# Until format 6, a rule had these in place of its `weights`.
 _SIGMOIDS = ("even_at", "spread", "thick_even_at", "thick_spread", "size_weight")
 # Until format 6, train#handlers listed these by position.
 _HANDLERS = ("seeding", "progress", "statistics", "validation", "tensorboard", "schedule", "checkpoints")

@@ -13,7 +13,7 @@ from calfuse.scans.tables import write_table
 from calfuse.studies.measuring.follow_up import FollowUp
 from calfuse.studies.measuring.lesions import Lesion
 from calfuse.studies.results.records import Results, Row, ScanResult, Unreadable
-from calfuse.studies.verdicts.finding import POSSIBLE, Candidate
+from calfuse.studies.verdicts.finding import Candidate
 
 # The columns of scans.csv before the probabilities, and after them.
 # `predict --masks` and `evaluate` add the optional ones.
@@ -136,8 +136,8 @@ def _scan_row(scan: ScanResult) -> Row:
     row |= {name: getattr(scan, name) for name in ("slice", "frame") if getattr(scan, name) is not None}
     taken = SCAN_COLUMNS - {"date"}
     row |= {users_column(name) if name in taken else name: text for name, text in scan.extra.items()} | scan.scores
-    is_unknown = verdict.presence == POSSIBLE and not verdict.opinion  # The scores count it as 0.
-    return row | dict.fromkeys(["volume_ml", "whole_ml"]) if is_unknown else row
+    # The scores give a missing outline a volume of 0.
+    return row | dict.fromkeys(["volume_ml", "whole_ml"]) if verdict.lacks_outline else row
 
 
 def _lesion_row(scan: ScanResult, lesion: Lesion) -> Row:

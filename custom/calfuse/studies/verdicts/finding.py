@@ -146,6 +146,11 @@ class Verdict:
         return self.lesions[self.leading].presence if self.lesions else self.tumor_probability
 
     @property
+    def lacks_outline(self) -> bool:
+        """A possible tumor has none, and so no volume, unless a mask was given."""
+        return self.presence == POSSIBLE and not self.opinion
+
+    @property
     def measured(self) -> str:
         """What `volume_ml` and the mask are of: core, whole, or mixed where the lesions differ."""
         each = {lesion.measured for lesion in self.lesions}
@@ -184,8 +189,7 @@ class Finding(Verdict):
     def with_volumes(self) -> Self:
         """With the totals that follow from its masks."""
         finding = replace(self, outlined=self.mask is not None, coverage=self.extent.coverage)
-        is_unknown = self.presence == POSSIBLE and not self.opinion
-        if self.mask is None or self.grid.depth == 1 or not self.grid.sized or is_unknown:
+        if self.mask is None or self.grid.depth == 1 or not self.grid.sized or self.lacks_outline:
             return replace(finding, volume_ml=None, whole_ml=None)
         whole_ml = None if self.whole is None else float(np.count_nonzero(self.whole) * self.grid.voxel_ml)
         return replace(finding, volume_ml=sum(lesion.volume_ml or 0 for lesion in self.lesions), whole_ml=whole_ml)

@@ -95,8 +95,10 @@ def _read(plane: Plane, rule: Rule) -> list[Plane]:
     suspect = plane.positions[(plane.outputs["map"].max((1, 2, 3)) >= _SUSPECT) & plane.head[plane.positions]]
     planes = [plane]
     for number, view in enumerate(_VIEWS, 1):
-        past = round(number * every / (len(_VIEWS) + 1)) % every
-        planes.append(plane.in_view(view, [*(suspect + past), *(suspect - -past % every)], suspect))
+        # The views' slices are spread evenly through a step, and one lies on either side of each suspect slice.
+        after = round(number * every / (len(_VIEWS) + 1)) % every
+        before = (every - after) % every
+        planes.append(plane.in_view(view, [*(suspect + after), *(suspect - before)], suspect))
     return planes
 
 
