@@ -19,9 +19,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from calfuse.errors import CalfuseError
+from calfuse.locations import find_checkpoint
 from calfuse.runs.bundle import BUNDLE_NAME, write_bundle
 from calfuse.runs.checkpoint import load_model
-from calfuse.runs.paths import find_checkpoint
 from calfuse.settings.records import TrainSettings
 
 HERE = Path(__file__).resolve().parent

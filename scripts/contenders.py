@@ -29,7 +29,7 @@ from calfuse.runs.onnx_export import add_graph
 from calfuse.runs.runtime import open_network
 from calfuse.scans.catalog.sources import find_unlabelled
 from calfuse.scans.phantoms import CLASSES, phantom
-from calfuse.scans.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
+from calfuse.scans.preprocessing.pipeline import IMAGENET_MEAN, IMAGENET_STD
 
 SIZE, BATCH = 224, 16
 Pass = Callable[[], object]

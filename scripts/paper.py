@@ -19,7 +19,7 @@ from storing import install, read_predictions, store, store_description
 
 from calfuse import Classifier, cli
 from calfuse.locations import BUNDLE, FUSION
-from calfuse.runs.resuming import stored_config
+from calfuse.runs.folder import stored_config
 
 # The ablations are the fusion without its attention, and the fusion from timm's default ResNet50 weights.
 ARCHITECTURES = "fusion,resnet50,swin_t,fusion_cnn_only,resnet50.a1_in1k+swin_t"

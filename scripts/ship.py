@@ -6,7 +6,6 @@ An interrupted run continues, and finished steps are kept.
 import argparse
 import shutil
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +49,8 @@ def train(work: Path, precision: str) -> Path:
         run_recipe(work, precision)
     # A handler loaded the starting weights, which the checkpoint's own record does not show.
     model = load_model(path)
-    description = replace(model.describe(), recipe=model.describe().recipe | {"fine_tuned": True})
-    save_model(model.described_as(description), path, half_precision=True)
+    recipe = model.describe().recipe | {"fine_tuned": True}
+    save_model(model.with_description(recipe=recipe), path, half_precision=True)
     return path.parent
 
 

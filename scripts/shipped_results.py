@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from paper_tables import NONE, Table, side_by_side
 
-from calfuse.calibration.tumor_types import UNNAMED
+from calfuse.calibration.scans import UNNAMED
 from calfuse.evaluation.predictions import Predictions
 from calfuse.evaluation.summary import Summary, summarise
 from calfuse.report.phrases import format_headline, format_interval, format_value, with_interval

@@ -134,3 +134,7 @@ def write_visits(folder, visits):
         (anat := folder / "sub-01" / f"ses-{session}" / "anat").mkdir(parents=True)
         write_nifti(anat / f"sub-01_ses-{session}_ce-gad_T1w.nii.gz", lesion_stack(lesion)[0])
     return folder
+
+
+def resize(grey, size):
+    return np.array(Image.fromarray(grey).resize((size, size), Image.Resampling.BILINEAR))

@@ -18,7 +18,7 @@ from monai.deploy.core.runtime_env import RuntimeEnv
 
 from calfuse import CalfuseError
 from calfuse.errors import printable
-from calfuse.inference.network import Network
+from calfuse.inference.predictor import Network
 from calfuse.runs import folder as run
 from calfuse.runs.runtime import open_network
 from calfuse.scans.catalog.entries import Entry
@@ -27,13 +27,13 @@ from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.files import write_text
 from calfuse.scans.formats.reader import file_format
 from calfuse.scans.tables import write_table
-from calfuse.studies.pages.pictures import key_slice
-from calfuse.studies.pages.terminal import closing_lines
-from calfuse.studies.results import dicom_headers, dicom_images, dicom_reports
+from calfuse.studies.pages.prediction import closing_lines
+from calfuse.studies.pages.viewer_files import key_slice
+from calfuse.studies.results import dicom_images, dicom_reports
 from calfuse.studies.results.records import Results
 from calfuse.studies.results.tables import predictions_table, write_tables
 from calfuse.studies.results.writing import write_findings
-from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.rule import ScanPredictor
 from calfuse.studies.verdicts.study_loop import Case, JudgedStudy, judge_studies
 
 
@@ -42,8 +42,8 @@ def write_key_image(case: Case, folder: Path) -> None:
     number = case.finding.key_slice
     path = next(one.path for one in case.scan.sources if one and one.path and one.number == number)
     picture = np.asarray(key_slice(case.scan, case.finding, number))
-    image = dicom_images.key_image(dicom_headers.read_source(path), picture, case.scan.grid.plane)
-    dicom_headers.save(image, folder / "dicom" / f"{case.name}-key.dcm")
+    image = dicom_images.key_image(dicom_images.read_source(path), picture, case.scan.grid.plane)
+    dicom_images.save(image, folder / "dicom" / f"{case.name}-key.dcm")
 
 
 class JudgeStudy(Operator):
@@ -71,7 +71,7 @@ class JudgeStudy(Operator):
             rows = Results.join(parts)
             log_unreadable(rows.problems)
             table = predictions_table(Results.join([rows, *others]), description.classes)
-            headers = {path: dicom_headers.read_source(Path(path)) for path in set(table.get("path", []))}
+            headers = {path: dicom_images.read_source(Path(path)) for path in set(table.get("path", []))}
             modalities = {path: str(header.get("Modality")) for path, header in headers.items()}
             if "MR" not in modalities.values():
                 held = ", ".join(sorted(set(modalities.values()))) or "nothing that can be judged"
@@ -103,11 +103,11 @@ class JudgeStudy(Operator):
         name, answers = "".join(letter for letter in uid if letter in "0123456789."), []
         for number, row in enumerate(json.loads(rows.to_json(orient="records", double_precision=15))):
             source, frame = headers[row.pop("path")], row.pop("slice", None)
-            place = {"frame": frame + 1} if dicom_headers.is_multi_frame(source) else {}
+            place = {"frame": frame + 1} if dicom_images.is_multi_frame(source) else {}
             answers.append({"slice": number, "sop_instance_uid": source.SOPInstanceUID, **place, **row})
         sources = [headers[path] for path in rows["path"].unique()]
         report = dicom_reports.slice_report(sources, answers, self.predictor.description.classes)
-        dicom_headers.save(report, self.output / f"{name}.dcm")
+        dicom_images.save(report, self.output / f"{name}.dcm")
         result = {"series_instance_uid": uid, "slices": answers, "unreadable": unreadable}
         write_text(self.output / f"{name}.json", json.dumps(result, indent=2) + "\n")
 

@@ -22,7 +22,7 @@ from calfuse.studies.results.tables import scans_table
 from calfuse.studies.results.writing import nifti_mask
 from calfuse.studies.verdicts.finding import Finding
 from calfuse.studies.verdicts.judge import judge
-from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.rule import ScanPredictor
 from calfuse.studies.verdicts.study_loop import JudgedStudy, judge_studies
 
 # Neither plug-in shows an answer's flags, so the label's own name must.

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from calfuse.errors import CalfuseError
-from calfuse.inference.network import Network
-from calfuse.runs.paths import Checkpoints
+from calfuse.errors import CalfuseError, explained
+from calfuse.inference.predictor import Network
+from calfuse.locations import Checkpoints
 from calfuse.runs.runtime import open_network
 from calfuse.scans.catalog.series_selection import check_series_setting, select_series
 from calfuse.scans.catalog.sources import check_some_read, find_unlabelled, log_unreadable
@@ -26,10 +26,11 @@ from calfuse.studies.results.tables import predictions_table, scans_table
 from calfuse.studies.verdicts.external_mask import ExternalMask
 from calfuse.studies.verdicts.finding import Finding
 from calfuse.studies.verdicts.judge import judge
-from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.rule import ScanPredictor
 from calfuse.studies.verdicts.study_loop import judge_studies, read_acquisition
 
 Paths = str | Path | Iterable[str | Path]
+_PATH = (str, os.PathLike)
 
 
 class Classifier:
@@ -52,11 +53,12 @@ class Classifier:
 
         A `mask`, as a file or such an image, becomes the finding's outline, and the model's own is its `opinion`.
         """
-        if not isinstance(image, str | os.PathLike):
+        if not isinstance(image, _PATH):
             scan = scan_of(image)
             return judge(scan, self._predictor, None if mask is None else _given(mask, scan, mask_labels))
         studies = _studies(Path(image))
-        studies = [study for study in studies if not study.is_slice and _has_scan(study)] or studies
+        scans = [study for study in studies if not study.is_slice and any(one.series for one in study.acquisitions)]
+        studies = scans or studies
         if len(studies) > 1:
             raise CalfuseError(f"{image} holds {len(studies)} studies or pictures. Name one, or use predict_scans.")
         likeliest = select_series(studies[0].acquisitions, known=self._predictor.description.sequences).judged[:1]
@@ -86,7 +88,7 @@ class Classifier:
         An image's `study` is its place in the list. `mask` is empty, since no file is written.
         """
         scans: list[ScanResult | Unreadable] = []
-        for are_paths, run in groupby(enumerate(_as_list(paths)), lambda pair: _is_path(pair[1])):
+        for are_paths, run in groupby(enumerate(_as_list(paths)), lambda pair: isinstance(pair[1], _PATH)):
             if are_paths:
                 studies = _studies([path for _, path in run])
                 check_series_setting(studies, series)
@@ -105,27 +107,17 @@ class Classifier:
 
 def _given(mask: Any, scan: Scan, mask_labels: Sequence[int] | str | None) -> ExternalMask:
     labels = as_labels(PredictSettings.declared()["mask_labels"].convert("mask_labels", mask_labels))
-    image = None if isinstance(mask, str | os.PathLike) else scan_of(mask)
-    try:
+    image = None if isinstance(mask, _PATH) else scan_of(mask)
+    with explained("The mask cannot be used:"):
         segments = of_labels(image) if image else read_segments(Path(mask))
         labels = checked_labels(labels, [segments])
         return ExternalMask.of(Mask.of(segments, labels, scan), scan, labels)
-    except CalfuseError as error:
-        raise CalfuseError(f"The mask cannot be used: {error}") from error
-
-
-def _has_scan(study: Study) -> bool:
-    return any(one.series for one in study.acquisitions)
-
-
-def _is_path(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike)
 
 
 def _as_list(given: Any) -> list[Any]:
     """An image or an array can be iterated too, and is still one input."""
     is_image = hasattr(given, "affine") or hasattr(given, "GetSize") or getattr(given, "ndim", 1) > 1
-    sources = [given] if is_image or _is_path(given) or not isinstance(given, Iterable) else list(given)
+    sources = [given] if is_image or isinstance(given, _PATH) or not isinstance(given, Iterable) else list(given)
     if not sources:
         raise CalfuseError("predict was given no paths.")
     return sources
@@ -133,6 +125,6 @@ def _as_list(given: Any) -> list[Any]:
 
 def _studies(paths: Any) -> list[Study]:
     sources = _as_list(paths)
-    if others := [source for source in sources if not _is_path(source)]:
+    if others := [source for source in sources if not isinstance(source, _PATH)]:
         raise CalfuseError(f"This takes paths, and was given a {type(others[0]).__name__}. Use judge for an image.")
     return find_studies([entry for source in sources for entry in find_unlabelled(Path(source), must_exist=False)])

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 
 from calfuse import __version__
 from calfuse.errors import CalfuseError, find_user_error, printable, unknown_name_error
-from calfuse.settings.base import Setting
 from calfuse.settings.commands import COMMANDS, without_monai
 from calfuse.settings.configs import plain_data
 from calfuse.settings.ranges import PATH
+from calfuse.settings.records import Setting
 
 _SUMMARY = (
     "Find, outline and type brain tumors in MRI, and learn whether the confidence holds. For research, not diagnosis."

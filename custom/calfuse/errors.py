@@ -86,3 +86,12 @@ def explain_read_errors() -> Iterator[None]:
         raise CalfuseError(TOO_LARGE) from error
     except Exception as error:  # Each decoder fails in its own way on a damaged file.
         raise CalfuseError(IdentifyingText.of(f"cannot be read: {first_line(error)}", "cannot be read")) from error
+
+
+@contextmanager
+def explained(before: str, after: str = "") -> Iterator[None]:
+    """Put the file or the line before a cause that does not name it."""
+    try:
+        yield
+    except CalfuseError as error:
+        raise CalfuseError(f"{before} {error}{after}") from error

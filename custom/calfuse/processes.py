@@ -67,3 +67,9 @@ def cores() -> int:
 
     allowed, asked = joblib.cpu_count(), os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(allowed, int(asked))) if asked.isdigit() else allowed
+
+
+def bar_options() -> dict[str, Any]:
+    """For tqdm. A terminal gets a bar, and a log file a line every half minute."""
+    seconds = 0.5 if sys.stderr.isatty() else 30
+    return {"disable": not is_main(), "mininterval": seconds, "maxinterval": 60, "delay": seconds}

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from calfuse.calibration.scans import fit_type_deferral, fit_types
 from calfuse.calibration.temperature import soften_types
-from calfuse.calibration.tumor_types import fit_type_deferral, fit_types
 
 
 def test_lesions_with_no_name_lower_the_confidence_to_the_share_that_is_right():

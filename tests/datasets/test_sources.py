@@ -11,8 +11,7 @@ from calfuse.datasets import decoding
 from calfuse.datasets.slices import load_slices
 from calfuse.scans.catalog.classes import absent_among, class_names
 from calfuse.scans.catalog.sources import find_labelled, find_unlabelled
-from calfuse.scans.formats.reader import resize
-from generated import asymmetric, dicom, save, write_nifti, write_series
+from generated import asymmetric, dicom, resize, save, write_nifti, write_series
 
 FOUR = ["glioma", "meningioma", "no_tumor", "pituitary"]
 STACK = [asymmetric(k) for k in range(3)]
@@ -65,7 +64,7 @@ def test_a_download_gives_the_split_that_fits_and_says_so(tmp_path, caplog, trai
         f"{train}/../../segmentation_task/m.png" if "/" in train else f"{train}/glioma/a.png",
     )
     caplog.set_level(logging.INFO, "calfuse")
-    assert found(tmp_path, with_held_out=["test"]) == [("a.png", "glioma")]
+    assert found(tmp_path, held_out=["test"]) == [("a.png", "glioma")]
     assert found(tmp_path, "test") == [("b.png", "no_tumor")]
     assert "Using the test split" in caplog.text
     assert len(found(tmp_path, "all")) == 2

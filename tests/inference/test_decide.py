@@ -11,23 +11,22 @@ from scipy.special import expit, logit
 from calfuse import legacy
 from calfuse.inference.description import Description
 from calfuse.inference.predictor import FAR_FROM_TRAINING
+from calfuse.locations import find_checkpoint
 from calfuse.runs.checkpoint import read_description
-from calfuse.runs.paths import find_checkpoint
 from calfuse.scans.grid import FROM_LPS, Grid
 from calfuse.scans.masks.mask import Mask
 from calfuse.scans.scan import Metadata, Scan
 from calfuse.studies.measuring.registration import Alignment
-from calfuse.studies.verdicts.decide import decide
+from calfuse.studies.verdicts.decide import decide, guided_filter
 from calfuse.studies.verdicts.external_mask import ExternalMask, with_external_mask
 from calfuse.studies.verdicts.infer import Inference, find_regions
 from calfuse.studies.verdicts.localize import with_place
-from calfuse.studies.verdicts.outlines import guided_filter
 from calfuse.studies.verdicts.regions import Evidence, Region, core_score
-from calfuse.studies.verdicts.rule import Rule, probability, scan_rule
+from calfuse.studies.verdicts.rule import Rule, probability
 from calfuse.studies.verdicts.verdict import study_finding
 
 DESCRIPTION = Description("any", ["glioma", "meningioma", "no_tumor"], 24)
-SHIPPED = scan_rule(read_description(find_checkpoint(None)))
+SHIPPED = Rule.of(read_description(find_checkpoint(None)).rule)
 FORMAT_3 = Rule.of(legacy.rule({"span": 0, "core_ml": 0.5, "even_at": 2.2, "level": 0.5}))
 BY_PEAK = Rule(by_peak=True, span=0, weights={"bias": -2, "peak": 1, "gland": -4}, level=0.5)
 THREE = replace(DESCRIPTION, classes=["glioma", "meningioma", "no_tumor", "pituitary"])

@@ -21,7 +21,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9,) * 2)
 from calfuse import CalfuseError
 from calfuse.datasets.slices import load_slices
 from calfuse.scans.catalog.sources import find_labelled, find_unlabelled
-from calfuse.scans.preprocessing.steps import CropToHead, Stretch, Window
+from calfuse.scans.preprocessing.pipeline import CropToHead, Stretch, Window
 from calfuse.scans.preprocessing.pipeline import Pipeline
 for path in map(Path, sys.argv[1:]):
     try:

@@ -6,7 +6,6 @@ import io
 import os
 import shutil
 import threading
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -221,8 +220,8 @@ def test_pan_zoom_and_window_change_the_image_until_a_reset(page, out):
 
 def test_a_candidate_is_marked_and_overruling_it_is_a_correction(tmp_path, page, outliner):
     model = load_model(outliner)
-    strict = replace(model.describe(), rule=model.describe().rule | {"weights": {"bias": -1, "peak": 0.001}})
-    save_model(model.described_as(strict), tmp_path / "model.pt")
+    strict = model.describe().rule | {"weights": {"bias": -1, "peak": 0.001}}
+    save_model(model.with_description(rule=strict), tmp_path / "model.pt")
     scan = write_nifti(tmp_path / "a.nii", lesion_stack()[0])
     calfuse("predict", checkpoint=tmp_path / "model.pt", dataset_dir=scan, output_dir=tmp_path / "out")
     pixels = page.open(tmp_path / "out").loaded().pixels()

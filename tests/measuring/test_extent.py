@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from calfuse import Classifier
-from calfuse.studies.measuring.coverage import measure_extent
+from calfuse.studies.measuring.coarse_head import measure_extent
 from generated import lesion_stack
 from heads import as_scan, whole_head
 

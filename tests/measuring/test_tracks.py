@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from calfuse.studies.measuring.follow_up import Margins, follow_up
+from calfuse.studies.measuring.follow_up import follow_up
 from calfuse.studies.measuring.lesions import Lesion, number_lesions
 from calfuse.studies.measuring.visits import Visit, VisitImage
 from calfuse.studies.pages.follow_up import changes_section
 from calfuse.studies.results.tables import tracks_table
 from heads import LEFT_FRONTAL, RIGHT_PARIETAL, as_scan, whole_head
 
-WIDE = Margins(0.45)
+WIDE = (0.45, None)
 
 
 def followed(scans, margins=WIDE, **more):
@@ -28,7 +28,7 @@ def followed(scans, margins=WIDE, **more):
         load = partial(VisitImage.of, image.get_fdata(), grid, numbers, numbers)
         own = {name: values[k] for name, values in more.items()}
         visits.append(Visit(patient="P", study=str(k), date=f"2024-0{k + 1}-01", lesions=lesions, load=load, **own))
-    return follow_up(visits, margins)
+    return follow_up(visits, *margins)
 
 
 def ball(ml, place=LEFT_FRONTAL):
@@ -73,10 +73,10 @@ def test_a_scan_cut_through_the_tumor_shows_no_shrinking(blanked):
 @pytest.mark.parametrize(
     "cells, margins, change, words",
     [
-        ({"size_doubts": [[], ["it has a gap"]]}, Margins(0.4), "uncertain", "later scan is flagged"),
-        ({"tool": ["tool", ""]}, Margins(0.4, 0.1), "uncertain", "different tools"),
-        ({"tool": ["tool", "tool"]}, Margins(0.4), "larger", "--change_margin"),
-        ({"tool": ["tool", "tool"]}, Margins(0.4, 0.1), "larger", ""),
+        ({"size_doubts": [[], ["it has a gap"]]}, (0.4, None), "uncertain", "later scan is flagged"),
+        ({"tool": ["tool", ""]}, (0.4, 0.1), "uncertain", "different tools"),
+        ({"tool": ["tool", "tool"]}, (0.4, None), "larger", "--change_margin"),
+        ({"tool": ["tool", "tool"]}, (0.4, 0.1), "larger", ""),
     ],
 )
 def test_only_a_change_that_was_seen_is_called(cells, margins, change, words):

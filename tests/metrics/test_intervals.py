@@ -4,8 +4,7 @@ import torch
 
 from calfuse.metrics import intervals
 from calfuse.metrics.intervals import headline_intervals, paired_difference
-from calfuse.metrics.scores import tally
-from calfuse.metrics.tally import HEADLINE, Tally
+from calfuse.metrics.tally import HEADLINE, Tally, tally
 
 
 def clustered(random, patients, sharpness=5.0):

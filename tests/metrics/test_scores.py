@@ -6,7 +6,7 @@ from sklearn.calibration import calibration_curve
 
 from calfuse import CalfuseError
 from calfuse.metrics import brier_score, curves, expected_calibration_error, negative_log_likelihood
-from calfuse.metrics.scores import tally
+from calfuse.metrics.tally import tally
 
 RANDOM = np.random.default_rng(0)
 P = torch.tensor(RANDOM.dirichlet([0.3] * 4, 2000))

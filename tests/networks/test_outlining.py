@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pandas as pd
 import pytest
 import torch
@@ -95,7 +93,7 @@ def test_the_recipe_trains_and_fine_tunes_all_but_the_context(tmp_path):
     renamed = {"class_map": "glioma=lesion,no_tumor=negative"}
     model = load_model(first)
     measured = model.describe().rule | {"change_margin": 0.3, "type_defer_below": 0.7}
-    save_model(model.described_as(replace(model.describe(), rule=measured)), first / "model.pt")
+    save_model(model.with_description(rule=measured), first / "model.pt")
     printed = calfuse("train", checkpoint=first, epochs=1, **split, **renamed, output_dir=tuned)
     assert "margin for a change is gone" in printed and "calibration of the types is gone" in printed
     before, after = (load_model(folder).network.state_dict() for folder in (first, tuned))

@@ -13,18 +13,18 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from calfuse.locations import find_checkpoint
 from calfuse.report.methods import methods
 from calfuse.report.page import as_latex
 from calfuse.report.slice_conclusions import best_and_worst
 from calfuse.runs.checkpoint import load_model, read_description, save_model
-from calfuse.runs.paths import find_checkpoint
 from calfuse.scans.catalog.sources import find_labelled
 from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.phantoms import phantom
 from calfuse.studies.pages.calibration import write_calibration_report
-from calfuse.studies.pages.pictures import MarkedGallery
 from calfuse.studies.pages.scan_conclusions import better_tool, scan_findings
 from calfuse.studies.pages.scans import _froc
+from calfuse.studies.pages.viewer_files import MarkedGallery
 from calfuse.studies.scoring.scan_summary import summarise_scans
 from calfuse.studies.scoring.tools import lead
 from commands import calfuse
@@ -47,7 +47,7 @@ def skipping(tmp_path_factory, outliner):
     """A model that first reads every fourth slice, on two tumors. The second has one more lesion, which it misses."""
     folder, model = tmp_path_factory.mktemp("skipping"), load_model(outliner)
     about = model.describe()
-    save_model(model.described_as(replace(about, rule=about.rule | {"step": 60})), folder / "model.pt")
+    save_model(model.with_description(rule=about.rule | {"step": 60}), folder / "model.pt")
     for name, mask in (("a", MASK), ("b", MASK | lesion_stack([1], place=(44, 38))[1])):
         write_nifti(folder / f"{name}.nii", VALUES), write_nifti(folder / f"{name}_seg.nii", 4 * mask)
     (folder / "t.csv").write_text("path,label,patient,site\na.nii,glioma,P1,north\nb.nii,glioma,P1,south\n")
@@ -143,8 +143,8 @@ def test_the_methods_name_the_data_its_distinct_slices_and_each_backbones_pretra
 def test_a_rule_helps_if_more_verdicts_are_right_and_the_nll_breaks_a_tie(tmp_path, right, p_label, answer):
     before = pd.DataFrame({"label": "glioma", "presence": "tumor", "dice": 0.5, "right": [True, False], "p_label": 0.5})
     scans = pd.concat([before.assign(stage="before"), before.assign(stage="after", right=right, p_label=p_label)])
-    sentences, _ = write_calibration_report(tmp_path, None, scans, read_description(find_checkpoint(None)))
-    assert sentences[0].startswith(f"Calibration {answer}")
+    write_calibration_report(tmp_path, None, scans, read_description(find_checkpoint(None)))
+    assert f"Calibration {answer}" in (tmp_path / "report.html").read_text()
 
 
 def test_a_froc_curve_with_no_false_lesion_lies_clear_of_the_axis():

@@ -24,11 +24,11 @@ from calfuse.runs import load_model
 from calfuse.scans.catalog.sources import find_unlabelled
 from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.formats.reader import read_scan
-from calfuse.studies.pages.terminal import describe_answer
+from calfuse.studies.pages.prediction import describe_answer
 from calfuse.studies.results.records import records
 from calfuse.studies.results.tables import scans_table
 from calfuse.studies.results.writing import nifti_mask, write_findings
-from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.rule import ScanPredictor
 from calfuse.studies.verdicts.study_loop import judge_studies
 from generated import AXIAL, dicom, enhanced, lesion_stack, save, write_nifti
 

@@ -5,7 +5,6 @@ import shutil
 import sysconfig
 import tomllib
 import zipfile
-from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -150,7 +149,7 @@ def test_a_model_that_outlines_also_exports_its_map(tmp_path, outliner):
 
 def test_results_from_before_a_new_rule_stay_off_the_card(tmp_path, trained, packaged):
     model = load_model(trained)
-    save_model(model.described_as(replace(model.describe(), rule={"even_at": 3})), tmp_path / "model.pt")
+    save_model(model.with_description(rule={"even_at": 3}), tmp_path / "model.pt")
     metrics = packaged.parent / "test" / "metrics.json"
     assert "of this checkpoint" in refusal("package", checkpoint=tmp_path, metrics=metrics, output_dir=tmp_path / "out")
 

@@ -2,23 +2,25 @@ import os
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import nibabel
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from tqdm import tqdm
 
+from calfuse import processes
 from calfuse.inference.model import Model
 from calfuse.inference.onnx_network import OnnxNetwork
 from calfuse.inference.torch_network import TorchNetwork
-from calfuse.report import terminal
 from calfuse.runs.onnx_export import add_graph
 from calfuse.runs.runtime import open_network
 from calfuse.scans.catalog.sources import find_unlabelled
 from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.phantoms import CLASSES, phantom
-from calfuse.studies.verdicts import prefetch
+from calfuse.studies.verdicts import study_loop
 from commands import calfuse, flags, python, refusal
 
 
@@ -69,24 +71,23 @@ def test_with_a_graph_predict_imports_no_framework_and_starts_no_telemetry(tmp_p
 
 
 def test_two_studies_are_in_work_at_once_unless_they_are_large(studies, monkeypatch):
-    monkeypatch.setattr(prefetch, "cores", lambda: 2)
+    monkeypatch.setattr(study_loop, "cores", lambda: 2)
     batches, meeting = [[study] for study in find_studies(find_unlabelled(studies))][:2], threading.Barrier(2)
-    assert list(prefetch.prefetched(lambda batch: (meeting.wait(30), batch)[1], batches)) == batches
-    monkeypatch.setattr(prefetch, "_MAX_VOXELS", 1000)
+    assert list(study_loop.prefetched(lambda batch: (meeting.wait(30), batch)[1], batches)) == batches
+    monkeypatch.setattr(study_loop, "_MAX_VOXELS", 1000)
     begun = []
-    next(results := prefetch.prefetched(begun.append, batches))
+    next(results := study_loop.prefetched(begun.append, batches))
     results.close()
     assert begun == batches[:1]
 
 
-def test_a_log_gets_the_time_left_in_place_of_a_bar(monkeypatch, caplog, capsys):
-    clock = iter([0, 30, 90])
-    monkeypatch.setattr(terminal, "monotonic", lambda: next(clock))
-    progress = terminal.ProgressMeter(10)
-    with caplog.at_level("INFO", "calfuse"):
-        progress.update(1)
-        progress.update(1)
-    assert caplog.messages == ["2 of 10 studies are done. Time left: about 06:00."] and not capsys.readouterr().err
+def test_a_log_gets_the_time_left_every_half_minute(monkeypatch, capsys):
+    clock = SimpleNamespace(seconds=0)
+    monkeypatch.setattr("tqdm.std.time", lambda: clock.seconds)
+    with tqdm(total=10, **processes.bar_options()) as bar:
+        for clock.seconds, is_written in ((10, False), (40, True), (50, False)):
+            bar.update()
+            assert ("2/10 [00:40<02:40" in capsys.readouterr().err) == is_written
 
 
 def test_a_graph_holds_no_weights_and_serves_only_the_checkpoint_that_it_was_made_from(tmp_path, outliner, trained):

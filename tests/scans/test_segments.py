@@ -16,11 +16,10 @@ from calfuse.scans.catalog.sources import find_unlabelled
 from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.formats.reader import read_scan
 from calfuse.scans.masks.external import with_external_masks
-from calfuse.scans.masks.labels import checked_labels, readable_masks
+from calfuse.scans.masks.labels import checked_labels, readable_masks, role_of
 from calfuse.scans.masks.mask import mask_for
 from calfuse.scans.masks.pairing import MaskFinder
-from calfuse.scans.masks.roles import role_of
-from calfuse.studies.results.dicom_headers import read_source
+from calfuse.studies.results.dicom_images import read_source
 from commands import calfuse
 from generated import AFFINE, dicom, lesion_stack, save, write_nifti, write_series
 

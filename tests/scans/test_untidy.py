@@ -17,9 +17,9 @@ from calfuse import CalfuseError
 from calfuse.datasets.slices import load_slices
 from calfuse.scans.catalog.sources import find_labelled, find_unlabelled
 from calfuse.scans.formats.dicom_series import find_series
-from calfuse.scans.formats.reader import read_scan, resize
+from calfuse.scans.formats.reader import read_scan
 from calfuse.scans.sequences import sequence_from_name
-from generated import AXIAL, asymmetric, dicom, enhanced, grey_slices, save, write_nifti, write_series
+from generated import AXIAL, asymmetric, dicom, enhanced, grey_slices, resize, save, write_nifti, write_series
 
 STACK = [asymmetric(k) for k in range(4)]
 GREY = STACK[0]

@@ -24,7 +24,7 @@ SQUARED = '{_target_: Lambdad, keys: pred, func: "$lambda x: (2 * x).softmax(0)"
 def edit(tmp_path, monkeypatch):
     """Changes text in a copy of configs/, which calfuse then takes for its own."""
     folder = shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    for module in ("settings.commands", "runs.bundle_configs"):
+    for module in ("settings.commands", "runs.bundle"):
         monkeypatch.setattr(f"calfuse.{module}.CONFIGS", folder)
 
     def edited(name, old, new):
@@ -111,6 +111,6 @@ def test_a_named_handler_that_would_never_run_is_refused(tmp_path, edit, phantom
 def test_a_resume_says_when_the_shipped_model_has_changed(tmp_path, monkeypatch, trained, other_phantoms):
     settings = {"dataset_dir": next(other_phantoms.parent.rglob("*.png")), "output_dir": tmp_path, "show_images": False}
     with monkeypatch.context() as patch:
-        patch.setattr("calfuse.runs.paths._shipped", lambda _: trained / "model.pt")
+        patch.setattr("calfuse.locations._shipped", lambda _: trained / "model.pt")
         calfuse("predict", **settings)
     assert "the shipped model has changed" in refusal("predict", **settings, resume=True)

@@ -1,5 +1,6 @@
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -22,8 +23,8 @@ from calfuse.transforms.augment import (
     RicianNoise,
 )
 from calfuse.transforms.lesions import PasteSmallTumor
+from calfuse.transforms.pipeline import normalise
 from calfuse.transforms.shifts import simulated_changes
-from calfuse.transforms.steps import normalise
 from generated import asymmetric
 
 GREY = torch.from_numpy(asymmetric()[16:112])[None] / 255
@@ -103,7 +104,7 @@ def test_noise_on_black_follows_rayleighs_distribution():
 def test_each_simulated_change_grows_with_its_strength():
     effects = {}
     for name, _, change in simulated_changes():
-        effects.setdefault(name, []).append(float((change(GREY) - GREY).abs().mean()))
+        effects.setdefault(name, []).append(np.abs(change(GREY[0].numpy()) - GREY[0].numpy()).mean())
     assert len(effects) == 5
     assert all(0 < weak < medium < strong for weak, medium, strong in effects.values()), effects
 

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from calfuse import Classifier
 from calfuse.runs.checkpoint import read_description
-from calfuse.studies.verdicts.rule import scan_rule
+from calfuse.studies.verdicts.rule import Rule
 from commands import TINY, calfuse, refusal
 from generated import AFFINE, lesion_stack, write_nifti
 
@@ -132,7 +132,7 @@ def test_calibrate_fits_the_rule_for_scans_and_its_margin(tmp_path, outliner, ta
     before, after = (read_description(at / "model.pt") for at in (outliner, tmp_path / "scans"))
     assert "On 11 scans" in printed and after.temperature == before.temperature
     assert (
-        scan_rule(after).threshold != scan_rule(before).threshold
+        Rule.of(after.rule).threshold != Rule.of(before.rule).threshold
         and after.rule["defer_below"] >= 0.8
         and 0 < after.rule["change_margin"] < 1
     )

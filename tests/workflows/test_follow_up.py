@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import nibabel
 import numpy as np
 import pandas as pd
@@ -15,7 +13,7 @@ from heads import whole_head
 def with_margin(outliner, path, margin):
     model = load_model(outliner)
     about = model.describe()
-    save_model(model.described_as(replace(about, rule=about.rule | {"change_margin": margin})), path)
+    save_model(model.with_description(rule=about.rule | {"change_margin": margin}), path)
     return path
 
 

@@ -32,7 +32,7 @@ def site(tmp_path_factory):
 @pytest.mark.integration
 def test_the_guides_commands_run(tmp_path, monkeypatch, outliner):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("calfuse.runs.paths._shipped", lambda _: outliner / "model.pt")
+    monkeypatch.setattr("calfuse.locations._shipped", lambda _: outliner / "model.pt")
     for name, seed in (("sample", 1), ("rest", 2)):
         files = sorted(write_heads(tmp_path / name, 20, seed).glob("images/*/*/*"))
         rows = [(file, file.parts[-3], file.parts[-2], "A") for file in files]

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from calfuse import CalfuseError, Classifier
 from calfuse.runs import load_model
 from calfuse.runs.bundle import write_bundle
-from calfuse.transforms.steps import normalise
+from calfuse.transforms.pipeline import normalise
 from commands import ROOT, TINY, calfuse, refusal
 
 OWN = """

@@ -58,9 +58,8 @@ def test_after_a_full_disk_it_skips_what_is_done_and_takes_up_what_is_new(tmp_pa
         return write(answer, *rest)
 
     monkeypatch.setattr(loop, "write_findings", fill_the_disk)
-    monkeypatch.setattr(
-        "calfuse.studies.verdicts.prefetch.cores", lambda: 1
-    )  # Two threads would write in either order.
+    # Two threads would write in either order.
+    monkeypatch.setattr("calfuse.studies.verdicts.study_loop.cores", lambda: 1)
     assert "No space" in refusal("predict", **settings, output_dir=tmp_path / "out")
     assert "--resume" in refusal("predict", **settings, output_dir=tmp_path / "out")
     assert "series was auto" in refusal("predict", **settings, output_dir=tmp_path / "out", resume=True, series="all")

@@ -3,7 +3,6 @@
 import itertools
 import shutil
 import subprocess
-from dataclasses import replace
 
 import highdicom
 import nibabel
@@ -144,7 +143,7 @@ def test_a_picture_gets_one_answer_even_where_no_class_has_half_of_the_probabili
     Image.fromarray(VALUES[5]).save(tmp_path / "a.png")
     model, shares = load_model(trained), np.array([0.05, 0.2, 0.4, 0.35])
     own = Classifier(TorchNetwork(model)).predict(tmp_path / "a.png").filter(regex="^p_").to_numpy()[0]
-    shifted = model.described_as(replace(model.describe(), class_shifts=np.log(shares / own).tolist()))
+    shifted = model.with_description(class_shifts=np.log(shares / own).tolist())
     split = Classifier(TorchNetwork(shifted))
     finding, row = split.judge(tmp_path / "a.png"), split.predict(tmp_path / "a.png").iloc[0]
     assert (finding.prediction, finding.presence, row["prediction"]) == ("indeterminate", "possible", "no_tumor")
@@ -271,8 +270,8 @@ def test_names_reach_no_file_name_and_no_page_without_images(tmp_path, outliner,
 
 def test_a_possible_tumor_is_listed_with_where_to_look(tmp_path, outliner):
     model = load_model(outliner)
-    strict = replace(model.describe(), rule=model.describe().rule | {"weights": {"bias": -1, "peak": 0.03}})
-    save_model(model.described_as(strict), tmp_path / "model.pt")
+    strict = model.describe().rule | {"weights": {"bias": -1, "peak": 0.03}}
+    save_model(model.with_description(rule=strict), tmp_path / "model.pt")
     scan, out = write_nifti(tmp_path / "a.nii", lesion_stack()[0]), tmp_path / "out"
     assert "possible tumor" in calfuse("predict", checkpoint=tmp_path / "model.pt", dataset_dir=scan, output_dir=out)
     row, first = (pd.read_csv(out / name).iloc[0] for name in ("scans.csv", "candidates.csv"))

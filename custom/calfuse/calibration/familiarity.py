@@ -68,9 +68,8 @@ def fit_recogniser(features: Tensor, sequences: Sequence[str], others: Sequence[
 
     mean, deviation = features.mean(0), features.std(0) + 1e-6
     labels = [others.index(sequence) + 1 if sequence in others else 0 for sequence in sequences]
-    fitted = LogisticRegression(C=0.01, class_weight="balanced", max_iter=1000).fit(
-        (features - mean) / deviation, labels
-    )
+    fitted = LogisticRegression(C=0.01, class_weight="balanced", max_iter=1000)
+    fitted.fit((features - mean) / deviation, labels)
     rows = torch.tensor(np.column_stack([fitted.coef_, fitted.intercept_]), dtype=torch.float32)
     rows = rows if len(others) > 1 else torch.cat([0 * rows, rows])
     layer, weight = nn.Linear(features.shape[1], len(rows)), rows[:, :-1] / deviation

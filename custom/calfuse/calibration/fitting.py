@@ -16,8 +16,7 @@ from calfuse.calibration.scans import DEFER_ALL
 from calfuse.calibration.sets import fit_set_scores
 from calfuse.calibration.temperature import TEMPERATURE_BOUNDS, Priors, fit_temperature
 from calfuse.metrics.curves import risk_coverage
-from calfuse.metrics.scores import tally
-from calfuse.metrics.tally import HEADLINE
+from calfuse.metrics.tally import HEADLINE, tally
 
 _MAX_FOLDS = 10
 # How far a site's log temperature, and each of its shifts, is expected to lie from the model's own.
@@ -75,7 +74,6 @@ def fit_calibration(
         temperature = fitted if scaling == "temperature" else 1.0
         probabilities = (sample.logits.double() / temperature).softmax(1)
     ordinary = sample if sample.own_sequence is None else sample.where(sample.own_sequence)
-    total = tally(probabilities, labels)
     return Calibration(
         temperature=temperature,
         fitted_temperature=fitted,
@@ -83,7 +81,7 @@ def fit_calibration(
         defer_below=fit_deferral(probabilities, labels, target_error),
         unfamiliar_above=fit_unfamiliar_threshold(ordinary.features, ordinary.groups),
         set_scores=fit_set_scores(probabilities, labels, sample.groups, sample.classes),
-        validation={name: float(getattr(total, name)) for name in ("n", *HEADLINE)},
+        validation=tally(probabilities, labels).scores("n", *HEADLINE),
         distance=FeatureDistance.fit(ordinary.features),
     )
 

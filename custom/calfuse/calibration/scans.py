@@ -1,8 +1,10 @@
-"""From whole volumes' scores and labels to the numbers of the rule for scans."""
+"""From whole volumes and their lesions to the numbers of the rule for scans, and of the trust in a type."""
 
 import numpy as np
 from scipy import special
 from scipy.optimize import minimize
+
+from calfuse.calibration.temperature import soften_types
 
 # The rule for scans needs so many volumes with a tumor, and so many without.
 MIN_OF_EACH = 3
@@ -15,6 +17,13 @@ _MIN_REPEATS, _MIN_FREE = 3, 20
 _SLICE_FALSE_POSITIVES = 0.1
 # The bounds of `possible_above`.
 _POSSIBLE = (0.02, 0.2)
+# The label of a lesion that the model has no name for.
+UNNAMED = "other"
+# Against the sum of the lesions' NLL, what moving the log temperature or the doubt by 1 costs.
+_STIFFNESS = 1.0
+
+# What the rest of a lesion counts for its type, beside the core.
+EDEMA_WEIGHT = 0.05
 
 
 def fit_weights(features: np.ndarray, tumor: np.ndarray, start: np.ndarray) -> np.ndarray:
@@ -66,3 +75,20 @@ def fit_change_margin(first_ml: np.ndarray, second_ml: np.ndarray) -> float | No
         return None
     excess = np.maximum(first_ml, second_ml)[both] / np.minimum(first_ml, second_ml)[both] - 1
     return round(float(np.quantile(excess, 0.95, method="higher")), 3)
+
+
+def fit_types(shares: np.ndarray, right: np.ndarray) -> tuple[float, float]:
+    """The temperature and the doubt under which the top share is best the chance of being right."""
+
+    def cost(values: np.ndarray) -> float:
+        top = soften_types(shares, np.exp(values[0]), values[1]).max(1).clip(1e-6, 1 - 1e-6)
+        return float(_STIFFNESS * values @ values - np.log(np.where(right, top, 1 - top)).sum())
+
+    fitted = minimize(cost, [0, 0.1], bounds=[(-1, 3), (0, 0.95)]).x
+    return round(float(np.exp(fitted[0])), 3), round(float(fitted[1]), 3)
+
+
+def fit_type_deferral(confidence: np.ndarray, right: np.ndarray, target_error: float) -> float:
+    """The lowest confidence at which at most this share of all the lesions get a wrong type with no flag."""
+    meeting = [one for one in confidence if np.mean(~right & (confidence >= one)) <= target_error]
+    return float(min(meeting, default=DEFER_ALL))

@@ -50,7 +50,3 @@ def prediction_sets(
     used = [scores[name if by_class and name in scores else _ALL] for name in classes]
     limits = np.array([one[math.ceil((len(one) + 1) * coverage - 1e-9) - 1] for one in used])
     return (1 - probabilities <= limits) | (probabilities == probabilities.max(1, keepdims=True))
-
-
-def name_sets(members: np.ndarray, classes: Sequence[str]) -> list[str]:
-    return ["|".join(np.array(classes)[row]) for row in members]

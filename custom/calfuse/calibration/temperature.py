@@ -30,10 +30,7 @@ def fit_temperature(logits: ArrayLike, labels: ArrayLike) -> float:
     def nll(log_temperature: float) -> float:
         return -special.log_softmax(values / math.exp(log_temperature), 1)[np.arange(len(true)), true].mean()
 
-    fitted = math.exp(
-        minimize_scalar(nll, bounds=[math.log(bound) for bound in TEMPERATURE_BOUNDS], method="bounded").x
-    )
-    return round(fitted, 3)
+    return round(math.exp(minimize_scalar(nll, bounds=np.log(TEMPERATURE_BOUNDS), method="bounded").x), 3)
 
 
 def logits_of(probabilities: ArrayLike) -> np.ndarray:

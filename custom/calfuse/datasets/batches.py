@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, DistributedSampler, default_collate
 from calfuse import processes
 from calfuse.datasets.slices import SliceSet, as_float
 from calfuse.transforms.augment import Batch, augmented, brain_level, by_slice_and_batch
-from calfuse.transforms.steps import normalise
+from calfuse.transforms.pipeline import normalise
 
 Item = dict[str, Any]
 

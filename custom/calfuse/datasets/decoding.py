@@ -1,22 +1,35 @@
-"""One file, or the files of one series, to records of preprocessed slices."""
+"""Decoding each scan once into a memory-mapped store of preprocessed slices, which a cache folder can keep."""
 
+import hashlib
+import json
+import logging
+import os
+import tempfile
 import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
+from tqdm import tqdm
 
+from calfuse import processes
 from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.entries import Entry
-from calfuse.scans.formats.reader import PICTURES, file_digest, file_format, read_scan
+from calfuse.scans.files import atomic_file, locked, write_bytes
+from calfuse.scans.formats.reader import PICTURES, file_digest, file_format, read_scan, voxel_files
+from calfuse.scans.formats.sidecars import stem
 from calfuse.scans.masks.mask import check_outlined, mask_for
-from calfuse.scans.preprocessing.head import Survey
+from calfuse.scans.preprocessing.head import extent
 from calfuse.scans.preprocessing.pipeline import Pipeline, onto_square
 from calfuse.scans.scan import Scan, to_8_bit
 from calfuse.scans.sequences import sequence_from_pixels
+
+logger = logging.getLogger(__name__)
 
 # Pictures are decoded side by side. Volumes take turns, so that the limit on one bounds the memory.
 _ONE_VOLUME = threading.Lock()
@@ -25,6 +38,10 @@ THUMBNAIL_SHAPE = (2, 64, 64)
 _WORKING_SIZE = 256
 # A head that fills less of the frame is too small in the second view to tell from another.
 _MIN_AREA = 0.3
+
+# Raise this when a change to the reader, a step or the thumbnails makes stored pixels stale.
+_VERSION = 7
+_SCANS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -88,7 +105,7 @@ class Decoder:
 
     def _records(self, request: Request, scan: Scan, mask: np.ndarray | None) -> tuple[DecodedScan, bytes]:
         kept = [number for number in scan.slices if request.numbers is None or number in request.numbers]
-        records, survey = np.zeros(len(kept), self.record), Survey(list(scan.slices.values()))
+        records, survey = np.zeros(len(kept), self.record), scan.survey
         outlines = {} if mask is None else scan.by_number(mask)
         for row, number in zip(records, kept, strict=True):
             values = scan.slices[number]
@@ -133,19 +150,12 @@ def thumbnail(grey: np.ndarray) -> np.ndarray:
     for _ in range(4):
         threshold = 0.4 * height[height > threshold].mean()
     inside = np.clip(2 * height / threshold - 1.5, 0, 1)
-    (left, right), (top, bottom) = _extent(inside.sum(0)), _extent(inside.sum(1))
+    (left, right), (top, bottom) = (np.divide(extent(inside.sum(axis), 0.001), _WORKING_SIZE) for axis in (0, 1))
     box = (left * picture.width, top * picture.height, right * picture.width, bottom * picture.height)
     views[0] = np.asarray(picture.resize(THUMBNAIL_SHAPE[1:], Image.Resampling.BILINEAR, box=box))
     if (right - left) * (bottom - top) >= _MIN_AREA:
         views[1] = np.asarray(picture.resize(THUMBNAIL_SHAPE[1:], Image.Resampling.BILINEAR))
     return views
-
-
-def _extent(profile: np.ndarray) -> tuple[float, float]:
-    """Where a profile's mass lies, as fractions of its length. Quantiles give sub-pixel edges and ignore specks."""
-    mass = np.concatenate([[0], np.cumsum(profile)]) / profile.sum()
-    low, high = np.interp([0.001, 0.999], mass, np.linspace(0, 1, len(mass)))
-    return float(low), float(high)
 
 
 def _without_bright_frame(grey: np.ndarray) -> np.ndarray:
@@ -159,3 +169,67 @@ def _without_bright_frame(grey: np.ndarray) -> np.ndarray:
             grey = grey[kept[0] + 2 * frame[0] : kept[-1] + 1 - 2 * frame[-1]]
         grey = grey.T
     return np.ascontiguousarray(grey)
+
+
+def decode(
+    requests: Sequence[Request], decoder: Decoder, cache_dir: Path | None
+) -> tuple[list[DecodedScan], np.ndarray]:
+    """Each file's outcome, and the store, with one record for each slice."""
+    try:
+        if cache_dir is not None and decoder.pipeline.key is not None:
+            return _kept(requests, decoder, cache_dir)
+        with tempfile.TemporaryFile() as store:
+            return _fill(store, requests, decoder), _mapped(store, decoder.record)
+    except OSError as error:
+        place = cache_dir or tempfile.gettempdir()
+        raise CalfuseError(f"Cannot keep the decoded slices in {place}: {error.strerror}.") from error
+
+
+def _kept(requests: Sequence[Request], decoder: Decoder, cache_dir: Path) -> tuple[list[DecodedScan], np.ndarray]:
+    stamps = [(one.entry.files, one.entry.frame, one.numbers, one.masks, one.tumor, *_stamps(one)) for one in requests]
+    made_by = _VERSION, decoder.pipeline.key, decoder.record, decoder.two_maps
+    name = hashlib.sha256(ascii((made_by, stamps)).encode()).hexdigest()[:24]
+    index, pixels = (Path(cache_dir, name + suffix) for suffix in (".json", ".slices"))
+    with locked(index.with_suffix(".lock")):
+        checksum, _, listing = index.read_bytes().partition(b"\n") if index.exists() else (b"", b"", b"")
+        if not pixels.exists() or checksum != _checksum(listing, pixels):
+            if pixels.exists() and checksum:
+                logger.warning("Warning: the cache %s is damaged, so its files are read again.", pixels)
+            with atomic_file(pixels) as file:
+                listing = json.dumps([asdict(decoded) for decoded in _fill(file, requests, decoder)]).encode()
+            write_bytes(index, _checksum(listing, pixels) + b"\n" + listing)
+    with pixels.open("rb") as file:
+        return [DecodedScan(**fields) for fields in json.loads(listing)], _mapped(file, decoder.record)
+
+
+def _checksum(listing: bytes, pixels: Path) -> bytes:
+    with pixels.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha256(listing)).hexdigest().encode()
+
+
+def _stamps(request: Request) -> list[object]:
+    entry = request.entry
+    beside = [*voxel_files(entry.path), entry.path.with_name(f"{stem(entry.path)}.json")]
+    return [entry.mask_labels, *map(_stamp, (*entry.files, *request.masks, *beside))]
+
+
+def _stamp(path: Path | None) -> tuple[int, ...]:
+    """Changes whenever the file does. Copying with the old modification time kept still changes ctime."""
+    if path is None or not os.path.exists(path):
+        return ()
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _mapped(store: IO[bytes], record: np.dtype) -> np.ndarray:
+    return np.memmap(store, record, mode="r") if store.seek(0, os.SEEK_END) else np.empty(0, record)
+
+
+def _fill(store: IO[bytes], requests: Sequence[Request], decoder: Decoder) -> list[DecodedScan]:
+    files, starts = [], range(0, len(requests), _SCANS_AT_ONCE)
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        outcomes = (one for start in starts for one in pool.map(decoder, requests[start : start + _SCANS_AT_ONCE]))
+        for decoded, records in tqdm(outcomes, "Reading", len(requests), leave=False, **processes.bar_options()):
+            files.append(decoded)
+            store.write(records)
+    return files

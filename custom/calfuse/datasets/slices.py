@@ -13,8 +13,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from calfuse.datasets.cache import decode
-from calfuse.datasets.decoding import DecodedScan, Decoder, Request
+from calfuse.datasets.decoding import DecodedScan, Decoder, Request, decode
 from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.classes import absent_among
 from calfuse.scans.catalog.entries import Entry
@@ -60,9 +59,6 @@ class SliceSet:
     def grey(self, rows: Sequence[int] | np.ndarray) -> Tensor:
         """Slices (N, 1, size, size) as the preprocessing gave them."""
         return as_float(torch.from_numpy(self.pixels(rows))[:, None])
-
-    def thumbnails(self) -> np.ndarray:
-        return self.field("thumbnail")
 
     def where(self, mask: pd.Series | np.ndarray) -> "SliceSet":
         return replace(self, table=self.table[mask].reset_index(drop=True))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, product
 
 import pandas as pd
 import torch
@@ -40,9 +40,8 @@ def _summary_row(name: str, runs: Sequence[Predictions], first: Predictions) -> 
     for metric in HEADLINE:
         row |= {f"{metric}_mean": scores[metric].mean(), f"{metric}_std": scores[metric].std()}
     probabilities = torch.cat([run.probabilities for run in runs])
-    intervals = headline_intervals(
-        probabilities, first.labels.repeat(len(runs)), first.groups.repeat(len(runs)), len(runs)
-    )
+    labels, groups = first.labels.repeat(len(runs)), first.groups.repeat(len(runs))
+    intervals = headline_intervals(probabilities, labels, groups, len(runs))
     for metric in PAIRED_METRICS:
         row[f"{metric}_low"], row[f"{metric}_high"] = intervals.get(metric, (None, None))
     return row | {"ece_noise_floor": sum(noise_floor(run)["mean"] for run in runs) / len(runs)}
@@ -52,23 +51,6 @@ def summary_table(models: Models) -> pd.DataFrame:
     """A row for each model. Their runs must list the same slices in the same order."""
     first = next(iter(models.values()))[0]
     return pd.DataFrame([_summary_row(name, runs, first) for name, runs in models.items()])
-
-
-def _differences(models: Models, first: Predictions) -> list[tuple[object, ...]]:
-    by_row = {
-        name: Tally(
-            torch.stack([Tally.of_rows(run.probabilities, first.labels).sums for run in runs]), len(first.classes)
-        ).total()
-        for name, runs in models.items()
-    }
-    rows: list[tuple[object, ...]] = []
-    for one, other in combinations(models, 2):
-        for metric in PAIRED_METRICS:
-            a, b = getattr(by_row[one], metric), getattr(by_row[other], metric)
-            rows.append(
-                (one, other, metric, float((a - b).mean()), *(paired_difference(a, b, first.groups) or (None, None)))
-            )
-    return rows
 
 
 @dataclass(frozen=True)
@@ -88,25 +70,29 @@ class Comparison:
 
 def compare_models(models: Models, by: str | None = None) -> Comparison:
     first = next(iter(models.values()))[0]
-    models = {name: [_aligned(run, first, name) for run in runs] for name, runs in models.items()}
+    aligned = {name: [_aligned(run, first, name) for run in runs] for name, runs in models.items()}
     groups = {}
     if by:  # The first table's column serves them all.
         column = {column_named(by, first.table): first.table[column_named(by, first.table)]}
-        models = {
-            name: [replace(run, table=run.table.assign(**column)) for run in runs] for name, runs in models.items()
-        }
+        for runs in aligned.values():
+            runs[:] = [replace(run, table=run.table.assign(**column)) for run in runs]
         for value in split_by(first, by):
-            parts = {name: [split_by(run, by)[value] for run in runs] for name, runs in models.items()}
+            parts = {name: [split_by(run, by)[value] for run in runs] for name, runs in aligned.items()}
             groups[value] = summary_table(parts)
-    return Comparison(
-        models=models,
-        summary=summary_table(models),
-        differences=pd.DataFrame(
-            _differences(models, first), columns=["first", "second", "metric", "difference", "low", "high"]
-        ),
-        scores={name: [summarise(run, by) for run in runs] for name, runs in models.items()},
-        by=groups,
-    )
+    scores = {name: [summarise(run, by) for run in runs] for name, runs in aligned.items()}
+    return Comparison(aligned, summary_table(aligned), _differences(aligned, first), scores, groups)
+
+
+def _differences(models: Models, first: Predictions) -> pd.DataFrame:
+    by_row, rows = {}, []
+    for name, runs in models.items():
+        sums = torch.stack([Tally.of_rows(run.probabilities, first.labels).sums for run in runs])
+        by_row[name] = Tally(sums, len(first.classes)).total()
+    for (one, other), metric in product(combinations(models, 2), PAIRED_METRICS):
+        a, b = getattr(by_row[one], metric), getattr(by_row[other], metric)
+        low, high = paired_difference(a, b, first.groups) or (None, None)
+        rows.append((one, other, metric, float((a - b).mean()), low, high))
+    return pd.DataFrame(rows, columns=["first", "second", "metric", "difference", "low", "high"])
 
 
 def scaling_table(models: Mapping[str, Sequence[tuple[Predictions, Predictions, float]]]) -> pd.DataFrame:

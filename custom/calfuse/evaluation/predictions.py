@@ -76,12 +76,8 @@ class Predictions:
             return kept
         free = kept.probabilities[:, self.classes.index(absent)]
         rows = kept.table.assign(label=kept.table["label"].where(kept.table["label"] == absent, UNTYPED_TUMOR))
-        merged = self.build(
-            rows.drop(columns="set", errors="ignore"),
-            torch.stack([free, 1 - free], 1),
-            [absent, UNTYPED_TUMOR],
-            self.extra,
-        )
+        probabilities, classes = torch.stack([free, 1 - free], 1), [absent, UNTYPED_TUMOR]
+        merged = self.build(rows.drop(columns="set", errors="ignore"), probabilities, classes, self.extra)
         remark = "Some labels give no type, so the slices are scored as tumor or none."
         return replace(merged, remark=f"{self.remark} {remark}".strip())
 
@@ -104,9 +100,7 @@ class Predictions:
     @property
     def groups(self) -> Tensor:
         """What to resample: the audit's groups, else patients, else single rows."""
-        names = self.table.get("group", self.table.get("patient", pd.Series("", self.table.index))).astype(str)
-        codes = pd.factorize(names)[0]
-        return torch.tensor(np.where(names == "", len(names) + np.arange(len(names)), codes))
+        return group_numbers(self.table.get("group", self.table.get("patient", pd.Series("", self.table.index))))
 
     def scaled(self, temperature: float) -> "Predictions":
         """With the logits divided by this. The flags and the sets, which followed the old confidence, are dropped."""
@@ -116,6 +110,12 @@ class Predictions:
 
     def where(self, mask: pd.Series | np.ndarray) -> "Predictions":
         return replace(self, table=self.table[mask].reset_index(drop=True))
+
+
+def group_numbers(names: pd.Series) -> Tensor:
+    """A row with no name is a group of its own."""
+    names = names.fillna("").astype(str)
+    return torch.tensor(np.where(names == "", len(names) + np.arange(len(names)), pd.factorize(names)[0]))
 
 
 def with_unknown_type(classes: Sequence[str], absent: str = "no_tumor") -> list[str]:
@@ -134,11 +134,8 @@ def _probabilities(numbers: pd.DataFrame, path: Path) -> tuple[np.ndarray, str]:
     values, remark = numbers.to_numpy(float, copy=True), ""
     unit = _rounding_unit(values)
     valid = _are_probabilities(numbers, max(_ROUNDING, numbers.shape[1] * unit / 2 + 1e-9))
-    _require(
-        valid,
-        path,
-        "the p_ columns must be numbers from 0 to 1 that sum to 1. Name logits as logit_CLASS, or apply softmax",
-    )
+    advice = "Name logits as logit_CLASS, or apply softmax"
+    _require(valid, path, f"the p_ columns must be numbers from 0 to 1 that sum to 1. {advice}")
     if unit and (zeros := int((values == 0).sum())):
         values[values == 0] = unit / 4  # The middle of what rounds to 0.
         remark = f"The probabilities are rounded to {unit:g}, so {zeros:,} zeros count as {unit / 4:g}. "
@@ -166,10 +163,10 @@ def _numbers(column: pd.Series) -> pd.Series:
 
 def _rounding_unit(numbers: np.ndarray) -> float:
     """0.01 for two decimals, and so on to four. 0 for more, and for hard answers of 0 and 1."""
-    units = (
-        unit for unit in (1, 0.1, 0.01, 0.001, 0.0001) if np.allclose(numbers / unit, (numbers / unit).round(), 0, 1e-6)
-    )
-    return min(0.01, unit) if (unit := next(units, 0)) < 1 else 0
+    for unit in (1, 0.1, 0.01, 0.001, 0.0001):
+        if np.allclose(numbers / unit, (numbers / unit).round(), 0, 1e-6):
+            return min(0.01, unit) if unit < 1 else 0
+    return 0
 
 
 def _require(valid: pd.Series, path: Path, problem: str) -> None:
@@ -180,9 +177,7 @@ def _require(valid: pd.Series, path: Path, problem: str) -> None:
 def _typed(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     if "patient" in table:
         table["patient"] = patient_column(table["patient"], path)
-        if (
-            "group" in table and "link" not in table
-        ):  # Only the audit's groups outrank patients. This may be a study arm.
+        if "link" not in table:  # Only the audit's groups outrank patients. Any other may be a study arm.
             table = table.rename(columns={"group": "given_group"})
     if "frame" in table:
         table["frame"] = _numbers(table["frame"]).round().astype("Int64")

@@ -26,11 +26,8 @@ def with_answers(
 ) -> pd.DataFrame:
     """Join probabilities to what is known of each row, and the user's `extra` columns, less empty ones."""
     rows = rows.reset_index(drop=True)
-    after = (*LAST, *(name for name in extra if not is_ours(name)))
-    first, last = (
-        [name for name in names if name in rows and (rows[name].astype("string").fillna("") != "").any()]
-        for names in (FIRST, after)
-    )
+    first = filled_columns(rows, FIRST)
+    last = filled_columns(rows, [*LAST, *(name for name in extra if not is_ours(name))])
     return pd.concat([rows[first], answer_columns(probabilities, classes), rows[last]], axis=1)
 
 
@@ -45,3 +42,7 @@ def slices_table(rows: pd.DataFrame, classes: Sequence[str], extra: Sequence[str
     if "estimated" in rows and not rows["estimated"].any():
         rows = rows.drop(columns="estimated")
     return with_answers(rows, numbers, classes, extra)
+
+
+def filled_columns(table: pd.DataFrame, names: Sequence[str]) -> list[str]:
+    return [name for name in names if name in table and (table[name].astype("string").fillna("") != "").any()]

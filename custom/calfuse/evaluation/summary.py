@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,7 @@ from calfuse.evaluation.predictions import Predictions
 from calfuse.metrics import curves
 from calfuse.metrics.binary import binary
 from calfuse.metrics.intervals import headline_intervals, ratio_interval
-from calfuse.metrics.scores import tally
-from calfuse.metrics.tally import HEADLINE
+from calfuse.metrics.tally import HEADLINE, tally
 from calfuse.scans.catalog.columns import LINKS, column_named
 from calfuse.scans.files import write_text
 
@@ -24,8 +24,7 @@ Summary = dict[str, Any]
 
 
 def headline(predictions: Predictions) -> dict[str, float]:
-    total = tally(predictions.probabilities, predictions.labels)
-    return {"n": len(predictions.table), **{name: float(getattr(total, name)) for name in HEADLINE}}
+    return {"n": len(predictions.table)} | tally(predictions.probabilities, predictions.labels).scores(*HEADLINE)
 
 
 def summarise(predictions: Predictions, by: str | None = None, absent: str = "no_tumor") -> Summary:
@@ -63,32 +62,27 @@ def summarise(predictions: Predictions, by: str | None = None, absent: str = "no
     if "set" in table:
         summary["sets"] = _with_classes(predictions, _sets)
     if by:
-        summary["by"] = {
-            "column": by,
-            "values": {value: summarise(part, None, absent) for value, part in split_by(predictions, by).items()},
-        }
+        summary["by"] = by_value(table, by, lambda rows: summarise(predictions.where(rows), None, absent))
     if "peak_in_mask" in table and len(hits := table["peak_in_mask"].dropna()):
         summary["peak_in_mask"] = {"n": len(hits), "share": float(hits.mean())}
     return summary
 
 
 def split_by(predictions: Predictions, by: str) -> dict[str, Predictions]:
-    parts = rows_by_value(predictions.table, column_named(by, predictions.table))
-    return {value: predictions.where(rows) for value, rows in parts.items()}
+    return by_value(predictions.table, by, predictions.where)["values"]
 
 
-def rows_by_value(table: pd.DataFrame, column: str) -> dict[str, pd.Series]:
-    """For each of the column's values, which rows have it."""
-    values = table.get(column, pd.Series("", table.index)).fillna("").replace("", "(empty)")
-    return {value: values == value for value in sorted(set(values))}
+def by_value(table: pd.DataFrame, by: str, measure: Callable[[pd.Series], object]) -> Summary:
+    """For each value of the user's column, the `measure` of the rows that have it."""
+    values = table.get(column_named(by, table), pd.Series("", table.index)).fillna("").replace("", "(empty)")
+    return {"column": by, "values": {value: measure(values == value) for value in sorted(set(values))}}
 
 
 def proportion(hit: pd.Series, among: pd.Series, groups: Tensor) -> Summary:
     """Each row is one trial or none, or has its counts."""
     index, tried = groups.unique(return_inverse=True)[1], among.to_numpy(float)
-    hits, trials = (
-        torch.bincount(index, torch.tensor(part)) for part in (np.minimum(hit.to_numpy(float), tried), tried)
-    )
+    hits = torch.bincount(index, torch.tensor(np.minimum(hit.to_numpy(float), tried)))
+    trials = torch.bincount(index, torch.tensor(tried))
     value = float(hits.sum() / trials.sum()) if trials.any() else None
     return {"hits": int(hits.sum()), "n": int(trials.sum()), "value": value, "interval": ratio_interval(hits, trials)}
 
@@ -97,9 +91,8 @@ def _chance(predictions: Predictions) -> Summary:
     """What knowing only this set's class shares would score."""
     shares = torch.tensor(predictions.table["label"].value_counts(normalize=True).tolist(), dtype=torch.float64)
     scores = {"accuracy": shares.max(), "brier": 1 - shares.square().sum(), "nll": (shares * -shares.log()).sum() + 0.0}
-    return {name: float(value) for name, value in scores.items()} | {
-        "answers": predictions.table["prediction"].nunique()
-    }
+    answers = predictions.table["prediction"].nunique()
+    return {name: float(value) for name, value in scores.items()} | {"answers": answers}
 
 
 def _one_against_rest(predictions: Predictions, absent: str) -> dict[str, Summary]:
@@ -112,25 +105,17 @@ def _one_against_rest(predictions: Predictions, absent: str) -> dict[str, Summar
     found: dict[str, Summary] = {}
     for name, (probability, called, truth) in targets.items():
         scored = binary(probability, called, truth, groups)
-        found[name] = {
-            figure: {"value": value, "interval": interval} for figure, (value, interval) in scored.scores.items()
-        }
+        found[name] = {figure: {"value": value, "interval": ends} for figure, (value, ends) in scored.scores.items()}
         found[name] |= {"prevalence": float(truth.double().mean())}
         found[name] |= {"curves": {curve: rows.round(4).tolist() for curve, rows in scored.curves.items()}}
     return found
 
 
 def _sets(predictions: Predictions) -> Summary:
-    table = predictions.table
-    members = pd.DataFrame(
-        {name: ("|" + table["set"] + "|").str.contains(f"|{name}|", regex=False) for name in predictions.classes}
-    )
-    covered = pd.Series(members.to_numpy()[range(len(table)), predictions.labels])
-    return {
-        "n": len(table),
-        "coverage": proportion(covered, pd.Series(True, covered.index), predictions.groups),
-        "size": float(members.sum(axis=1).mean()),
-    }
+    sets, labels = predictions.table["set"].str.split("|"), predictions.table["label"]
+    covered = pd.Series([label in members for label, members in zip(labels, sets, strict=True)])
+    coverage = proportion(covered, pd.Series(True, covered.index), predictions.groups)
+    return {"n": len(sets), "coverage": coverage, "size": float(sets.map(lambda one: len({*one} - {""})).mean())}
 
 
 def noise_floor(predictions: Predictions) -> dict[str, float]:
@@ -140,25 +125,18 @@ def noise_floor(predictions: Predictions) -> dict[str, float]:
 
 def write_summary(summary: Summary, folder: Path) -> None:
     text = json.dumps(summary, indent=2, allow_nan=False)
-    write_text(
-        folder / METRICS, re.sub(r"\[\n[-+\d.,e\s]*\]", lambda numbers: "".join(numbers[0].split()), text) + "\n"
-    )
+    text = re.sub(r"\[\n[-+\d.,e\s]*\]", lambda numbers: "".join(numbers[0].split()), text)
+    write_text(folder / METRICS, text + "\n")
 
 
 def _per_class(predictions: Predictions, against_rest: dict[str, Summary]) -> dict[str, Summary]:
-    p, y = predictions.probabilities, predictions.labels
-    total = tally(p, y)
-    return {
-        name: {
-            "n": int(total.support[c]),
-            **{
-                metric: float(getattr(total, f"class_{metric}")[c]) if total.support[c] else None
-                for metric in ("precision", "recall", "f1")
-            },
-            "auroc": against_rest.get(name, {}).get("auroc", {}).get("value"),
-        }
-        for c, name in enumerate(predictions.classes)
-    }
+    total, found = tally(predictions.probabilities, predictions.labels), {}
+    for c, name in enumerate(predictions.classes):
+        scores: Summary = {"n": int(total.support[c])}
+        for metric in ("precision", "recall", "f1"):
+            scores[metric] = float(getattr(total, f"class_{metric}")[c]) if scores["n"] else None
+        found[name] = scores | {"auroc": against_rest.get(name, {}).get("auroc", {}).get("value")}
+    return found
 
 
 def _with_classes(predictions: Predictions, measure: Any) -> Summary:

@@ -13,29 +13,3 @@ from calfuse.handlers.outputs import AutocastInferer, FeatureInferer, Recorder
 from calfuse.handlers.progress import EpochLog, PassProgress, Progress
 from calfuse.handlers.tensorboard import TensorBoardFigures, TensorBoardSteps, Watch, summary_writer
 from calfuse.handlers.training import CacheContext, NetworkStatistics, SeedEpochs, StopIfNotFinite, warmup_cosine
-
-__all__ = [
-    "Accuracy",
-    "AutocastInferer",
-    "BrierScore",
-    "CacheContext",
-    "Checkpointer",
-    "EpochLog",
-    "ExpectedCalibrationError",
-    "FeatureInferer",
-    "MacroF1",
-    "NegativeLogLikelihood",
-    "NetworkStatistics",
-    "PassProgress",
-    "Progress",
-    "Recorder",
-    "ReliabilityDiagram",
-    "SeedEpochs",
-    "StopEarly",
-    "StopIfNotFinite",
-    "TensorBoardFigures",
-    "TensorBoardSteps",
-    "Watch",
-    "summary_writer",
-    "warmup_cosine",
-]

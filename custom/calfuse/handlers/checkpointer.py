@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events
-from monai.engines import SupervisedEvaluator
 
 from calfuse import processes
 from calfuse.errors import CalfuseError, first_line
@@ -19,35 +18,6 @@ from calfuse.runs.plan import Plan
 def was_validated(engine: Engine) -> bool:
     """Whether the evaluator's metrics are of the trainer's latest epoch."""
     return getattr(engine.state, "validated", True)
-
-
-class BestModel:
-    """Save `model.pt` whenever validation improves, and set the trainer's `state.best_epoch`. NLL breaks a tie."""
-
-    def __init__(self, plan: Plan, evaluator: Any, recorder: Recorder) -> None:
-        self.plan, self.evaluator, self.recorder = plan, evaluator, recorder
-        self.record = {"best": -math.inf, "best_nll": 0.0, "best_epoch": 0}
-        if plan.resumed:
-            self.record = {name: plan.resumed[name] for name in self.record}
-
-    def attach(self, engine: Any) -> None:
-        engine.state.best_epoch = self.record["best_epoch"]
-        engine.add_event_handler(Events.EPOCH_COMPLETED, self._consider)
-
-    def _consider(self, engine: Any) -> None:
-        if not was_validated(engine):
-            return
-        metrics, recipe = self.evaluator.state.metrics, self.plan.description.recipe
-        scores = {"accuracy": metrics["val_accuracy"], "nll": -metrics["val_nll"], "last": engine.state.epoch}
-        if (score := (scores | {"dice": metrics.get("val_dice")})[recipe["select_by"]]) is None:
-            raise CalfuseError("select_by dice needs a network that draws a map, and a validation mask with a core.")
-        if (score, -metrics["val_nll"]) <= (self.record["best"], -self.record["best_nll"]):
-            return
-        epoch = engine.state.best_epoch = engine.state.epoch
-        self.record = {"best": score, "best_nll": metrics["val_nll"], "best_epoch": epoch}
-        if processes.is_main():
-            model = self.plan.calibrated(self.evaluator.network.network, epoch, self.recorder.outputs)
-            save_model(model, self.plan.folder / BEST, recipe["half_precision"])
 
 
 class StopEarly:
@@ -66,18 +36,19 @@ class StopEarly:
 
 
 class Checkpointer:
-    """`state` names the objects whose `state_dict` a resumed run needs.
+    """Save `model.pt` whenever validation improves, with NLL to break a tie, and after it `last.pt`.
 
-    It attaches the `BestModel` before itself: a crash between the two saves then repeats an epoch, where the other
-    order would lose it. Only a validated epoch is saved, which the trainer's `state.validated` says.
+    A crash between the two then repeats an epoch, where the other order would lose it. `state` names the objects whose
+    `state_dict` a resumed run needs. This sets the trainer's `state.validated` and `state.best_epoch`.
     """
 
-    def __init__(self, plan: Plan, state: Mapping[str, Any], evaluator: SupervisedEvaluator, recorder: Recorder):
-        self.plan, self.state, self.best = plan, state, BestModel(plan, evaluator, recorder)
+    def __init__(self, plan: Plan, state: Mapping[str, Any], evaluator: Any, recorder: Recorder) -> None:
+        self.plan, self.state, self.evaluator, self.recorder = plan, state, evaluator, recorder
+        start = {"best": -math.inf, "best_nll": 0.0, "best_epoch": 0}
+        self.record = {name: plan.resumed[name] for name in start} if plan.resumed else start
 
     def attach(self, engine: Any) -> None:
-        engine.add_event_handler(Events.EPOCH_COMPLETED, self._note_validation)
-        self.best.attach(engine)
+        engine.state.best_epoch = self.record["best_epoch"]
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
         if stored := self.plan.resumed:
             try:
@@ -88,14 +59,28 @@ class Checkpointer:
             engine.state.epoch = stored["epoch"]
             engine.state.iteration = stored["epoch"] * engine.state.epoch_length
 
-    def _note_validation(self, engine: Any) -> None:
-        state, evaluator = engine.state, self.best.evaluator
-        if evaluator.state.epoch != state.epoch == state.max_epochs:
-            evaluator.run(state.epoch)
-        state.validated = evaluator.state.epoch == state.epoch
-
     def _save(self, engine: Any) -> None:
-        if processes.is_main() and engine.state.validated:
-            progress = {"format_version": FORMAT_VERSION, "epoch": engine.state.epoch, "processes": processes.count()}
+        epoch = engine.state.epoch
+        if self.evaluator.state.epoch != epoch == engine.state.max_epochs:
+            self.evaluator.run(epoch)
+        engine.state.validated = self.evaluator.state.epoch == epoch
+        if not engine.state.validated:
+            return
+        self._keep_if_best(epoch)
+        engine.state.best_epoch = self.record["best_epoch"]
+        if processes.is_main():
+            progress = {"format_version": FORMAT_VERSION, "epoch": epoch, "processes": processes.count()}
             state = {name: part.state_dict() for name, part in self.state.items()}
-            write_tensors({**progress, **self.best.record, "state": state}, self.plan.folder / LAST)
+            write_tensors({**progress, **self.record, "state": state}, self.plan.folder / LAST)
+
+    def _keep_if_best(self, epoch: int) -> None:
+        metrics, recipe = self.evaluator.state.metrics, self.plan.description.recipe
+        scores = {"accuracy": metrics["val_accuracy"], "nll": -metrics["val_nll"], "last": epoch}
+        if (score := (scores | {"dice": metrics.get("val_dice")})[recipe["select_by"]]) is None:
+            raise CalfuseError("select_by dice needs a network that draws a map, and a validation mask with a core.")
+        if (score, -metrics["val_nll"]) <= (self.record["best"], -self.record["best_nll"]):
+            return
+        self.record = {"best": score, "best_nll": metrics["val_nll"], "best_epoch": epoch}
+        if processes.is_main():
+            model = self.plan.calibrated(self.evaluator.network.network, epoch, self.recorder.outputs)
+            save_model(model, self.plan.folder / BEST, recipe["half_precision"])

@@ -27,15 +27,16 @@ class ClassifierMetric(Metric):
     contradict this raise in `compute`, as any bad value does, so that no batch waits for the device.
     """
 
+    quantity: str
+
     def __init__(
         self, bins: int = 15, output_transform: Callable[[Any], Any] | None = None, from_logits: bool | None = None
     ) -> None:
         if not isinstance(from_logits, bool | None):
             raise CalfuseError(f"from_logits must be true or false, not {from_logits!r}.")
         self.bins, self.from_logits, self.are_logits = bins, from_logits, bool(from_logits)
-        super().__init__(
-            lambda output: self._pair(output_transform(output) if output_transform else output), skip_unrolling=True
-        )
+        pick = output_transform or (lambda output: output)
+        super().__init__(lambda output: self._pair(pick(output)), skip_unrolling=True)
 
     def _pair(self, output: Any) -> Any:
         if isinstance(output, list) and output and isinstance(output[0], Mapping):
@@ -69,6 +70,9 @@ class ClassifierMetric(Metric):
         self.sums = sums if self.sums is None else self.sums + sums
         self.classes = batch.classes
         return probabilities, indices
+
+    def compute(self) -> Any:
+        return float(getattr(self.tally(), self.quantity))
 
     def tally(self) -> Tally:
         if self.sums is None:
@@ -108,14 +112,7 @@ def _class_indices(labels: Tensor, classes: int) -> Tensor:
     return torch.where((labels.amax(1) == 1) & (labels.abs().sum(1) == 1), labels.argmax(1), -1)
 
 
-class TallyMetric(ClassifierMetric):
-    quantity: str
-
-    def compute(self) -> float:
-        return float(getattr(self.tally(), self.quantity))
-
-
-class ExpectedCalibrationError(TallyMetric):
+class ExpectedCalibrationError(ClassifierMetric):
     """See `calfuse.metrics.expected_calibration_error`."""
 
     quantity = "ece"
@@ -129,17 +126,17 @@ class BrierScore(ClassifierMetric):
         return float(tally.brier_per_class if self.is_binary else tally.brier)
 
 
-class NegativeLogLikelihood(TallyMetric):
+class NegativeLogLikelihood(ClassifierMetric):
     """See `calfuse.metrics.negative_log_likelihood`."""
 
     quantity = "nll"
 
 
-class Accuracy(TallyMetric):
+class Accuracy(ClassifierMetric):
     quantity = "accuracy"
 
 
-class MacroF1(TallyMetric):
+class MacroF1(ClassifierMetric):
     quantity = "f1"
 
 

@@ -65,9 +65,8 @@ class Recorder:
     def _add(self, engine: Any) -> None:
         known = {name: engine.state.batch[name] for name in ("row", "label")}
         known["dice"] = self._dice(engine.state.batch, engine.inferer.outputs)
-        self._batches.append(
-            known | {"logits": engine.state.output["pred"], "features": engine.inferer.outputs["features"]}
-        )
+        known["logits"], known["features"] = engine.state.output["pred"], engine.inferer.outputs["features"]
+        self._batches.append(known)
 
     def _dice(self, batch: Tensors, outputs: Tensors) -> Tensor:
         """Of the core, where there are two maps. NaN for a slice with nothing to outline."""
@@ -81,9 +80,8 @@ class Recorder:
         return compute_dice(drawn, true)[:, 0]
 
     def _gather(self, engine: Engine) -> None:
-        everything = concatenate_tensors(
-            processes.gather({name: values.cpu() for name, values in concatenate_tensors(self._batches).items()})
-        )
+        own = {name: values.cpu() for name, values in concatenate_tensors(self._batches).items()}
+        everything = concatenate_tensors(processes.gather(own))
         order = everything.pop("row").argsort()
         self.outputs = {name: values[order] for name, values in everything.items()}
         if (dice := self.outputs.pop("dice").nanmean()).isfinite():

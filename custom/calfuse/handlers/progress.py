@@ -1,7 +1,6 @@
 """The training loss and the time left."""
 
 import logging
-import sys
 import time
 from typing import Any
 
@@ -13,7 +12,6 @@ from tqdm import tqdm
 from calfuse import processes
 from calfuse.handlers.checkpointer import was_validated
 from calfuse.handlers.training import GPU_STEPS_UNREAD
-from calfuse.report.terminal import ProgressMeter
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +26,7 @@ class Progress:
         engine.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._step)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._finish_epoch)
-        seconds = 0.5 if sys.stderr.isatty() else 30  # A log file gets a line only every half minute.
-        bar = ProgressBar(disable=not processes.is_main(), mininterval=seconds, maxinterval=60)
-        bar.attach(engine, output_transform=lambda _: self.shown)
+        ProgressBar(**processes.bar_options()).attach(engine, output_transform=lambda _: self.shown)
 
     def _start(self, engine: Any) -> None:
         self.every = 1 if engine.state.device.type == "cpu" else GPU_STEPS_UNREAD
@@ -84,16 +80,8 @@ class EpochLog:
         logger.info("Epoch %d: %s%s", state.epoch, listed, " (best)" * (getattr(state, "best_epoch", 0) == state.epoch))
 
 
-class PassProgress:
-    """The progress of an evaluator's one pass over its studies."""
+class PassProgress(ProgressBar):
+    """Ignite's bar, for an evaluator's one pass over its batches of studies."""
 
-    def attach(self, engine: Any) -> None:
-        meters = []
-
-        def start() -> None:
-            loader = engine.state.dataloader
-            meters.append(ProgressMeter(sum(map(len, loader.batch_sampler))))
-
-        engine.add_event_handler(Events.STARTED, start)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: meters[-1].update(len(engine.state.batch)))
-        engine.add_event_handler(Events.COMPLETED, lambda: meters.pop().close())
+    def __init__(self) -> None:
+        super().__init__(desc="Batches", **processes.bar_options())

@@ -19,10 +19,10 @@ from calfuse.handlers.checkpointer import was_validated
 from calfuse.handlers.outputs import Recorder
 from calfuse.handlers.training import GPU_STEPS_UNREAD
 from calfuse.inference.torch_network import TorchNetwork
-from calfuse.metrics.scores import tally
+from calfuse.metrics.tally import tally
 from calfuse.report import figures
 from calfuse.runs.plan import Plan, run_model
-from calfuse.scans.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
+from calfuse.scans.preprocessing.pipeline import IMAGENET_MEAN, IMAGENET_STD
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +75,8 @@ class TensorBoardFigures:
         self.writer.add_figure("val_reliability", figures.reliability(*scored), engine.state.epoch)
         self.writer.add_figure("val_confusion", figures.confusion(*scored, self.classes), engine.state.epoch)
         if examples := self.recorder.examples:
-            self.writer.add_images(
-                "val_outlines", np.stack([*map(_overlay, examples)]), engine.state.epoch, None, "NHWC"
-            )
+            pictures = np.stack([*map(_overlay, examples)])
+            self.writer.add_images("val_outlines", pictures, engine.state.epoch, dataformats="NHWC")
         self.writer.flush()
 
 
@@ -96,8 +95,7 @@ class Watch:
             with eval_mode(self.evaluator.network):
                 logits = run_model(TorchNetwork(self.evaluator.network), slices)["logits"]
             labels = torch.tensor(slices.table["label"].map(self.plan.classes.index).tolist())
-            total = tally(logits.double().softmax(1), labels)
-            scores = {metric: float(getattr(total, metric)) for metric in ("accuracy", "ece", "brier", "nll")}
+            scores = tally(logits.double().softmax(1), labels).scores("accuracy", "ece", "brier", "nll")
             for metric, value in scores.items():
                 writer.add_scalar(f"{name}/{metric}", value, engine.state.epoch)
             logger.info("  %s: %s", name, ", ".join(f"{metric} {value:.4f}" for metric, value in scores.items()))

@@ -14,10 +14,7 @@ from calfuse.scans.sequences import NOT_SCANS, base_sequence
 
 FORMAT_VERSION = 6
 _STORED_AS = {"sequences": "kinds", "other_sequences": "other_kinds"}
-_MEASURED = (
-    *("type_temperature", "type_doubt", "type_defer_below"),
-    *("change_margin", "fitted_on", "temperature", "class_shifts"),
-)
+_MEASURED = "type_temperature type_doubt type_defer_below change_margin fitted_on temperature class_shifts".split()
 PREPROCESSING = "8-bit grey, bilinear resize to a square, 0..1, three channels, ImageNet mean and deviation"
 
 

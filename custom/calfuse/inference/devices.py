@@ -50,9 +50,8 @@ def _gpu_works() -> bool:
 def choose_precision(name: str, device: torch.device) -> str:
     if name != "auto":
         return name
-    return (
-        "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    )
+    is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if is_fast else "float32"
 
 
 def start(device: torch.device) -> None:

@@ -17,10 +17,9 @@ import numpy as np
 import onnxruntime
 
 from calfuse.errors import CalfuseError
-from calfuse.inference.network import ModelInfo, Network, Outputs, concatenate_outputs
+from calfuse.inference.predictor import ModelInfo, Network, Outputs, concatenate_outputs
 from calfuse.processes import cores
-from calfuse.scans.preprocessing.pipeline import Pipeline
-from calfuse.scans.preprocessing.steps import IMAGENET_MEAN, IMAGENET_STD
+from calfuse.scans.preprocessing.pipeline import IMAGENET_MEAN, IMAGENET_STD, Pipeline
 
 CHECKSUM_LENGTH = 64
 # The paper's network takes most of a gigabyte for each slice in work.

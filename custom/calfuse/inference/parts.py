@@ -71,11 +71,8 @@ def _allowed(part: dict[str, Any]) -> bool:
     if not name.startswith((*_CLASSES_FROM, "monai.transforms.")):
         return False
     found = pydoc.locate(name)  # A module's own imports are reachable through it, so the name alone proves nothing.
-    return (
-        inspect.isclass(found)
-        and issubclass(found, nn.Module | Transform)
-        and found.__module__.startswith(_CLASSES_FROM)
-    )
+    is_part = inspect.isclass(found) and issubclass(found, nn.Module | Transform)
+    return is_part and found.__module__.startswith(_CLASSES_FROM)
 
 
 def _full_name(target: str) -> str:

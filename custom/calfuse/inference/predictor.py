@@ -1,20 +1,67 @@
-"""The one way from grey slices through a model to their probabilities and flags."""
+"""The one way from grey slices to their probabilities and flags, whichever runtime is behind the network."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 from scipy import special
 
-from calfuse.calibration.sets import name_sets, prediction_sets
+from calfuse.calibration.sets import prediction_sets
 from calfuse.calibration.temperature import soften_types
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
-from calfuse.inference.network import Network, Outputs
+from calfuse.scans.preprocessing.pipeline import Pipeline
 
+# `logits` (N, C), `features` (N, D), their `distance` (N,) from the training data's, and the `sequence` (N,) that they
+# suggest. From a locating network also `map` (N, 1, h, w), `types` (N, C - 1, h, w) and perhaps `core`.
+Outputs = dict[str, np.ndarray]
+
+# The outputs that have a value for each place in the slice.
+MAPS = ("map", "core", "types")
 FAR_FROM_TRAINING = "it is unlike the images that the model was calibrated on"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A model without its weights. `described` is its stored description. `sequences` names the output `sequence`."""
+
+    described: str
+    weights_digest: str
+    locates: bool
+    sequences: list[str]
+
+    @property
+    def description(self) -> Description:
+        return Description.from_json(self.described.encode())
+
+
+class Network(Protocol):
+    """Several threads may call it at once."""
+
+    info: ModelInfo
+    pipeline: Pipeline
+
+    def __call__(self, grey: np.ndarray) -> Outputs:
+        """For squares (N, size, size) from the pipeline."""
+
+    def heat(self, grey: np.ndarray, answer: int) -> np.ndarray:
+        """Grad-CAM of one square, for the class at this place."""
+
+
+def concatenate_outputs(batches: Iterable[Outputs]) -> Outputs:
+    batches = list(batches)
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def peaks(outputs: Outputs, size: int) -> np.ndarray:
+    """The row and column (N, 2) in the square of each map's highest point."""
+    maps = outputs.get("core", outputs["map"])[:, 0]
+    highest = [np.array(Image.fromarray(one).resize((size, size), Image.Resampling.BICUBIC)).argmax() for one in maps]
+    return np.column_stack(np.divmod(highest, size))
 
 
 @dataclass(frozen=True)
@@ -68,7 +115,7 @@ class Predictor:
             table["defer"] = table.get("defer", False) | doubted
         if self.coverage:
             members = prediction_sets(probabilities, description.set_scores, description.classes, self.coverage)
-            table["set"] = name_sets(members, description.classes)
+            table["set"] = ["|".join(np.array(description.classes)[row]) for row in members]
         return table
 
     def familiarity(self, outputs: Outputs, sequences: Sequence[str]) -> pd.DataFrame:
@@ -81,11 +128,7 @@ class Predictor:
             elif description.is_foreign_sequence(seen):
                 reasons.append(f"it looks like {seen}, which the model was not trained on")
             else:
-                reasons.append(
-                    FAR_FROM_TRAINING
-                    if description.unfamiliar_above is not None and apart > description.unfamiliar_above
-                    else ""
-                )
+                reasons.append(FAR_FROM_TRAINING if apart > (description.unfamiliar_above or np.inf) else "")
         table = pd.DataFrame({"unfamiliar": np.array(reasons) != "", "distance": distance.round(3), "reason": reasons})
         return table if description.unfamiliar_above is not None or any(reasons) else table.drop(columns="unfamiliar")
 

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,10 +12,11 @@ import torch.nn.functional as F
 from monai.data import MetaTensor
 from torch import Tensor, nn
 
-from calfuse.inference.model import Model
-from calfuse.inference.network import Outputs
-from calfuse.transforms.pipeline import Step, split_preprocessing
-from calfuse.transforms.steps import normalise
+from calfuse.inference.model import Model, pipeline_of
+from calfuse.inference.predictor import Outputs
+from calfuse.networks.context import cache_tokens
+from calfuse.networks.folding import for_prediction
+from calfuse.transforms.pipeline import Step, normalise, split_preprocessing
 
 # A `Network`'s outputs, as tensors.
 Tensors = dict[str, Tensor]
@@ -32,9 +34,15 @@ class TorchNetwork:
     ) -> None:
         self.model, self.info, self.precision = model, model.facts(), precision
         self.device, self.run, self.turn = model.description.device, run or model.outputs, threading.Lock()
-        self.pipeline, self.last_steps = model.pipeline(), None
+        self.pipeline, self.last_steps = pipeline_of(model.describe().transforms, model.describe().image_size), None
         if preprocessing:
             self.pipeline, self.last_steps = split_preprocessing(preprocessing, self.pipeline.size)
+
+    @classmethod
+    def on(cls, device: torch.device, model: Model, cache_dir: Path | None = None, precision: str = "float32") -> Self:
+        """With a frozen copy of the model."""
+        cache_tokens(ready := for_prediction(model, device), cache_dir)
+        return cls(ready, precision)
 
     def __call__(self, grey: np.ndarray) -> Outputs:
         return {name: values.numpy() for name, values in self.tensors(torch.from_numpy(grey)[:, None]).items()}

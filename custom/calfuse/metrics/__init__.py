@@ -1,5 +1,3 @@
 """Metrics as pure functions of probabilities (N, C) and class indices (N,), computed in float64."""
 
-from calfuse.metrics.scores import brier_score, expected_calibration_error, negative_log_likelihood
-
-__all__ = ["brier_score", "expected_calibration_error", "negative_log_likelihood"]
+from calfuse.metrics.tally import brier_score, expected_calibration_error, negative_log_likelihood

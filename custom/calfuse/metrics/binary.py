@@ -94,6 +94,7 @@ def _figures(levels: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
     called = (levels + 1e-12 >= THRESHOLDS[:, None]).sum(1)
     benefit = (true[:, called] - false[:, called] * THRESHOLDS / (1 - THRESHOLDS)) / (true + false)[:, -1:]
     logit = np.log(levels.clip(1e-12) / (1 - levels).clip(1e-12))
+    recalled = [np.searchsorted(recall[1:], GRID.clip(1e-9) - 1e-12) for recall in tpr]
     return {
         "auroc": (np.diff(fpr) * (tpr[:, 1:] + tpr[:, :-1]) / 2).sum(1),
         "average_precision": (np.diff(tpr) * precision).sum(1),
@@ -102,12 +103,7 @@ def _figures(levels: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
         "net_benefit_at_10_percent": benefit[:, 9],
         "net_benefit_at_50_percent": benefit[:, 49],
         "roc": np.stack([np.interp(GRID, *curve) for curve in zip(fpr, tpr, strict=True)]),
-        "precision_recall": np.stack(
-            [
-                own[np.searchsorted(recall[1:], GRID.clip(1e-9) - 1e-12)]
-                for recall, own in zip(tpr, precision, strict=True)
-            ]
-        ),
+        "precision_recall": np.take_along_axis(precision, np.stack(recalled), 1),
         "net_benefit": benefit,
     }
 

@@ -84,9 +84,7 @@ def _macro_intervals(by_group: Tally, runs: int) -> dict[str, Interval]:
     trials = {"precision": guesses, "recall": truths, "f1": truths + guesses - hits}
     found = {}
     for name, among in trials.items():
-        ends = torch.tensor(
-            [ratio_interval(*counts, fewest=1) or (0.0, 1.0) for counts in zip(hits, among, strict=True)]
-        )
+        ends = torch.tensor([ratio_interval(*one, fewest=1) or (0.0, 1.0) for one in zip(hits, among, strict=True)])
         values = getattr(by_group.total(), f"class_{name}")[present].tolist()
         found[name] = mean_interval(values, (2 * ends / (1 + ends) if name == "f1" else ends).tolist())
     return found

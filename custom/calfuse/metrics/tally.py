@@ -1,8 +1,9 @@
-"""The sums behind every headline metric. They add across batches, processes and resampled groups."""
+"""The headline metrics, and the sums behind them, which add across batches, processes and resampled groups."""
 
 from dataclasses import dataclass
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from calfuse.errors import CalfuseError
@@ -17,17 +18,12 @@ _FAULTS = (
 )
 # Rounding to bfloat16 moves a row's sum by up to 0.4%.
 _SUM_TOLERANCE = 0.01
+_BLOCK = 100_000
 
 
 def bin_index(confidence: Tensor, bins: int) -> Tensor:
     """Which of the equal-width bins (low, high] holds each confidence. Float32's error does not cross an edge."""
     return ((confidence - 1e-7) * bins).ceil().long().sub(1).clamp(0, bins - 1)
-
-
-def log_probabilities(probabilities: Tensor) -> Tensor:
-    """Logarithms in float64. An exact zero, which only rounding gives, counts as 2.2e-16."""
-    p = probabilities.double()
-    return torch.where(p == 0, torch.finfo(p.dtype).eps, p).log()
 
 
 @dataclass(frozen=True)
@@ -48,27 +44,28 @@ class Tally:
         in_bin = _one_hot(bin_index(confidence, bins), bins)
         correct = (truth * guess).sum(1, keepdim=True)
         squared_error = (p - truth).square().sum(1, keepdim=True)
-        log_loss = -log_probabilities(p.gather(1, labels[:, None]))
+        true = p.gather(1, labels[:, None])
+        log_loss = -torch.where(true == 0, torch.finfo(p.dtype).eps, true).log()  # Only rounding gives an exact zero.
         gaps = in_bin * (confidence[:, None] - correct)
         return cls(torch.cat([truth, guess, truth * guess, squared_error, log_loss, gaps], 1), classes)
+
+    def scores(self, *names: str) -> dict[str, float]:
+        return {name: float(getattr(self, name)) for name in names}
 
     def total(self) -> "Tally":
         return Tally(self.sums.sum(0), self.classes)
 
-    def _part(self, index: int) -> Tensor:
-        return self.sums[..., index * self.classes : (index + 1) * self.classes]
-
     @property
     def support(self) -> Tensor:
-        return self._part(0)
+        return self.sums[..., : self.classes]
 
     @property
     def guesses(self) -> Tensor:
-        return self._part(1)
+        return self.sums[..., self.classes : 2 * self.classes]
 
     @property
     def hits(self) -> Tensor:
-        return self._part(2)
+        return self.sums[..., 2 * self.classes : 3 * self.classes]
 
     @property
     def n(self) -> Tensor:
@@ -76,19 +73,19 @@ class Tally:
 
     @property
     def accuracy(self) -> Tensor:
-        return self._part(2).sum(-1) / self.n
+        return self.hits.sum(-1) / self.n
 
     @property
     def class_precision(self) -> Tensor:
-        return (self._part(2) / self._part(1)).nan_to_num()
+        return (self.hits / self.guesses).nan_to_num()
 
     @property
     def class_recall(self) -> Tensor:
-        return (self._part(2) / self.support).nan_to_num()
+        return (self.hits / self.support).nan_to_num()
 
     @property
     def class_f1(self) -> Tensor:
-        return (2 * self._part(2) / (self.support + self._part(1))).nan_to_num()
+        return (2 * self.hits / (self.support + self.guesses)).nan_to_num()
 
     def _macro(self, by_class: Tensor) -> Tensor:
         """The mean over the classes that occur among the labels."""
@@ -157,3 +154,43 @@ def raise_faults(faults: Tensor) -> None:
     for rows, message in zip(faults.tolist(), _FAULTS, strict=True):
         if rows:
             raise CalfuseError(message.format(rows))
+
+
+def expected_calibration_error(probabilities: Tensor | ArrayLike, labels: Tensor | ArrayLike, bins: int = 15) -> float:
+    """The mean gap between confidence and accuracy over equal-width bins (low, high], weighted by their size.
+
+    >>> round(expected_calibration_error([[0.9, 0.1], [0.9, 0.1]], [0, 1]), 6)
+    0.4
+    """
+    return float(tally(probabilities, labels, bins).ece)
+
+
+def brier_score(probabilities: Tensor | ArrayLike, labels: Tensor | ArrayLike) -> float:
+    """The mean squared distance to the one-hot label, summed over classes, so from 0 to 2.
+
+    >>> round(brier_score([[0.9, 0.1]], [0]), 6)
+    0.02
+    """
+    return float(tally(probabilities, labels).brier)
+
+
+def negative_log_likelihood(probabilities: Tensor | ArrayLike, labels: Tensor | ArrayLike) -> float:
+    """The mean of -ln p(label). A probability of exactly 0 counts as 2.2e-16.
+
+    >>> round(negative_log_likelihood([[0.5, 0.5]], [0]), 4)
+    0.6931
+    """
+    return float(tally(probabilities, labels).nll)
+
+
+def tally(probabilities: Tensor | ArrayLike, labels: Tensor | ArrayLike, bins: int = 15) -> Tally:
+    """Check the predictions and add them up."""
+    p = torch.as_tensor(probabilities, dtype=torch.float64)
+    y = torch.as_tensor(labels, device=p.device)
+    if not isinstance(bins, int) or bins < 1:
+        raise CalfuseError(f"bins must be a whole number of at least 1, got {bins!r}.")
+    raise_faults(count_faults(p, y))
+    if not len(p):
+        raise CalfuseError("There are no predictions to score.")
+    blocks = zip(p.split(_BLOCK), y.split(_BLOCK), strict=True)
+    return Tally(torch.stack([Tally.of_rows(*block, bins).total().sums for block in blocks]), p.shape[1]).total()

@@ -5,14 +5,3 @@ from calfuse.networks.base import AllOutputs
 from calfuse.networks.fusion import FusionNet
 from calfuse.networks.locating import LocatingLoss, Locator
 from calfuse.networks.outlining import Outliner, OutliningLoss
-
-__all__ = [
-    "AllOutputs",
-    "FusionNet",
-    "LocatingLoss",
-    "Locator",
-    "Outliner",
-    "OutliningLoss",
-    "build_locator",
-    "build_network",
-]

@@ -1,5 +1,6 @@
 """The networks by name: the paper's, its baselines, any timm model, or two timm models as LOCAL+CONTEXT."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from calfuse.errors import CalfuseError
 from calfuse.networks import backbones
 from calfuse.networks.base import SliceNetwork
-from calfuse.networks.fusion import WIDTHS, FusionNet, fusion_head
+from calfuse.networks.fusion import WIDTHS, FusionBlock, FusionNet, fusion_head
 from calfuse.networks.locating import Locator
 
 ARCHITECTURES = ("fusion", "resnet50", "swin_t", "fusion_cnn_only")
@@ -32,31 +33,19 @@ class WholeBackbone(SliceNetwork):
         return known and (self.backbone.get_submodule(known[0]), known[1])
 
 
-class CnnOnlyBlock(nn.Module):
-    """M = alpha C."""
-
-    def __init__(self, cnn_width: int, width: int) -> None:
-        super().__init__()
-        self.project = nn.Conv2d(cnn_width, width, 1)
-        self.alpha = nn.Parameter(torch.tensor(1.0))
-
-    def forward(self, cnn: Tensor) -> Tensor:
-        return self.alpha * self.project(cnn)
-
-
 class FusionCnnOnly(SliceNetwork):
-    """The fusion network's depth and head with no attention, which isolates what the fusion adds."""
+    """M = alpha C: the fusion network's depth and head with no attention, which isolates what the fusion adds."""
 
     def __init__(self, num_classes: int, pretrained: bool | str | Path, image_size: int) -> None:
         super().__init__(sum(WIDTHS), fusion_head(num_classes))
         self.cnn = backbones.stages("resnet50", pretrained, image_size)
-        self.blocks = nn.ModuleList(map(CnnOnlyBlock, self.cnn.feature_info.channels(), WIDTHS))
+        self.blocks = nn.ModuleList(map(partial(FusionBlock, attend=False), self.cnn.feature_info.channels(), WIDTHS))
 
     def maps(self, image: Tensor) -> list[Tensor]:
         cnn = self.cnn(image)
         scaled = []
         for scale, block in enumerate(self.blocks):
-            scaled.append(block(cnn[scale]))
+            scaled.append(block(cnn[scale], cnn[scale]))
         return scaled
 
     def embed(self, image: Tensor) -> Tensor:

@@ -40,11 +40,9 @@ def outputs_of(network: Any, image: Tensor) -> dict[str, Tensor]:
 
 
 def feature_count(network: Any, num_classes: int) -> int:
-    return (
-        network.num_features
-        if hasattr(network, "outputs")
-        else getattr(last_linear(network), "in_features", num_classes)
-    )
+    if hasattr(network, "outputs"):
+        return network.num_features
+    return getattr(last_linear(network), "in_features", num_classes)
 
 
 def last_linear(network: nn.Module) -> nn.Linear | None:

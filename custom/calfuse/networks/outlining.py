@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from calfuse.calibration.tumor_types import EDEMA_WEIGHT
+from calfuse.calibration.scans import EDEMA_WEIGHT
 from calfuse.errors import CalfuseError
 from calfuse.networks import backbones
 from calfuse.networks.context import FrozenContext
@@ -114,14 +114,9 @@ class Outliner(nn.Module):
         self.permute, widths = backbones.channels_last(self.cnn), self.cnn.feature_info.channels()
         self.context = None if fusion == "none" else FrozenContext(context, pretrained, image_size)
         self.absent, self.num_features = absent, self.context.width if self.context else widths[3]
-        self.dropout = nn.Dropout2d(0.15)
-        self.block = FusionBlock(
-            widths[3],
-            width,
-            self.context.width if self.context else None,
-            attend=fusion in ("both", "attention"),
-            add=fusion in ("both", "added"),
-        )
+        self.dropout, self.edema_weight = nn.Dropout2d(0.15), EDEMA_WEIGHT
+        attend, add = fusion in ("both", "attention"), fusion in ("both", "added")
+        self.block = FusionBlock(widths[3], width, self.context.width if self.context else None, attend, add)
         self.mix = _conv(width, width)
         self.decoder = nn.ModuleList(map(_Refine, (width, 96, 48), widths[2::-1], (96, 48, 24)))
         self.map, self.kind = nn.Conv2d(24, 2 if two_maps else 1, 1), nn.Linear(width, num_classes - 1)
@@ -145,7 +140,9 @@ class Outliner(nn.Module):
             maps = self.full_size(image, decoded, maps)
         whole, core = maps.logsumexp(1, keepdim=True), maps[:, -1:]
         types = F.interpolate(self._types(fused, tokens), whole.shape[2:], mode="bilinear")
-        kind = (types.flatten(2) * type_weights(core.detach(), whole.detach()).flatten(2)).sum(2)
+        # The core tells the type, since edema looks alike around all.
+        weights = core.detach().sigmoid() + self.edema_weight * whole.detach().sigmoid() + 1e-30
+        kind = (types.flatten(2) * (weights / weights.sum((2, 3), keepdim=True)).flatten(2)).sum(2)
         logits = class_logits(_presence(whole, 4 if self.full_size is None else 2), kind, self.absent)
         found = {"logits": logits, "features": tokens.mean((2, 3)), "map": whole, "types": types}
         if maps.shape[1] == 2:
@@ -162,12 +159,6 @@ class Outliner(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         return self.outputs(image)["logits"]
-
-
-def type_weights(core: Tensor, whole: Tensor, rest: float = EDEMA_WEIGHT) -> Tensor:
-    """From the maps' logits, weights that sum to 1. The core tells the type, since edema looks alike around all."""
-    weights = core.sigmoid() + rest * whole.sigmoid() + 1e-30
-    return weights / weights.sum((2, 3), keepdim=True)
 
 
 def _presence(tumor: Tensor, cell_pixels: int, pixels: int = _PRESENCE_PIXELS) -> Tensor:

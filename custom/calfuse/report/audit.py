@@ -1,11 +1,11 @@
 """The report on an audit table."""
 
-from pathlib import Path
+from dataclasses import replace
 
 import pandas as pd
 
 from calfuse.report.evaluation import describe_link, linked_examples
-from calfuse.report.page import MAX_ROWS, Section, write_report
+from calfuse.report.page import MAX_ROWS, Page, Section
 from calfuse.report.phrases import count
 from calfuse.report.pictures import Gallery, image_name, short_path
 from calfuse.report.slice_conclusions import LINK_NAMES
@@ -14,7 +14,7 @@ from calfuse.scans.catalog.columns import LINKS
 _MAX_PICTURED = 24
 
 
-def link_counts(table: pd.DataFrame) -> pd.DataFrame:
+def _link_counts(table: pd.DataFrame) -> pd.DataFrame:
     """Readable images by link and label."""
     readable = table[table["link"] != ""]
     counts = pd.crosstab(readable["link"], readable["label"].replace("", "no label")).reindex(LINKS[:4], fill_value=0)
@@ -23,7 +23,7 @@ def link_counts(table: pd.DataFrame) -> pd.DataFrame:
     return counts.rename_axis(columns=None)
 
 
-def audit_findings(table: pd.DataFrame) -> list[str]:
+def _findings(table: pd.DataFrame) -> list[str]:
     readable, leaks = table[table["link"] != ""], table["leak"].dropna()
     copies, patients, similar = ((leaks == link).sum() for link in LINKS[:3])
     duplicates, conflicts = (readable["kinds"].str.contains(kind).sum() for kind in ("duplicate", "label"))
@@ -54,27 +54,16 @@ def audit_findings(table: pd.DataFrame) -> list[str]:
     return sentences
 
 
-def write_audit_report(
-    folder: Path, table: pd.DataFrame, has_reference: bool, subtitle: str, gallery: Gallery | None
-) -> Path:
-    """With no `gallery`, images are named by their row of audit.csv, and problems only by their kind."""
-    table = table.reset_index(drop=True)
-    names = (
-        table.apply(lambda row: short_path(image_name(row)), axis=1)
-        if gallery
-        else "Row " + (table.index + 1).astype(str)
-    )
-    table = table.assign(name=list(names))
+def write_audit_report(page: Page, table: pd.DataFrame, has_reference: bool) -> None:
+    """With no gallery, images are named by their row of audit.csv, and problems only by their kind."""
+    table, gallery, counts = table.reset_index(drop=True), page.gallery, _link_counts(table)
+    rows = enumerate(table.to_dict("records"), 1)
+    table["name"] = [short_path(image_name(row)) if gallery else f"Row {number}" for number, row in rows]
     problems = table[table["problem"] != ""]
     # Duplicates are often the bulk, and the least urgent.
     problems = problems.sort_values("problem", key=lambda text: text.str.startswith("duplicate"), kind="stable")
     said = problems["problem"] if gallery else problems["kinds"]
-    listed = pd.DataFrame({"Image": problems["name"], "Label": problems["label"], "Problem": said}).head(MAX_ROWS // 4)
-    text = (
-        f"These are {len(listed):,} of {len(problems):,}, and audit.csv has them all."
-        if len(listed) < len(problems)
-        else ""
-    )
+    listed = pd.DataFrame({"Image": problems["name"], "Label": problems["label"], "Problem": said})
     linked = table[table["link"].isin(LINKS[:3])]
     if not has_reference:  # Within one set, an original is linked to its own copies too.
         linked = linked[(linked["link"] != "copy") | linked["kinds"].str.contains("duplicate")]
@@ -82,38 +71,37 @@ def write_audit_report(
     leaks = _leaks(table[table["leak"].isin(LINKS[:3])], named=gallery is not None)
     sections = [
         leaks,
-        Section("Links", f"Each image, under its strongest link to {others}.", [link_counts(table)], is_open=not leaks),
-        Section("Problems", text, [listed]) if len(problems) else None,
+        Section("Links", f"Each image, under its strongest link to {others}.", [counts], is_open=not leaks),
+        _first_rows("Problems", listed),
         *_pairs(linked.sort_values("similarity", ascending=False), gallery),
     ]
-    return write_report(folder, "Audit", subtitle, audit_findings(table), sections)
+    replace(page, closing=[counts.to_string(index=False)]).write("Audit", _findings(table), sections)
 
 
 def _leaks(rows: pd.DataFrame, named: bool) -> Section | None:
-    if not len(rows):
-        return None
     rows = rows.sort_values("leak", key=lambda links: links.map(LINKS.index), kind="stable")
     listed = pd.DataFrame({"Test image": rows["name"], "Label": rows["label"], "Link": rows["leak"].map(LINK_NAMES)})
     if named:
         listed["Training image"] = rows["leak_source"].map(short_path)
-    shown = listed.head(MAX_ROWS // 4)
+    return _first_rows("Test images that leak", listed, is_open=True)
+
+
+def _first_rows(title: str, rows: pd.DataFrame, is_open: bool = False) -> Section | None:
+    shown = rows.head(MAX_ROWS // 4)
     text = f"These are {len(shown):,} of {len(rows):,}, and audit.csv has them all." if len(shown) < len(rows) else ""
-    return Section("Test images that leak", text, [shown], is_open=True)
+    return Section(title, text, [shown], is_open=is_open) if len(rows) else None
 
 
 def _pairs(linked: pd.DataFrame, gallery: Gallery | None) -> list[Section | None]:
     if not len(linked):
         return []
     listed = pd.DataFrame({"Image": linked["name"], "Link": linked["link"].map(LINK_NAMES)})
-    listed = listed.assign(
-        **{"Linked to": linked["nearest"].map(short_path)} if gallery else {}, Similarity=linked["similarity"].round(3)
-    )
+    if gallery:
+        listed["Linked to"] = linked["nearest"].map(short_path)
+    listed["Similarity"] = linked["similarity"].round(3)
     shown = linked if len(linked) <= _MAX_PICTURED else linked_examples(linked)
     cards = gallery.pairs(shown, describe_link) if gallery else []
     some = f"{len(cards):,} of the {len(linked):,}, from the closest match to the loosest of each kind."
-    return [
-        Section("Linked pairs in pictures", "All of them." if len(cards) == len(linked) else some, cards=cards)
-        if cards
-        else None,
-        Section("Linked pairs", f"All {len(linked):,} linked images, each with its nearest match.", [listed]),
-    ]
+    pictured = Section("Linked pairs in pictures", "All of them." if len(cards) == len(linked) else some, cards=cards)
+    text = f"All {len(linked):,} linked images, each with its nearest match."
+    return [pictured if cards else None, Section("Linked pairs", text, [listed])]

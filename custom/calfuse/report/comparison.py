@@ -1,8 +1,6 @@
 """Several models on one test set: means over seeds, paired differences and their report."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 import torch
@@ -12,32 +10,21 @@ from calfuse.evaluation.predictions import Predictions
 from calfuse.evaluation.summary import write_summary
 from calfuse.metrics.tally import HEADLINE
 from calfuse.report import figures
-from calfuse.report.page import Plot, Section, write_report
+from calfuse.report.page import Page, Plot, Section, Sections
 from calfuse.report.phrases import count, format_interval, format_value, interval_note
-from calfuse.report.slice_conclusions import NAMES, chance_fault, overlap
+from calfuse.report.slice_conclusions import NAMES, by_chance, chance_fault, overlap
 from calfuse.scans.tables import write_table
 
 
-def write_comparison(
-    folder: Path,
-    comparison: Comparison,
-    subtitle: str,
-    note: str = "",
-    by: str | None = None,
-    more: Sequence[Section | None] = (),
-) -> tuple[list[str], Path]:
-    """Write `summary.csv`, `differences.csv`, `metrics.json` and the report. Returns its findings and path."""
+def write_comparison(page: Page, comparison: Comparison, by: str | None = None, more: Sections = ()) -> None:
+    """With `summary.csv`, `differences.csv` and `metrics.json`."""
     models, first, scores = comparison.models, comparison.first, comparison.scores
     summary, differences = comparison.summary, comparison.differences
-    write_table(summary, folder / "summary.csv")
-    write_table(differences, folder / "differences.csv")
-    write_summary(scores, folder)
+    write_table(summary, page.folder / "summary.csv")
+    write_table(differences, page.folder / "differences.csv")
+    write_summary(scores, page.folder)
 
-    findings = [_ranking(summary, differences, first), overlap(first.table)]
-    chance = next(iter(scores.values()))[0]["chance"]
-    findings.append(
-        f"A model that ignores the image would score {chance['accuracy']:.1%}, with an NLL of {chance['nll']:.4f}."
-    )
+    findings = [_ranking(summary, differences, first), overlap(first.table), by_chance(next(iter(scores.values()))[0])]
     for name, runs in models.items():
         findings += sorted({f"Warning: {name} {fault}." for one in scores[name] if (fault := chance_fault(one))})
         findings += sorted({f"{name}: {run.remark}" for run in runs if run.remark})
@@ -53,14 +40,12 @@ def write_comparison(
     ]
     for number, (name, runs) in enumerate(models.items(), 1):
         figure = figures.reliability(runs[0].probabilities, first.labels)
-        plots.append(
-            Plot(f"reliability_{number}", figure, f"Reliability of {name}" + (", first run" if len(runs) > 1 else ""))
-        )
+        plots.append(Plot(f"reliability_{number}", figure, f"Reliability of {name}" + ", first run" * (len(runs) > 1)))
     sections = [results_section(summary), _paired(differences) if len(differences) else None, _unlinked(models), *more]
     sections.append(Section("Curves", plots=plots))
     for number, (value, table) in enumerate(comparison.by.items(), 1):
         sections.append(replace(results_section(table), title=f"{by}: {value}", name=f"by_{number}_{value}"))
-    return findings, write_report(folder, "Comparison", subtitle, findings, sections, note)
+    page.write("Comparison", findings, sections)
 
 
 def _ranking(summary: pd.DataFrame, differences: pd.DataFrame, first: Predictions) -> str:
@@ -89,9 +74,8 @@ def results_section(summary: pd.DataFrame) -> Section:
         return format_value(metric, row[f"{metric}_mean"]) + spread
 
     rows = [(NAMES[metric], *(cell(row, metric) for _, row in summary.iterrows())) for metric in HEADLINE]
-    rows.insert(
-        HEADLINE.index("ece") + 1, ("ECE's noise floor", *(format_value("ece", f) for f in summary["ece_noise_floor"]))
-    )
+    floors = [format_value("ece", floor) for floor in summary["ece_noise_floor"]]
+    rows.insert(HEADLINE.index("ece") + 1, ("ECE's noise floor", *floors))
     for metric in PAIRED_METRICS:
         ends = zip(summary[f"{metric}_low"], summary[f"{metric}_high"], strict=True)
         rows.append((f"{NAMES[metric]}, 95% interval", *(format_interval(metric, interval) for interval in ends)))

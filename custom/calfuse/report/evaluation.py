@@ -2,52 +2,63 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
+import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from calfuse.evaluation.predictions import Predictions
-from calfuse.evaluation.summary import Summary, split_by
+from calfuse.evaluation.summary import Summary, split_by, write_summary
+from calfuse.metrics.binary import GRID, THRESHOLDS
 from calfuse.metrics.tally import HEADLINE
 from calfuse.report import figures
-from calfuse.report.page import Plot, Section, write_report
-from calfuse.report.per_class import (
-    curves_plot,
-    diagnostic_section,
-    one_against_rest,
-    sets_section,
-    sets_table,
+from calfuse.report.figures import GREY, new_figure
+from calfuse.report.page import Page, Plot, Section, Sections
+from calfuse.report.phrases import (
+    count,
+    format_headline,
+    format_interval,
+    format_value,
+    interval_note,
+    literal,
+    with_interval,
 )
-from calfuse.report.phrases import count, format_headline, format_interval, format_value
-from calfuse.report.pictures import Gallery, short_path, unreadable_section
+from calfuse.report.pictures import Gallery, short_path
 from calfuse.report.slice_conclusions import LINK_NAMES, NAMES, chance, findings
+
+_FIGURES = {
+    "sensitivity": ("Sensitivity", "share"),
+    "specificity": ("Specificity", "share"),
+    "ppv": ("PPV", "share"),
+    "npv": ("NPV", "share"),
+    "balanced_accuracy": ("Balanced accuracy", "share"),
+    "auroc": ("AUROC", "short"),
+    "average_precision": ("Average precision", "short"),
+    "calibration_slope": ("Calibration slope", "short"),
+    "calibration_intercept": ("Calibration intercept", "short"),
+    "net_benefit_at_10_percent": ("Net benefit at 10%", "short"),
+    "net_benefit_at_50_percent": ("Net benefit at 50%", "short"),
+}
 
 
 def write_evaluation_report(
-    folder: Path,
+    page: Page,
     predictions: Predictions,
     summary: Summary,
-    subtitle: str,
-    gallery: Gallery | None,
-    unreadable: pd.DataFrame | None = None,
-    note: str = "",
-    methods: str = "",
-    first: Sequence[Section | None] = (),
+    methods: str,
+    first: Sections = (),
+    last: Sections = (),
     by_scan: Sequence[str] = (),
-) -> Path:
-    """With no `gallery`, the report holds no patient's image and no file's name. `first` opens the page."""
+) -> None:
+    """With `metrics.json`. `first` and `last` stand around the sections by slice, and `by_scan` opens the findings."""
+    write_summary(summary, page.folder)
     answer, further = findings(predictions, summary, by_scan)
-    sections = [
-        *first,
-        Section("Further findings", " ".join(further)) if further else None,
-        *(_by_slice(predictions, summary, gallery) if summary["n"] else []),
-        unreadable_section(unreadable, named=gallery is not None),
-        Section("Methods", methods) if methods else None,
-    ]
-    return write_report(folder, "Evaluation", subtitle, answer, sections, note)
+    sections = [*first, Section("Further findings", " ".join(further)) if further else None]
+    sections += _by_slice(predictions, summary, page.gallery) if summary["n"] else []
+    page.write("Evaluation", answer, [*sections, *last, Section("Methods", methods)])
 
 
-def _by_slice(predictions: Predictions, summary: Summary, gallery: Gallery | None) -> list[Section | None]:
+def _by_slice(predictions: Predictions, summary: Summary, gallery: Gallery | None) -> Sections:
     return [
         replace(_results(summary), plots=_plots(predictions)),
         _by_class(summary),
@@ -68,16 +79,11 @@ def _results(summary: Summary) -> Section:
         "brier": "Summed over classes, 0 to 2",
         "brier_per_class": "The same divided by the number of classes",
     }
-    rows = [
-        (
-            NAMES[name],
-            format_value(name, summary[name]),
-            format_interval(name, summary["intervals"].get(name)),
-            format_value(name, summary["chance"].get(name)),
-            notes.get(name, ""),
-        )
-        for name in HEADLINE
-    ]
+    rows = []
+    for name in HEADLINE:
+        value, base = format_value(name, summary[name]), format_value(name, summary["chance"].get(name))
+        interval = format_interval(name, summary["intervals"].get(name))
+        rows.append((NAMES[name], value, interval, base, notes.get(name, "")))
     others = {
         "auroc": ("AUROC, macro", "Each class against the rest"),
         "classwise_ece": ("Class-wise ECE", "Of every class's probability, not only the highest"),
@@ -90,11 +96,8 @@ def _results(summary: Summary) -> Section:
     ]
     text = f"The slices form {count(summary['groups'], 'group')}, each of one patient or one set of copies."
     text += " Intervals resample these groups." if summary["intervals"] else " That is too few for intervals."
-    return Section(
-        "Results" if "by_scan" not in summary else "By slice",
-        text,
-        [pd.DataFrame(rows, columns=["Metric", "Value", "95% interval", "Chance", "Note"])],
-    )
+    table = pd.DataFrame(rows, columns=["Metric", "Value", "95% interval", "Chance", "Note"])
+    return Section("By slice" if "by_scan" in summary else "Results", text, [table])
 
 
 def _plots(predictions: Predictions, suffix: str = "") -> list[Plot]:
@@ -112,28 +115,17 @@ def _by_column(predictions: Predictions, summary: Summary) -> list[Section]:
     if "by" not in summary:
         return []
     column, parts = summary["by"]["column"], summary["by"]["values"]
-    rows = [
-        {
-            column: value,
-            "Slices": one["n"],
-            "Patients" if summary["groups_are_patients"] else "Groups": one["groups"],
-            "Chance": format_value("share", one["chance"]["accuracy"]),
-        }
-        | {NAMES[name]: format_headline(name, one) for name in ("accuracy", "ece", "nll")}
-        for value, one in parts.items()
-    ]
-    sections = [Section(f"By {column}", tables=[pd.DataFrame(rows)], name="by")]
+    rows, sections, unit = [], [], "Patients" if summary["groups_are_patients"] else "Groups"
     for number, (value, part) in enumerate(split_by(predictions, column).items(), 1):
         one = parts[value]
-        tables = [
-            *_results(one).tables,
-            *_by_class(one).tables,
-            one_against_rest(one),
-            *([sets_table(one)] if "sets" in one else []),
-        ]
-        plots = [*_plots(part, f"_by_{number}"), *curves_plot(one, f"_by_{number}")]
+        row = {column: value, "Slices": one["n"], unit: one["groups"]}
+        row["Chance"] = format_value("share", one["chance"]["accuracy"])
+        rows.append(row | {NAMES[name]: format_headline(name, one) for name in ("accuracy", "ece", "nll")})
+        own = _results(one), _by_class(one), diagnostic_section(one, f"_by_{number}"), sets_section(one)
+        tables = [table for section in own if section for table in section.tables]
+        plots = [*_plots(part, f"_by_{number}"), *own[2].plots]
         sections.append(Section(f"{column}: {value}", chance(one), tables, plots, name=f"by_{number}_{value}"))
-    return sections
+    return [Section(f"By {column}", tables=[pd.DataFrame(rows)], name="by"), *sections]
 
 
 def _by_class(summary: Summary) -> Section:
@@ -144,10 +136,8 @@ def _by_class(summary: Summary) -> Section:
         row["AUROC"] = format_value("auroc", scores["auroc"])
         if "deferral" in summary:
             kept = summary["deferral"]["by_class"].get(name, {})
-            row |= {
-                "Not flagged": format_value("share", kept.get("coverage")),
-                "Errors in those": format_value("share", kept.get("risk")),
-            }
+            row["Not flagged"] = format_value("share", kept.get("coverage"))
+            row["Errors in those"] = format_value("share", kept.get("risk"))
         rows.append(row)
     return Section("By class", tables=[pd.DataFrame(rows)])
 
@@ -177,9 +167,8 @@ def linked_examples(table: pd.DataFrame) -> pd.DataFrame:
     examples = []
     for link, most in (("copy", 6), ("same_patient", 3), ("similar", 3)):
         rows = table[(table["link"] == link) & (table["nearest"] != "")].sort_values("similarity", ascending=False)
-        examples.append(
-            rows.iloc[sorted({k * (len(rows) - 1) // (most - 1) for k in range(most)} if len(rows) else [])]
-        )
+        places = sorted({k * (len(rows) - 1) // (most - 1) for k in range(most)})
+        examples.append(rows.iloc[places] if len(rows) else rows)
     return pd.concat(examples)
 
 
@@ -192,6 +181,7 @@ def _errors(predictions: Predictions, gallery: Gallery | None) -> Section | None
     wrong = table.assign(group=predictions.groups.numpy())[table["label"] != table["prediction"]]
     # One from each group, or the copies of a single slice could fill the section.
     worst = wrong.sort_values("confidence", ascending=False, kind="stable").drop_duplicates("group").head(9)
+    worst = worst.reset_index(drop=True)
     if not len(worst):
         return None
 
@@ -200,21 +190,18 @@ def _errors(predictions: Predictions, gallery: Gallery | None) -> Section | None
 
     if gallery and (cards := gallery.explained(worst, describe)):
         return Section("Most confident errors", gallery.legend, cards=cards)
-    named = gallery and "path" in worst
-    rows = [
-        (short_path(row["path"]) if named else f"Error {k}", describe(row))
-        for k, (_, row) in enumerate(worst.iterrows(), 1)
-    ]
-    return Section("Most confident errors", tables=[pd.DataFrame(rows, columns=["Image", "Error"])])
+    rows = pd.DataFrame({"Image": "Error " + (worst.index + 1).astype(str), "Error": worst.apply(describe, axis=1)})
+    if gallery and "path" in worst:
+        rows["Image"] = worst["path"].map(short_path)
+    return Section("Most confident errors", tables=[rows])
 
 
 def _attention(predictions: Predictions, gallery: Gallery | None) -> Section | None:
     if not (gallery and gallery.shows_attention):
         return None
     right = predictions.table[predictions.table["label"] == predictions.table["prediction"]]
-    examples = (
-        right.sample(frac=1, random_state=0).groupby("label").head(3).sort_values("label", kind="stable").head(12)
-    )
+    drawn = right.sample(frac=1, random_state=0).groupby("label").head(3)
+    examples = drawn.sort_values("label", kind="stable").head(12)
     cards = gallery.explained(examples, lambda row: f"Predicted {row['prediction']} at {row['confidence']:.1%}")
     text = f"Right answers of each class, drawn at random. {gallery.legend}"
     return Section("Where the model looked", text, cards=cards) if cards else None
@@ -226,3 +213,54 @@ def _shift(summary: Summary) -> Section | None:
     text = "The same slices, altered by MONAI's transforms. This is a simulation, and no evidence about a real site."
     plot = Plot("simulated_shift", figures.shift(pd.DataFrame(summary["simulated_shift"])), "Strength 0 is unaltered.")
     return Section("Simulated shift", text, plots=[plot])
+
+
+def _curves(drawn: Summary) -> Figure:
+    figure, (roc, precision, benefit) = new_figure(10.5, 3.7, ncols=3)
+    lines = []
+    for one in drawn.values():
+        for axes, name in ((roc, "roc"), (precision, "precision_recall"), (benefit, "net_benefit")):
+            x, (value, low, high) = THRESHOLDS if axes is benefit else GRID, one["curves"][name]
+            (line,) = axes.plot(x, value, clip_on=axes is benefit)
+            axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+        lines.append(line)
+        share, chance = one["prevalence"], {"color": line.get_color(), "linestyle": ":", "linewidth": 1}
+        precision.axhline(share, **chance)
+        benefit.plot(THRESHOLDS, np.maximum(0, share - (1 - share) * THRESHOLDS / (1 - THRESHOLDS)), **chance)
+    roc.plot([0, 1], [0, 1], ":", color=GREY, linewidth=1)
+    roc.set(xlabel="1 - specificity", ylabel="Sensitivity", xlim=(0, 1), ylim=(0, 1))
+    precision.set(xlabel="Sensitivity", ylabel="PPV", xlim=(0, 1), ylim=(0, 1))
+    top = max(one["prevalence"] for one in drawn.values())
+    benefit.set(xlabel="Threshold probability", ylabel="Net benefit", xlim=(0, 1), ylim=(-0.2 * top, 1.1 * top))
+    names = [f"{literal(name)}, AUC {one['auroc']['value']:.2f}" for name, one in drawn.items()]
+    figure.legend(lines, names, loc="outside upper center", ncols=min(len(lines), 5), frameon=False, fontsize=9)
+    return figure
+
+
+def diagnostic_section(summary: Summary, suffix: str = "") -> Section:
+    targets, rows = summary["one_against_rest"], []
+    for name, (title, style) in _FIGURES.items():
+        rows.append((title, *(with_interval(style, one.get(name)) for one in targets.values())))
+    drawn = {name: one for name, one in targets.items() if one["curves"]}
+    plots = [Plot(f"curves{suffix}", _curves(drawn), _caption(drawn))] if drawn else []
+    text = "A calibration slope under 1 means overconfidence, and an intercept under 0 that the class is overestimated."
+    text += interval_note(summary["intervals"])
+    return Section("Each class against the rest", text, [pd.DataFrame(rows, columns=["Figure", *targets])], plots)
+
+
+def _caption(drawn: Summary) -> str:
+    caption = "ROC, precision and recall, and net benefit. Dotted lines are chance."
+    plain = [name for name, one in drawn.items() if all(low == high for _, low, high in one["curves"].values())]
+    if len(plain) == len(drawn):
+        return caption
+    return f"{caption} The bands are 95% intervals." + (f" None is drawn for {' or '.join(plain)}." if plain else "")
+
+
+def sets_section(summary: Summary) -> Section | None:
+    if not (sets := summary.get("sets")):
+        return None
+    table = pd.DataFrame(columns=["Class", "Slices", "Sets that hold the label", "Mean size"])
+    for name, one in (sets["by_class"] | {"All": sets}).items():
+        table.loc[name] = name, one["n"], with_interval("share", one["coverage"]), f"{one['size']:.2f}"
+    text = "The guarantee holds on average for patients like those that calibrated the model, and for no others."
+    return Section("Prediction sets", text, [table])

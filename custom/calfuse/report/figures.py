@@ -1,6 +1,7 @@
 """The plots. They use no pyplot, so they need no display and leave no global state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,14 +16,22 @@ from calfuse.report.phrases import literal
 BLUE, GREY = "#1f5f99", "#777777"
 
 
-def new_figure(width: float = 4.4, height: float = 4.2) -> Figure:
-    return Figure((width, height), layout="constrained")
+def new_figure(width: float = 4.4, height: float = 4.2, **grid: Any) -> tuple[Figure, Any]:
+    """With its axes, which `grid` may make several."""
+    figure = Figure((width, height), layout="constrained")
+    return figure, figure.subplots(**grid)
+
+
+def with_legend(figure: Figure, handles: Sequence[Any], names: Collection[str]) -> Figure:
+    """Above the axes, if there are several names."""
+    if len(names) > 1:
+        figure.legend(handles, map(literal, names), loc="outside upper center", ncols=2, frameon=False, fontsize=9)
+    return figure
 
 
 def reliability(probabilities: Tensor, labels: Tensor, bins: int = 15) -> Figure:
     size, confidence, accuracy = (part.numpy() for part in curves.reliability(probabilities, labels, bins))
-    figure = new_figure()
-    top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
+    figure, (top, bottom) = new_figure(nrows=2, sharex=True, height_ratios=[4, 1])
     top.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="Perfect calibration")
     right = accuracy * size
     low, high = scipy.stats.beta.ppf([[0.025], [0.975]], right + 0.5, size - right + 0.5)
@@ -37,8 +46,7 @@ def reliability(probabilities: Tensor, labels: Tensor, bins: int = 15) -> Figure
 
 def reliability_of_each(scored: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
     """A line for each model. A point's area grows with its number of slices."""
-    figure, lines = new_figure(4.8, 4.8), []
-    axes = figure.subplots()
+    (figure, axes), lines = new_figure(4.8, 4.8), []
     axes.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1)
     for probabilities, labels in scored.values():
         size, confidence, accuracy = (part.numpy() for part in curves.reliability(probabilities, labels))
@@ -55,8 +63,7 @@ def confusion(probabilities: Tensor, labels: Tensor, classes: Sequence[str]) -> 
     counts = curves.confusion_matrix(probabilities, labels).numpy()
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     side = min(max(4.2, 0.5 * len(classes) + 2), 14)
-    figure = new_figure(side + 0.2, side)
-    axes = figure.subplots()
+    figure, axes = new_figure(side + 0.2, side)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(counts if len(classes) <= 25 else counts[:0]):
         axes.text(column, row, str(count), ha="center", va="center", color="w" if shares[row, column] > 0.5 else "k")
@@ -68,8 +75,7 @@ def confusion(probabilities: Tensor, labels: Tensor, classes: Sequence[str]) -> 
 
 
 def risk_coverage(scored: dict[str, tuple[Tensor, Tensor]]) -> Figure:
-    figure = new_figure()
-    axes = figure.subplots()
+    figure, axes = new_figure()
     lines = []
     for probabilities, labels in scored.values():
         _, coverage, risk = (part.tolist() for part in curves.risk_coverage(probabilities, labels))
@@ -78,15 +84,12 @@ def risk_coverage(scored: dict[str, tuple[Tensor, Tensor]]) -> Figure:
     axes.set_ylim(0, max(axes.get_ylim()[1], 0.01))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    if len(scored) > 1:
-        figure.legend(lines, map(literal, scored), loc="outside upper center", ncols=2, frameon=False, fontsize=9)
-    return figure
+    return with_legend(figure, lines, scored)
 
 
 def shift(table: pd.DataFrame) -> Figure:
     """Accuracy, ECE and NLL against `strength`, with a line for each `change`."""
-    figure = new_figure(10, 3.5)
-    panels = figure.subplots(1, 3)
+    figure, panels = new_figure(10, 3.5, ncols=3)
     for axes, (metric, title) in zip(panels, {"accuracy": "Accuracy", "ece": "ECE", "nll": "NLL"}.items(), strict=True):
         for change, rows in table.groupby("change", sort=False):
             axes.plot(rows["strength"], rows[metric], "o-", label=change)

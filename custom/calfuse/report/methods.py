@@ -14,8 +14,6 @@ _HEADS = {
     "calfuse.networks.build_locator": " under a locating head",
     "calfuse.networks.Outliner": ", a CNN fused with a frozen transformer",
 }
-
-
 # By a word in the name of timm's weights. The first that fits counts.
 _PRETRAINING = {
     "lvd142m": "self-supervised on LVD-142M",
@@ -72,9 +70,8 @@ def _model(model: Description) -> list[str]:
             f"{slices['validation']:,} slices of a new site."
         )
     elif model.temperature != 1:
-        sentences.append(
-            f"A temperature of {model.temperature:g} was fitted on {slices['validation']:,} validation slices."
-        )
+        fitted = f"was fitted on {slices['validation']:,} validation slices"
+        sentences.append(f"A temperature of {model.temperature:g} {fitted}.")
     return sentences
 
 

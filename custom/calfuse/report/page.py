@@ -2,10 +2,11 @@
 
 import base64
 import io
+import logging
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,10 @@ from calfuse.scans.tables import write_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from calfuse.report.pictures import Gallery
+
+logger = logging.getLogger(__name__)
 
 REPORT = "report.html"
 MAX_ROWS = 200
@@ -68,9 +73,9 @@ class Section:
 
     title: str
     text: str = ""
-    tables: Sequence[pd.DataFrame] = field(default_factory=list)
-    plots: Sequence[Plot] = field(default_factory=list)
-    cards: Sequence[Card] = field(default_factory=list)
+    tables: Sequence[pd.DataFrame] = ()
+    plots: Sequence[Plot] = ()
+    cards: Sequence[Card] = ()
     name: str = ""
     # A part that `render` has made, such as the viewer.
     html: str = ""
@@ -78,30 +83,41 @@ class Section:
     is_open: bool = False
 
 
-def write_report(
-    folder: Path, title: str, subtitle: str, findings: Sequence[str], sections: Sequence[Section | None], note: str = ""
-) -> Path:
-    """The page opens with its findings and, unless it starts with a viewer, the first figure of its sections."""
-    present = [section for section in sections if section]
-    is_viewer = bool(present and present[0].html and present[0].is_open)
-    leading = None if is_viewer else next((plot for section in present for plot in section.plots), None)
-    plots = {plot.name: _save(plot, folder / "figures") for section in present for plot in section.plots}
-    tables = [_export_tables(section, folder / "tables") for section in present]
-    page = render(
-        Path(__file__).with_name("page.html"),
-        title=title,
-        subtitle=subtitle,
-        note=note,
-        findings=findings,
-        sections=present,
-        plots=plots,
-        leading=leading,
-        is_viewer=is_viewer,
-        tables=tables,
-        version=__version__,
-    )
-    write_text(folder / REPORT, page)
-    return folder / REPORT
+# Those that are None are left out.
+Sections = Sequence[Section | None]
+
+
+@dataclass(frozen=True)
+class Page:
+    """Where a report goes, and what heads it. With no `gallery`, it shows no patient's image or name.
+
+    The terminal gets the findings, the `closing` lines and the report's path.
+    """
+
+    folder: Path
+    subtitle: str = ""
+    note: str = ""
+    gallery: "Gallery | None" = None
+    closing: Sequence[str] = ()
+
+    def write(self, title: str, findings: Sequence[str], sections: Sections, echo: bool = True) -> None:
+        """It opens with its findings and, unless it starts with a viewer, the first figure of its sections."""
+        present = [section for section in sections if section]
+        is_viewer = bool(present and present[0].html and present[0].is_open)
+        text = render(
+            Path(__file__).with_name("page.html"),
+            **vars(self),
+            title=title,
+            findings=findings,
+            sections=present,
+            plots={plot.name: _save(plot, self.folder / "figures") for section in present for plot in section.plots},
+            leading=None if is_viewer else next((plot for section in present for plot in section.plots), None),
+            is_viewer=is_viewer,
+            tables=[_export_tables(section, self.folder / "tables") for section in present],
+            version=__version__,
+        )
+        write_text(self.folder / REPORT, text)
+        logger.info("%s", "\n".join([*(findings if echo else ()), *self.closing, f"Report: {self.folder / REPORT}"]))
 
 
 def render(template: Path, **values: Any) -> str:

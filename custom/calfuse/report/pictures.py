@@ -33,9 +33,8 @@ def image_name(row: Mapping[str, Any] | pd.Series) -> str:
 def short_path(name: str) -> str:
     """The file, its folder and any split folder near them. They tell images apart, and show no more of the disk."""
     parts = re.split(r"[/\\]", name)
-    return "/".join(
-        parts[-next((depth for depth in (3, 4) if len(parts) >= depth and split_named(parts[-depth])), 2) :]
-    )
+    shown = next((depth for depth in (3, 4) if len(parts) >= depth and split_named(parts[-depth])), 2)
+    return "/".join(parts[-shown:])
 
 
 def distinct_names(paths: Sequence[PurePath]) -> list[str]:
@@ -75,9 +74,8 @@ class Gallery:
             names = image_name(row), row["nearest"]
             pictures = [small(to_8_bit(scan.slices[number])) for scan, number in filter(None, map(self._load, names))]
             if len(pictures) == 2:
-                cards.append(
-                    Card(pictures, [describe(row), f"Left: {short_path(names[0])}", f"Right: {short_path(names[1])}"])
-                )
+                lines = [describe(row), f"Left: {short_path(names[0])}", f"Right: {short_path(names[1])}"]
+                cards.append(Card(pictures, lines))
         return cards
 
     def explained(self, rows: pd.DataFrame, describe: Callable[[pd.Series], str]) -> list[Card]:
@@ -109,12 +107,11 @@ def outlined(picture: Image.Image, mask: np.ndarray, colour: str = AMBER) -> Ima
     return Image.composite(Image.new("RGB", picture.size, colour), picture.convert("RGB"), Image.fromarray(edge))
 
 
-def unreadable_section(unreadable: pd.DataFrame | None, named: bool) -> Section | None:
-    if unreadable is None or not len(unreadable):
+def unreadable_section(unreadable: pd.DataFrame, named: bool) -> Section | None:
+    if not len(unreadable):
         return None
     table = pd.DataFrame({"File": unreadable["path"].map(short_path), "Cause": unreadable["problem"]})
     if not named:
-        table = pd.DataFrame(
-            {"Row": range(1, len(table) + 1), "Cause": unreadable.get("anonymous_problem", "cannot be read")}
-        )
+        causes = unreadable.get("anonymous_problem", "cannot be read")
+        table = pd.DataFrame({"Row": range(1, len(table) + 1), "Cause": causes})
     return Section("Unreadable files", "These were left out. unreadable.csv lists them all.", [table.head(MAX_ROWS)])

@@ -32,14 +32,14 @@ LINK_NAMES = {
 def findings(predictions: Predictions, summary: Summary, by_scan: Sequence[str] = ()) -> tuple[list[str], list[str]]:
     """The answer, which is the sentences `by_scan` if there are whole scans, and the further findings by slice."""
     scans, is_in_doubt = summary.get("by_scan"), set(summary.get("by_link", ["unknown"])) - {"none"}
-    answer = (too_small(scans["patients"]) if scans else too_small(summary["groups"], count_groups(summary))) + [
-        *by_scan
-    ]
-    answer += filter(None, [summary.get("smallest_found")])
+    answer = too_small(scans["patients"]) if scans else too_small(summary["groups"], count_groups(summary))
+    answer += filter(None, [*by_scan, summary.get("smallest_found")])
+    lost = summary.get("unreadable")
+    unreadable = [f"{count(lost, 'file')} could not be used, and no figure counts them."] if lost else []
     further = [*filter(None, [summary.get("audited"), predictions.remark])]
     if not summary["n"]:
         unscored = "No slice is scored alone, since the network read these scans in another plane than their own."
-        return [*answer, overlap(predictions.table), *_unreadable_sentence(summary)], [unscored, *further]
+        return [*answer, overlap(predictions.table), *unreadable], [unscored, *further]
     (further if scans else answer).extend([_accuracy(predictions, summary), _calibration(summary)])
     answer += [] if scans else _by_group(summary)
     (answer if chance_fault(summary) and not scans else further).append(chance(summary))
@@ -54,20 +54,14 @@ def findings(predictions: Predictions, summary: Summary, by_scan: Sequence[str] 
     if deferral := summary.get("deferral"):
         further.append(deferral_sentence(deferral))
     if peaks := summary.get("peak_in_mask"):
-        further.append(
-            f"The map's peak lies in the mask on {peaks['share']:.1%} of {count(peaks['n'], 'outlined slice')}."
-        )
+        outlined = count(peaks["n"], "outlined slice")
+        further.append(f"The map's peak lies in the mask on {peaks['share']:.1%} of {outlined}.")
     if summary.get("unfamiliar"):
         further.append(
             f"{summary['unfamiliar'] / summary['n']:.1%} of the slices are flagged as unlike the training data. "
             "About 3% would be by chance."
         )
-    return answer + _unreadable_sentence(summary), further
-
-
-def _unreadable_sentence(summary: Summary) -> list[str]:
-    lost = summary.get("unreadable")
-    return [f"{count(lost, 'file')} could not be used, and no figure counts them."] if lost else []
+    return answer + unreadable, further
 
 
 def _by_group(summary: Summary) -> list[str]:
@@ -84,12 +78,15 @@ def _by_group(summary: Summary) -> list[str]:
     return best_and_worst(by["column"], "accuracy", compared) + ([unlike] if len(by_classes) > 1 else [])
 
 
-def chance(summary: Summary) -> str:
+def by_chance(summary: Summary) -> str:
     base = summary["chance"]
-    sentence = f"A model that ignores the image would score {base['accuracy']:.1%}, with an NLL of {base['nll']:.4f}."
-    if base["accuracy"] == 1:
+    return f"A model that ignores the image would score {base['accuracy']:.1%}, with an NLL of {base['nll']:.4f}."
+
+
+def chance(summary: Summary) -> str:
+    if summary["chance"]["accuracy"] == 1:
         return "Every slice has the same label, so this set shows only one kind of error."
-    return f"{sentence} Warning: the model {fault}." if (fault := chance_fault(summary)) else sentence
+    return by_chance(summary) + (f" Warning: the model {fault}." if (fault := chance_fault(summary)) else "")
 
 
 def chance_fault(summary: Summary) -> str:
@@ -120,16 +117,14 @@ def overlap(table: pd.DataFrame) -> str:
         )
     if not linked:
         unnumbered = int((table["patient"] == "").sum()) if "patient" in table else len(table)
-        caveat = (
-            f" {unnumbered:,} have no patient number, so only their pixels could be compared." if unnumbered else ""
-        )
-        return f"No slice was found to be a copy of a training or validation image, or from such a patient.{caveat}"
+        caveat = f" {unnumbered:,} have no patient number, so only their pixels could be compared."
+        found = "No slice was found to be a copy of a training or validation image, or from such a patient."
+        return found + caveat if unnumbered else found
     counts = ", and ".join(f"{links[link]:,} {words}" for link, words in kinds.items() if link in links)
-    sentence = (
-        f"{linked:,} of the {len(table):,} slices ({linked / len(table):.1%}) are not new to the model: {counts}."
-    )
+    share = linked / len(table)
+    sentence = f"{linked:,} of the {len(table):,} slices ({share:.1%}) are not new to the model: {counts}."
     sentence += f" Another {unknown:,} could not be checked." if unknown else ""
-    if linked < 0.01 * len(table):
+    if share < 0.01:
         return sentence
     sentence += " The overall figures therefore do not show how it does on new patients."
     rest = table["label"][~table["link"].isin(list(kinds))].value_counts(normalize=True)
@@ -186,11 +181,8 @@ def best_and_worst(column: str, measure: str, groups: Mapping[str, Summary], sty
         verdict = "That gap is beyond noise: the two intervals lie apart."
     else:
         verdict = "That gap may be noise: the two intervals overlap."
-    named = [
-        f"{name} at {format_value(style, groups[name]['value'])}{bracket(style, groups[name])}"
-        for name in (best, worst)
-    ]
-    return [f"By {column}, the {measure} is best in {named[0]}, and worst in {named[1]}. {verdict}"]
+    named = [f"{name} at {format_value(style, value)}{bracket(style, groups[name])}" for value, name in ranked]
+    return [f"By {column}, the {measure} is best in {named[-1]}, and worst in {named[0]}. {verdict}"]
 
 
 def too_small(patients: int, named: str = "") -> list[str]:

@@ -12,11 +12,9 @@ import torch
 from calfuse.errors import CalfuseError, first_line
 from calfuse.inference import parts
 from calfuse.inference.description import Description
-from calfuse.inference.ensemble import Ensemble
-from calfuse.inference.model import Model
-from calfuse.locations import ROOT
-from calfuse.runs.paths import Checkpoints, check_present, find_checkpoints
-from calfuse.scans.files import atomic_file
+from calfuse.inference.model import Ensemble, Model
+from calfuse.locations import ROOT, Checkpoints, check_present, find_checkpoints
+from calfuse.scans.files import write_bytes
 
 
 def load_model(checkpoint: Checkpoints = None, bundle_root: str | Path = ROOT, trust_code: bool = False) -> Model:
@@ -35,7 +33,7 @@ def load_model(checkpoint: Checkpoints = None, bundle_root: str | Path = ROOT, t
 
 def _load(path: Path, trust_code: bool) -> Model:
     weights = read_tensors(path)
-    description = _description(weights, path)
+    description = read_description(path, weights)
     try:
         if not trust_code:
             parts.refuse_untrusted([description.network, description.transforms])
@@ -49,11 +47,8 @@ def _load(path: Path, trust_code: bool) -> Model:
     return model.eval()
 
 
-def read_description(path: Path) -> Description:
-    return _description(read_tensors(path), path)
-
-
-def _description(weights: dict[str, Any], path: Path) -> Description:
+def read_description(path: Path, weights: dict[str, Any] | None = None) -> Description:
+    weights = weights or read_tensors(path)
     try:
         return Description.from_json(bytes(weights["description"].tolist()))
     except CalfuseError as error:
@@ -77,8 +72,7 @@ def read_tensors(path: Path) -> dict[str, Any]:
         file = io.BytesIO(path.read_bytes())
         with zipfile.ZipFile(file) as archive:  # torch writes checksums, and never reads them.
             damaged = archive.testzip()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             file.seek(0)
             content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # Damage surfaces as any of pickle's, zip's and torch's errors.
@@ -92,5 +86,4 @@ def write_tensors(content: dict[str, Any], path: Path) -> None:
     # torch.save turns a full disk into an obscure error of its own, so it writes to memory first.
     buffer = io.BytesIO()
     torch.save(content, buffer)
-    with atomic_file(path) as file:
-        file.write(buffer.getbuffer())
+    write_bytes(path, buffer.getbuffer())

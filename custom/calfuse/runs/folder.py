@@ -3,24 +3,39 @@
 import hashlib
 import logging
 import os
-from collections.abc import Collection, Iterator
+import textwrap
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+import yaml
 from filelock import Timeout
 
-from calfuse import processes
+from calfuse import legacy, processes
 from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.folders import MARKER, STUDY_FOLDERS
-from calfuse.scans.files import locked
-from calfuse.scans.tables import write_table
+from calfuse.scans.files import locked, write_text
+from calfuse.scans.tables import read_table, write_table
+from calfuse.settings.commands import COMMANDS
+from calfuse.settings.configs import Config, differences, merged, read_config
+
+logger = logging.getLogger(__name__)
 
 BEST, LAST, SPLIT, CONFIG, FINGERPRINTS = "model.pt", "last.pt", "split.csv", "config.yaml", "fingerprints.npz"
 PREDICTIONS, SCANS, EARLIER = "predictions.csv", "scans.csv", "earlier_fingerprints.npz"
 LESIONS, CHANGES, PASSED_OVER, UNREADABLE = "lesions.csv", "changes.csv", "passed_over.csv", "unreadable.csv"
 LOG, PATIENTS = "train.log", "public_patients.txt"
 CANDIDATES, SHRUNK, TRACKS, LABEL_VOLUMES = "candidates.csv", "shrunk.csv", "tracks.csv", "label_volumes.csv"
+
+_IMAGE_KEYS = ["digest", "slice", "label", "patient"]
+SHIPPED_MODEL_CHANGED = (
+    "the shipped model has changed since this run began. Pass the earlier release's model.pt as --checkpoint, "
+    "or use a new output_dir."
+)
 
 
 def check_unused(folder: Path, outputs: Collection[str], remedy: str = "Choose another output_dir.") -> None:
@@ -89,3 +104,57 @@ def split_digest(table: pd.DataFrame) -> str:
 def write_unreadable(unreadable: pd.DataFrame, folder: Path) -> None:
     if len(unreadable):
         write_table(unreadable[["path", "label", "problem"]], folder / UNREADABLE)
+
+
+def write_config(config: Mapping[str, Any], path: Path) -> None:
+    write_text(path, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+
+
+def stored_config(path: Path, command: str) -> Config:
+    """The whole config of a run of `train` or `predict`."""
+    stored = read_config(path)
+    if not legacy.is_partial(stored):
+        return stored
+    entry = COMMANDS[command]
+    overlay = legacy.training_overlay(stored) if command == "train" else stored
+    whole = merged(read_config(entry.config) | entry.defaults(), overlay)
+    return entry.as_stored(whole, {name: whole[name] for name in entry.accepted()})
+
+
+def kept_from(path: Path, settings: Mapping[str, Any]) -> Config:
+    """What a training run goes on with, whatever today's defaults or this machine would choose."""
+    stored = stored_config(path, "train")
+    kept = {name: stored[name] for name in ("attention", "series") if settings.get(name) == "auto"}
+    if legacy.is_partial(read_config(path)):
+        logger.info("This run is from an earlier release, and goes on with the augmentation that it started with.")
+        kept["train#augmentations"] = stored["train"]["augmentations"]
+    return kept
+
+
+def check_same_settings(path: Path, stored: Mapping[str, Any], now: Mapping[str, Any], *free: str) -> None:
+    """Refuse a config that differs from the one `stored` at `path`, in anything but the `free` settings."""
+    # On another device, auto may come to another precision anyway.
+    free += ("bundle_root", *(["precision"] if "auto" in (stored["precision"], now["precision"]) else []))
+    before, after = ({at: value for at, value in one.items() if at not in free} for one in (stored, now))
+    if changed := differences(before, after):
+        short = partial(textwrap.shorten, width=200, placeholder=" ...")
+        listed = "; ".join(f"{at} was {short(str(a))} and is now {short(str(b))}" for at, (a, b) in changed.items())
+        raise CalfuseError(f"Cannot continue in {path.parent}: {listed}. Restore that, or use a new output_dir.")
+
+
+def check_same_data(folder: Path, stored: pd.DataFrame | str, now: pd.DataFrame) -> None:
+    """Refuse image tables that differ in content, labels, patients or order. The `stored` one may be a file's name."""
+    stored = read_table(folder / stored, ["path", *_IMAGE_KEYS]) if isinstance(stored, str) else stored
+    texts = (table[_IMAGE_KEYS].astype("string").fillna("") for table in (stored, now))
+    before, after = (list(table.itertuples(index=False, name=None)) for table in texts)
+    if before == after:
+        return
+    added, removed = Counter(after) - Counter(before), Counter(before) - Counter(after)
+    if added:
+        cause = f"{now['path'].iloc[after.index(next(iter(added)))]} is new or changed ({added.total()} in all)"
+    elif removed:
+        cause = f"{stored['path'].iloc[before.index(next(iter(removed)))]} is gone ({removed.total()} in all)"
+    else:
+        cause = "its images come in another order"
+    remedy = "Restore it, or use a new output_dir."
+    raise CalfuseError(f"Cannot continue in {folder}: the data differs, as {cause}. {remedy}")

@@ -61,9 +61,8 @@ def calibrated_model(
     others = parent.describe().other_sequences if parent else []
     # The scale of the distances has changed, so the scans' own threshold on them no longer holds.
     values |= {"rule": description.rule | {"unfamiliar_above": None}, "slice_rule": {}}
-    model = Model(
-        network, replace(description, **values, earlier_limits=limits, other_sequences=others), fitted.distance
-    )
+    description = replace(description, **values, earlier_limits=limits, other_sequences=others)
+    model = Model(network, description, fitted.distance)
     if parent:
         model.earlier = copy.deepcopy(nn.ModuleList([parent.distance, *parent.earlier])).cpu()
         for distance in model.earlier:
@@ -104,12 +103,9 @@ def stored_patients(checkpoint: Path) -> list[str]:
 def pass_on_fingerprints(checkpoint: Path, parent: Model, folder: Path) -> None:
     if seen := stored_fingerprints(checkpoint, parent.describe())[0]:
         seen.save(folder / run.EARLIER)
-    if (checkpoint.parent / run.PATIENTS).exists():
-        shutil.copyfile(checkpoint.parent / run.PATIENTS, folder / run.PATIENTS)
+    copy_beside(checkpoint, folder, run.PATIENTS)
 
 
-def copy_fingerprints(checkpoint: Path, folder: Path) -> None:
-    """For a model that has seen no further slices."""
-    for name in (run.FINGERPRINTS, run.EARLIER, run.PATIENTS):
-        if (checkpoint.parent / name).exists():
-            shutil.copyfile(checkpoint.parent / name, folder / name)
+def copy_beside(checkpoint: Path, folder: Path, *names: str) -> None:
+    for path in filter(Path.exists, map(checkpoint.with_name, names)):
+        shutil.copyfile(path, folder / path.name)

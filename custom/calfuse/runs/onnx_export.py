@@ -6,8 +6,10 @@ import logging
 import struct
 import warnings
 import zipfile
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,10 +23,10 @@ from calfuse.inference import parts
 from calfuse.inference.model import Model
 from calfuse.inference.onnx_network import CHECKSUM_LENGTH, Graph, graph_path
 from calfuse.runs.checkpoint import load_model, read_tensors
-from calfuse.scans.files import atomic_file
+from calfuse.scans.files import write_bytes
 from calfuse.scans.phantoms import CLASSES, phantom
 from calfuse.scans.preprocessing.pipeline import Pipeline
-from calfuse.transforms.steps import normalise
+from calfuse.transforms.pipeline import normalise
 
 logger = logging.getLogger(__name__)
 
@@ -35,17 +37,20 @@ _LOGIT_TOLERANCE, _OTHER_TOLERANCE = (TOLERANCE, 1e-5), (2e-4, 2e-4)
 _TYPES = {torch.float32: TensorProto.FLOAT, torch.float16: TensorProto.FLOAT16}
 
 
-class _AllOutputs(nn.Module):
-    def __init__(self, model: Model) -> None:
+class Exported(nn.Module):
+    """A function of a model and an image, as the module that an exporter needs."""
+
+    def __init__(self, model: Model, function: Callable[[Model, Tensor], Any]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.function = model, function
 
-    def outputs(self, image: Tensor) -> dict[str, Tensor]:
-        outputs = self.model.outputs(image)
-        return {"pred": outputs.pop("logits"), **outputs, **self.model.familiarity(outputs["features"])}
+    def forward(self, image: Tensor) -> Any:
+        return self.function(self.model, image)
 
-    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.outputs(image).values())
+
+def _all_outputs(model: Model, image: Tensor) -> dict[str, Tensor]:
+    outputs = model.outputs(image)
+    return {"pred": outputs.pop("logits"), **outputs, **model.familiarity(outputs["features"])}
 
 
 def add_graph(checkpoint: Path) -> None:
@@ -61,7 +66,7 @@ def add_graph(checkpoint: Path) -> None:
 @torch.no_grad()
 def write_graph(model: Model, checkpoint: Path) -> float:
     """`model` was loaded from `checkpoint`. Returns the largest difference between the two's logits."""
-    module, images, path = _AllOutputs(model).eval(), example_images(model), graph_path(checkpoint)
+    module, images, path = Exported(model, _all_outputs).eval(), example_images(model), graph_path(checkpoint)
     try:
         graph = _export(module, images[:2])
         _point_into(checkpoint, graph.graph)
@@ -73,8 +78,7 @@ def write_graph(model: Model, checkpoint: Path) -> float:
         session = made.session()
         # Neither batch size is the one that was traced.
         difference = max(_check(session, module, batch) for batch in (images[:1], images[1:]))
-        with atomic_file(path) as file:
-            file.write(made.content)
+        write_bytes(path, made.content)
         return difference
     except CalfuseError:
         raise
@@ -94,8 +98,8 @@ def _runs_without_torch(model: Model) -> bool:
     return bool(Pipeline.of_own_steps(description.transforms, 0)) and not parts.untrusted_targets(description.network)
 
 
-def _export(module: _AllOutputs, images: Tensor) -> onnx.ModelProto:
-    names, file = list(module.outputs(images)), io.BytesIO()
+def _export(module: Exported, images: Tensor) -> onnx.ModelProto:
+    names, file = list(module(images)), io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             module,
@@ -138,8 +142,8 @@ def _offsets(checkpoint: Path) -> dict[bytes, int]:
     return offsets
 
 
-def _check(session: InferenceSession, module: _AllOutputs, images: Tensor) -> float:
-    expected = {name: values.numpy() for name, values in module.outputs(images).items()}
+def _check(session: InferenceSession, module: Exported, images: Tensor) -> float:
+    expected = {name: values.numpy() for name, values in module(images).items()}
     found = dict(zip(expected, session.run(None, {"image": images.numpy()}), strict=True))
     gaps = {name: float(np.abs(found[name] - expected[name]).max()) for name in expected if name != "sequence"}
     for name, gap in gaps.items():

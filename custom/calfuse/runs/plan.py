@@ -18,7 +18,7 @@ from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
-from calfuse.inference.network import MAPS, peaks
+from calfuse.inference.predictor import MAPS, peaks
 from calfuse.inference.torch_network import Tensors, TorchNetwork, concatenate_tensors
 from calfuse.runs.lineage import calibrated_model, take_weights
 from calfuse.scans.catalog.classes import absent_among
@@ -77,11 +77,7 @@ class Plan:
     def other_sequences(self) -> list[str]:
         """The sequences that training holds enough of to recognise, and no tumor in."""
         counts = self.part("train").table["_sequence"].map(base_sequence).value_counts()
-        return sorted(
-            sequence
-            for sequence in counts.index[counts >= _MIN_PER_SEQUENCE]
-            if self.description.is_foreign_sequence(sequence)
-        )
+        return sorted(filter(self.description.is_foreign_sequence, counts.index[counts >= _MIN_PER_SEQUENCE]))
 
     def start(self, network: nn.Module) -> nn.Module:
         """The network, with the parent's weights if there is one."""
@@ -98,9 +94,8 @@ class Plan:
     def calibrated(self, network: nn.Module, epoch: int, outputs: Tensors) -> Model:
         """`outputs` have a row for each validation slice, at a temperature of 1."""
         recipe, sample = self.description.recipe, sample_of(self.part("validation").table, outputs, self.description)
-        fitted = fit_calibration(
-            sample, "temperature" if recipe["temperature_scaling"] else "none", recipe["target_error"]
-        )
+        scaling: Any = "temperature" if recipe["temperature_scaling"] else "none"
+        fitted = fit_calibration(sample, scaling, recipe["target_error"])
         if fitted.temperature in TEMPERATURE_BOUNDS:
             logger.warning("The temperature stopped at its bound of %g: validation cannot fix it.", fitted.temperature)
         drift = outputs["features"].mean(0) - self._parents_features if self.parent else 0.0
@@ -128,6 +123,5 @@ def sample_of(rows: pd.DataFrame, outputs: Tensors, description: Description) ->
     classes = description.classes
     own_sequence = torch.tensor([not description.is_foreign_sequence(sequence) for sequence in rows["_sequence"]])
     labels, groups = (torch.tensor(column.tolist()) for column in (rows["label"].map(classes.index), rows["group"]))
-    return Sample(
-        outputs["logits"], outputs["features"], labels, groups, classes, own_sequence if own_sequence.any() else None
-    )
+    known = own_sequence if own_sequence.any() else None
+    return Sample(outputs["logits"], outputs["features"], labels, groups, classes, known)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,30 +19,23 @@ from calfuse.evaluation.audit.fingerprints import Fingerprints
 from calfuse.evaluation.audit.links import find_groups
 from calfuse.inference.description import Description, check_format
 from calfuse.inference.model import Model, pipeline_of
-from calfuse.locations import is_shipped
+from calfuse.locations import find_checkpoint, is_shipped
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import load_model, read_description, read_tensors
 from calfuse.runs.lineage import sequences_of, stored_fingerprints
-from calfuse.runs.paths import find_checkpoint
 from calfuse.runs.plan import Plan
-from calfuse.runs.resuming import SHIPPED_MODEL_CHANGED, check_same_data, check_same_settings, stored_config
 from calfuse.scans.catalog import public
 from calfuse.scans.catalog.classes import absent_among, class_names
 from calfuse.scans.catalog.entries import Entry
 from calfuse.scans.catalog.series_selection import selected_entries
-from calfuse.scans.catalog.sources import find_labelled, find_listed
+from calfuse.scans.catalog.sources import find_labelled
 from calfuse.scans.preprocessing.pipeline import papers_steps
-from calfuse.settings.commands import COMMANDS
+from calfuse.settings.commands import COMMANDS, LOCAL_SETTINGS
 from calfuse.settings.configs import merged, plain_data, shareable, stored_wiring
 from calfuse.settings.fine_tuning import inherited
 from calfuse.settings.records import TrainSettings
 
 logger = logging.getLogger(__name__)
-
-# These say where things are or how they run, so a resumed run may change them. The data is compared by content.
-_PLACES = ("dataset_dir", "output_dir", "cache_dir", "checkpoint")
-_READING = ("class_map", "encoding", "series")
-LOCAL_SETTINGS = (*_PLACES, *_READING, "resume", "device", "compile", "num_workers", "trust_code", "watch")
 
 
 def plan_run(chosen: TrainSettings) -> Plan:
@@ -61,19 +55,16 @@ def plan_run(chosen: TrainSettings) -> Plan:
             pass  # Refuse a run that is still going before anything is added to its folder.
     resumed = _last_state(folder, chosen.epochs, chosen.val_interval) if continuing else None
 
-    if (
-        resumed
-        and parent
-        and is_shipped(chosen.checkpoint)
-        and resumed["state"]["network"].keys() != parent.network.state_dict().keys()
-    ):
-        raise CalfuseError(f"Cannot continue in {folder}: {SHIPPED_MODEL_CHANGED}")
+    stored = resumed and parent and is_shipped(chosen.checkpoint) and resumed["state"]["network"].keys()
+    if parent and stored and stored != parent.network.state_dict().keys():
+        raise CalfuseError(f"Cannot continue in {folder}: {run.SHIPPED_MODEL_CHANGED}")
     if chosen.head_only and not parent:
         raise CalfuseError("head_only is for fine-tuning. Pass --checkpoint with the model to start from.")
-    entries = selected_entries(_entries(chosen), chosen.series, parent.describe().sequences if parent else None)
+    entries = selected_entries(training_entries(chosen), chosen.series, parent.describe().sequences if parent else None)
     slices = _read(chosen, entries)
     classes = sorted(set(slices.table["label"]))
-    if parent and chosen.classes != "own" and _are_known(classes, known := parent.describe().classes):
+    known = parent.describe().classes if parent and chosen.classes != "own" else []
+    if all(absent_among(known, name) in known for name in classes):
         if lacking := sorted(set(known) - {absent_among(known, name) for name in classes}):
             logger.info("The data has no %s, which the model keeps. --classes own drops that.", " or ".join(lacking))
         classes = known
@@ -99,29 +90,20 @@ def plan_run(chosen: TrainSettings) -> Plan:
 
 def _check_same_config(chosen: TrainSettings, parent: Model | None) -> None:
     path = chosen.output_dir / run.CONFIG
-    stored = stored_config(path, "train")
+    stored = run.stored_config(path, "train")
     if parent:
         overlay = inherited(stored, parent.describe().network, parent.describe().transforms)
         stored = merged(stored, stored_wiring(overlay))
-    check_same_settings(path, stored, chosen.config, (*LOCAL_SETTINGS, "epochs", "scan_rule"))
-
-
-def _are_known(classes: list[str], known: list[str]) -> bool:
-    return all(absent_among(known, name) in known for name in classes)
+    run.check_same_settings(path, stored, chosen.config, *LOCAL_SETTINGS, "epochs", "scan_rule")
 
 
 def _name_held_out(table: pd.DataFrame) -> None:
     """Whoever fine-tunes on a few corrected scans expects each of them to be learned from."""
     for split, rows in table[table["split"] != "train"].groupby("split"):
-        names = (
-            rows["patient"]
-            .where(rows["patient"] != "", rows["volume"].where(rows["volume"] != "", rows["path"]))
-            .unique()
-        )
+        names = rows[["patient", "volume", "path"]].apply(lambda cells: next(filter(None, cells)), axis=1).unique()
         listed = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
-        logger.info(
-            "Held out for %s, and so not trained on: %s. A split column in the table chooses otherwise.", split, listed
-        )
+        advice = "A split column in the table chooses otherwise."
+        logger.info("Held out for %s, and so not trained on: %s. %s", split, listed, advice)
 
 
 def _read(chosen: TrainSettings, entries: list[Entry]) -> SliceSet:
@@ -136,27 +118,20 @@ def _read(chosen: TrainSettings, entries: list[Entry]) -> SliceSet:
 
 def _read_watched(chosen: TrainSettings, source: Path, classes: list[str]) -> SliceSet:
     """The part of a set that `evaluate` would score."""
-    entries = find_labelled(
-        source, "test", chosen.class_map, classes, encoding=chosen.encoding, mask_labels=chosen.mask_labels
-    )
+    entries = find_labelled(source, "test", classes=classes, **chosen.reading)
     return _read(replace(chosen, use_masks=False), selected_entries(entries, chosen.series))
 
 
-def _entries(chosen: TrainSettings) -> list[Entry]:
+def training_entries(chosen: TrainSettings, held_out: Sequence[str] = ("validation", "test")) -> list[Entry]:
     lists = {"train": chosen.written("train::dataset::data"), "validation": chosen.written("validate::dataset::data")}
-    if lists := {split: items for split, items in lists.items() if items is not None}:
-        if "train" not in lists:
-            raise CalfuseError("validate#dataset#data needs train#dataset#data beside it.")
-        return find_listed(lists, chosen.dataset_dir or Path.cwd(), chosen.class_map, chosen.mask_labels)
-    source, split = chosen.dataset_dir or public.download(public.BRISC), chosen.split.replace("auto", "train")
-    return find_labelled(
-        source,
-        split,
-        chosen.class_map,
-        with_held_out=["validation", "test"],
-        encoding=chosen.encoding,
-        mask_labels=chosen.mask_labels,
-    )
+    if (data := {split: items for split, items in lists.items() if items is not None}) and "train" not in data:
+        raise CalfuseError("validate#dataset#data needs train#dataset#data beside it.")
+    source = chosen.dataset_dir or (Path.cwd() if data else public.download(public.BRISC))
+    return find_labelled(source, chosen.split.replace("auto", "train"), held_out=held_out, data=data, **chosen.reading)
+
+
+def _transforms(chosen: TrainSettings) -> list[dict[str, Any]]:
+    return chosen.written("preprocessing::transforms") or papers_steps(chosen.image_size)
 
 
 def _last_state(folder: Path, epochs: int, val_interval: int) -> dict[str, Any] | None:
@@ -182,7 +157,7 @@ def _with_stored_splits(slices: SliceSet, folder: Path) -> SliceSet:
     stored = Fingerprints.load(folder / run.FINGERPRINTS).table
     if len(stored) == len(slices):
         slices = replace(slices, table=slices.table.assign(patient=legacy.patients_of_split(stored, slices.table)))
-    check_same_data(folder, stored, slices.table)
+    run.check_same_data(folder, stored, slices.table)
     given = slices.table["split"]
     if len(moved := slices.table["path"][~given.isin(["", "train"]) & (given != stored["split"])]):
         raise CalfuseError(f"Cannot continue in {folder}: {moved.iloc[0]} has moved to another split.")
@@ -208,9 +183,8 @@ def _with_new_splits(slices: SliceSet, chosen: TrainSettings) -> SliceSet:
 
 def _describe(slices: SliceSet, classes: list[str], chosen: TrainSettings, parent: Model | None) -> Description:
     table = slices.table
-    recipe = {
-        name: plain_data(value) for name, value in chosen.settings.items() if name not in (*LOCAL_SETTINGS, "note")
-    }
+    local = (*LOCAL_SETTINGS, "note")
+    recipe = {name: plain_data(value) for name, value in chosen.settings.items() if name not in local}
     recipe |= {"pretrained": bool(chosen.pretrained), "processes": processes.count()}
     overlay, withheld = shareable(COMMANDS["train"].wiring(chosen.config))
     recipe |= {"overlay": overlay, "withheld": withheld, "unreadable": len(slices.unreadable)}
@@ -245,7 +219,3 @@ def _describe(slices: SliceSet, classes: list[str], chosen: TrainSettings, paren
 def _counts(table: pd.DataFrame, classes: list[str]) -> dict[str, dict[str, int]]:
     counts = pd.crosstab(table["split"], table["label"]).reindex(columns=classes, fill_value=0)
     return {name: counts.loc[name].to_dict() for name in ("train", "validation", "test") if name in counts.index}
-
-
-def _transforms(chosen: TrainSettings) -> list[dict[str, Any]]:
-    return chosen.written("preprocessing::transforms") or papers_steps(chosen.image_size)

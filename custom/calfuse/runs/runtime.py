@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from calfuse.errors import CalfuseError
-from calfuse.inference.network import Network
 from calfuse.inference.onnx_network import Graph, OnnxNetwork, check_onnx_device, graph_path
-from calfuse.locations import ROOT
-from calfuse.runs.paths import Checkpoints, check_present, find_checkpoints
+from calfuse.inference.predictor import Network
+from calfuse.locations import ROOT, Checkpoints, check_present, find_checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -52,15 +51,12 @@ def open_network(
 def _load_in_torch(paths: list[Path], device: Any, precision: str, trust_code: bool, cache_dir: Path | None) -> Network:
     from calfuse.inference import devices
     from calfuse.inference.torch_network import TorchNetwork
-    from calfuse.networks.context import cache_tokens
-    from calfuse.networks.folding import for_prediction
     from calfuse.runs.checkpoint import load_model
 
     device = devices.choose_device(device)
     devices.use_full_float32(device)
-    model = for_prediction(load_model(paths, trust_code=trust_code), device)
-    cache_tokens(model, cache_dir)
-    return TorchNetwork(model, devices.choose_precision(precision, device))
+    model = load_model(paths, trust_code=trust_code)
+    return TorchNetwork.on(device, model, cache_dir, devices.choose_precision(precision, device))
 
 
 def _runs_on_cpu(device: Any) -> bool:

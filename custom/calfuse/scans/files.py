@@ -30,10 +30,14 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         raise CalfuseError(f"Cannot write {path}: {error.strerror}. Any earlier version of it is intact.") from error
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
     with atomic_file(path) as file:
-        # A file name that is not valid Unicode must not cost the user the whole result.
-        file.write(text.encode(errors="backslashreplace"))
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    """A file name that is not valid Unicode must not cost the user the whole result."""
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 @contextmanager

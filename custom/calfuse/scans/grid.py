@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from nibabel.affines import apply_affine
 
 # The directions down and to the right in an image.
 Axes = tuple[np.ndarray, np.ndarray]
 
-SAGITTAL, CORONAL, AXIAL = range(3)
 # For each plane, the directions that point down and to the right on screen.
-_VIEWS = {SAGITTAL: ((0, 0, -1), (0, 1, 0)), CORONAL: ((0, 0, -1), (1, 0, 0)), AXIAL: ((0, 1, 0), (1, 0, 0))}
+_VIEWS = np.array([[(0, 0, -1), (0, 1, 0)], [(0, 0, -1), (1, 0, 0)], [(0, 1, 0), (1, 0, 0)]])
 PLANES = ("sagittal", "coronal", "axial")
 # For each plane, the patient's sides at the left, the right and the bottom of the screen.
 SIDES = {"sagittal": ("A", "P", "F"), "coronal": ("R", "L", "F"), "axial": ("R", "L", "P")}
@@ -24,23 +24,10 @@ FROM_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _COARSE = 0.9
 
 
-def plane_of(down: np.ndarray, right: np.ndarray) -> str:
-    return PLANES[np.abs(np.cross(down, right)).argmax()]
-
-
 def slice_normal(down: np.ndarray, right: np.ndarray) -> np.ndarray:
     """The direction in which slices are listed: to the left, to the back or to the top."""
     normal = np.cross(down, right)
     return normal * np.sign(normal[np.abs(normal).argmax()])
-
-
-def upright_order(down: np.ndarray, right: np.ndarray) -> tuple[bool, int, int]:
-    """For a slice whose axes run along `down` and `right`: whether to swap them, and then each one's direction."""
-    screen_down, screen_right = map(np.array, _VIEWS[int(np.abs(slice_normal(down, right)).argmax())])
-    swapped = abs(right @ screen_down) + abs(down @ screen_right) > abs(down @ screen_down) + abs(right @ screen_right)
-    if swapped:
-        down, right = right, down
-    return bool(swapped), 1 if down @ screen_down > 0 else -1, 1 if right @ screen_right > 0 else -1
 
 
 def parallel(one: Axes | None, other: Axes | None) -> bool:
@@ -91,7 +78,7 @@ class Grid:
         if 1 in self.shape:
             return self.shape.index(1)
         coarse = np.flatnonzero(self.steps >= _COARSE * self.steps.max())
-        return int(coarse[0] if len(coarse) == 1 else np.abs(self._directions[:, AXIAL]).argmax())
+        return int(coarse[0] if len(coarse) == 1 else np.abs(self._directions[:, PLANES.index("axial")]).argmax())
 
     @property
     def depth(self) -> int:
@@ -111,7 +98,7 @@ class Grid:
 
     @property
     def plane(self) -> str:
-        return plane_of(*np.delete(self._directions, self.axis, 0))
+        return PLANES[np.abs(np.cross(*np.delete(self._directions, self.axis, 0))).argmax()]
 
     def cut(self, plane: str) -> "Grid":
         """The same voxels, sliced in another plane."""
@@ -121,6 +108,10 @@ class Grid:
         """Upright slices (K, H, W), by position. It is a view, so writing to it writes to `values`."""
         axes, signs = self._upright
         return values.transpose(axes)[:: signs[0], :: signs[1], :: signs[2]]
+
+    def index_of(self, places: np.ndarray) -> np.ndarray:
+        """For places in millimetres. It is not rounded."""
+        return apply_affine(np.linalg.inv(self.affine), places)
 
     @property
     def from_stack(self) -> np.ndarray:
@@ -138,17 +129,18 @@ class Grid:
     @property
     def corners(self) -> np.ndarray:
         """Of the field of view, in millimetres: (8, 3)."""
-        index = np.array(list(np.ndindex(2, 2, 2))) * self.shape - 0.5
-        return index @ self.affine[:3, :3].T + self.affine[:3, 3]
+        return apply_affine(self.affine, np.array(list(np.ndindex(2, 2, 2))) * self.shape - 0.5)
 
     @property
     def _upright(self) -> tuple[list[int], list[int]]:
         """The stack's three axes as the voxels number them, and the direction in which each runs."""
         others = [axis for axis in range(3) if axis != self.axis]
-        down, right = self._directions[others]
-        swapped, vertical, horizontal = upright_order(down, right)
-        listed = 1 if slice_normal(down, right) @ self._directions[self.axis] > 0 else -1
-        return [self.axis, *(others[::-1] if swapped else others)], [listed, vertical, horizontal]
+        normal = slice_normal(*self._directions[others])
+        screen = _VIEWS[np.abs(normal).argmax()]
+        fit = np.abs(self._directions[others] @ screen.T)
+        axes = [self.axis, *(others[::-1] if fit[::-1].trace() > fit.trace() else others)]
+        along = (self._directions[axes] * [normal, *screen]).sum(1)
+        return axes, np.where(along > 0, 1, -1).tolist()
 
     @property
     def _directions(self) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from calfuse.errors import CalfuseError
 from calfuse.scans.grid import FROM_LPS, Grid
+from calfuse.scans.preprocessing.head import Survey
 from calfuse.scans.sequences import Contrast
 
 # Together these keep a reader within 4 GB.
@@ -87,6 +88,10 @@ class Scan:
         """The upright slices that the files hold, by number and in order of position."""
         return self.by_number(self.voxels)
 
+    @property
+    def survey(self) -> Survey:
+        return Survey(list(self.slices.values()))
+
     def pick(self, number: int) -> "Scan":
         """One of its slices, as a scan of its own."""
         if number not in self.slices:
@@ -112,9 +117,9 @@ class Series:
     grid: Grid
     metadata: Metadata
     read: Callable[[], Scan] = field(repr=False)
-    dicom: bool = False
     # How many volumes its file holds.
     frames: int = 1
+    dicom: bool = False
 
 
 def check_size(height: int, width: int, slices: int = 1, voxel_bytes: float = 1) -> None:

@@ -16,6 +16,7 @@ MOSAIC, REPEATED = "Siemens mosaic", "series with repeated positions"
 NOT_SCANS = ("localizer", "mask", "screenshot", NO_IMAGE, MOSAIC, REPEATED)
 # These get one only from a model that was trained on them, or if the user asks.
 NOT_MRI = ("CT", "another modality")
+TIMES = ("EchoTime", "RepetitionTime", "InversionTime")
 WORDS = yaml.safe_load(Path(__file__).with_name("names.yaml").read_bytes())
 
 _IMAGE_TYPES = {
@@ -115,12 +116,6 @@ def sequence_from_pixels(values: np.ndarray) -> str:
     return "CT" if air_in_hounsfield_units.mean() > 0.1 and (np.abs(values - 30.0) < 40).mean() > 0.05 else ""
 
 
-def is_label_map(voxels: np.ndarray) -> bool:
-    """In a mask, most voxels that are not background have the value of the next but one. In a scan, few do."""
-    inside = voxels[:-2] != 0
-    return not inside.any() or bool((voxels[:-2] == voxels[2:])[inside].mean() > 0.5) or len(np.unique(voxels)) <= 8
-
-
 def colourful(rgb: np.ndarray) -> bool:
     """A scan is grey, perhaps with an arrow drawn on it. A viewer's window or a colour map is not."""
     step = max(1, max(rgb.shape[:2]) // 128)
@@ -133,9 +128,7 @@ def base_sequence(sequence: str) -> str:
 
 def _by_timing(header: Mapping[str, Any]) -> str:
     try:
-        echo, repetition, inversion = (
-            float(header.get(name) or 0) for name in ("EchoTime", "RepetitionTime", "InversionTime")
-        )
+        echo, repetition, inversion = (float(header.get(name) or 0) for name in TIMES)
     except (TypeError, ValueError):  # De-identified with text.
         return ""
     # A gradient echo with a prepared magnetisation, such as MPRAGE, is a T1 even where its times were removed.

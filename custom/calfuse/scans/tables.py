@@ -63,11 +63,8 @@ def column_key(name: str) -> str:
 
 def encoding_hint(text: str) -> str:
     """For a message about a path or class that did not match."""
-    return (
-        ""
-        if text.isascii()
-        else " If its letters look wrong, give the table's --encoding, such as cp1251 or shift_jis."
-    )
+    advice = " If its letters look wrong, give the table's --encoding, such as cp1251 or shift_jis."
+    return "" if text.isascii() else advice
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:
@@ -87,11 +84,11 @@ def _readings(path: Path, encoding: str | None) -> Iterator[Cells]:
         import openpyxl  # It takes a third of a second.
 
         with zipfile.ZipFile(path) as archive:
-            _check_bytes(path, sum(member.file_size for member in archive.infolist()))
+            check_bytes(path, sum(member.file_size for member in archive.infolist()))
         book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), data_only=True)
         yield from (_sheet_rows(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible")
         return
-    _check_bytes(path, path.stat().st_size)
+    check_bytes(path, path.stat().st_size)
     pages = [encoding] if encoding else ["utf_8", "utf_16", "cp1252"]
     text = charset_normalizer.from_path(path, cp_isolation=pages, threshold=10).best()
     if text is None:
@@ -117,11 +114,7 @@ def _sheet_rows(sheet: Any) -> Cells:
     """A cell that is merged downwards shows on every row that it spans."""
     if sheet.max_row * sheet.max_column > _MAX_CELLS:
         raise CalfuseError(f"The sheet {sheet.title} spans {sheet.dimensions}. Delete its unused rows and columns.")
-    merged = {
-        (row, span.min_col): span.start_cell
-        for span in sheet.merged_cells
-        for row in range(span.min_row, span.max_row + 1)
-    }
+    merged = {cell: span.start_cell for span in sheet.merged_cells for cell in span.left}
     for row in sheet.iter_rows():
         cells = (merged.get((cell.row, cell.column), cell) for cell in row)
         yield [_shown(cell.value, cell.number_format) for cell in cells]
@@ -137,7 +130,7 @@ def _find_header(rows: Cells, required: Sequence[str], known: Sequence[str]) -> 
     return None
 
 
-def _check_bytes(path: Path, size: int) -> None:
+def check_bytes(path: Path, size: int) -> None:
     if size > MAX_TABLE_BYTES:
         raise CalfuseError(f"{path} is past the limit of {MAX_TABLE_BYTES // 10**6} MB a table. Split it.")
 

@@ -17,13 +17,16 @@ from calfuse import processes
 from calfuse.errors import CalfuseError, printable
 from calfuse.locations import CONFIGS
 from calfuse.settings import records
-from calfuse.settings.base import Setting, Settings
 from calfuse.settings.configs import Config, plain_data, read_config, stored_setting, stored_wiring
-from calfuse.settings.records import PredictSettings, TrainSettings
+from calfuse.settings.records import PredictSettings, Setting, Settings, TrainSettings
 
 WIRING, FURTHER = "\n# Wiring\n", "\n# Further settings\n"
 # When one of these is `auto`, fine-tuning takes the checkpoint's value, and any other run this one.
 AUTOMATIC = {"mirror_average": False, "temperature_scaling": False, "target_error": 0.01, "absent_class": "no_tumor"}
+# These say where things are or how they run, so a resumed run may change them. The data is compared by content.
+PLACES = ("dataset_dir", "output_dir", "cache_dir", "checkpoint")
+_READING = ("class_map", "encoding", "series")
+LOCAL_SETTINGS = (*PLACES, *_READING, "resume", "device", "compile", "num_workers", "trust_code", "watch")
 # `compare` sets these itself for each run, or has no use for them, and hands every other training setting on.
 _SET_BY_COMPARE = ("architecture", "seed", "resume", "checkpoint", "head_only", "folds")
 
@@ -94,9 +97,8 @@ def without_monai(name: str, flags: Mapping[str, Any]) -> Settings | None:
     command = COMMANDS[name]
     config = read_config(command.config)
     own = {key: config.get(key, one.default) for key, one in command.accepted().items() if key not in flags}
-    if command.hash_of_wiring(config) != command.wiring_hash or any(
-        str(one)[:1] in ("$", "@", "%") for one in own.values()
-    ):
+    has_expression = any(str(one).startswith(("$", "@", "%")) for one in own.values())
+    if has_expression or command.hash_of_wiring(config) != command.wiring_hash:
         return None
     given = {key: one.convert(key, (own | dict(flags))[key]) for key, one in command.accepted().items()}
     start_logging()

@@ -66,9 +66,8 @@ def several(each: Range) -> Range:
         items = [each.parse(item) for item in value]
         return _checked(items, 0 < len(items) == len(set(items)))
 
-    return Range(
-        f"one or more different values, separated by commas, each {each.expected}", parse, several=each is PATH
-    )
+    expected = f"one or more different values, separated by commas, each {each.expected}"
+    return Range(expected, parse, several=each is PATH)
 
 
 def _checked(value: Any, valid: object) -> Any:
@@ -106,17 +105,12 @@ def _class_map(value: Any) -> Mapping[str, str]:
 
 def _named_paths(value: Any) -> Mapping[str, Path]:
     """NAME=PATH, or a path alone, which its last part names."""
+    if not isinstance(value, Mapping | list | tuple):
+        value = [value] if os.path.exists(str(value)) else str(value).split(",")
     if not isinstance(value, Mapping):
-        items = (
-            value
-            if isinstance(value, list | tuple)
-            else [value]
-            if os.path.exists(str(value))
-            else str(value).split(",")
-        )
-        pairs = [re.fullmatch(r"(?:([\w.-]+)=)?(.+)", str(item).strip()) for item in items]
+        pairs = [re.fullmatch(r"(?:([\w.-]+)=)?(.+)", str(item).strip()) for item in value]
         value = {pair[1] or Path(pair[2]).stem: pair[2] for pair in pairs if pair}
-        _checked(value, len(value) == len(items))
+        _checked(value, len(value) == len(pairs))
     named = {str(name): _path(path) for name, path in value.items()}
     return _checked(UserDict(named), named and all(re.fullmatch(r"\w[\w. -]*", name) for name in named))
 

@@ -1,19 +1,68 @@
 """Every setting, once: its type, default, range and help. The top of each config is written from here."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, dataclass_transform
 
+from calfuse.errors import CalfuseError
 from calfuse.settings import ranges
-from calfuse.settings.base import Setting, Settings, setting
 from calfuse.settings.ranges import FLAG, PATH, SEED, SPLIT, TEXT, matching, number, one_of, several, whole
 
 _PAPERS = """dataset_dir architecture pretrained image_size attention epochs batch_size learning_rate weight_decay
     validation_fraction select_by seed""".split()
 
 
+@dataclass(frozen=True)
+class Setting:
+    default: Any
+    range: ranges.Range
+    help: str
+    # Where its config has it: above the wiring, below it, or only in an `overlay` that needs it.
+    place: str = "top"
+
+    @property
+    def explanation(self) -> str:
+        return f"{self.help} It is {self.range.expected}." if self.range.shown else self.help
+
+    def convert(self, name: str, value: Any) -> Any:
+        try:
+            return self.range.parse(value)
+        except (LookupError, TypeError, ValueError):
+            raise CalfuseError(f"{name} must be {self.range.expected}, not {str(value)[:200]!r}.") from None
+
+
+def setting(default: Any, range: ranges.Range, help: str, place: str = "top") -> Any:
+    return field(metadata={"setting": Setting(default, range, help, place)})
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 @dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each command's subclass has its settings as fields.
+
+    `config` is the whole config as plain data, which alone repeats the command. `written` gives one of its entries with
+    the references filled in. `passed_on` is what `compare` hands to `train`.
+    """
+
+    config: Mapping[str, Any]
+    written: Callable[[str], Any]
+    passed_on: Mapping[str, Any]
+    output_dir: Path = setting(None, PATH.optional, "Where the results go. Unset: a new folder under runs/.")
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+
+    @classmethod
+    def declared(cls) -> dict[str, Setting]:
+        own = {part.name: part.metadata["setting"] for part in fields(cls) if part.metadata}
+        return dict(sorted(own.items(), key=lambda item: item[0] != "dataset_dir"))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.declared()}
+
+
 class _Tables(Settings):
     encoding: str | None = setting(
         None,
@@ -22,14 +71,12 @@ class _Tables(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Labels(_Tables):
     class_map: Mapping[str, str] | None = setting(
         None, ranges.CLASS_MAP, 'Renames for classes, such as "GBM=glioma,control=no_tumor".'
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class _MaskLabels(Settings):
     mask_labels: list[int] | str | None = setting(
         None,
@@ -38,22 +85,21 @@ class _MaskLabels(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Masks(_MaskLabels, _Labels):
-    pass
+    @property
+    def reading(self) -> dict[str, Any]:
+        """What `find_labelled` takes of these."""
+        return {"class_map": self.class_map, "encoding": self.encoding, "mask_labels": self.mask_labels}
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Page(Settings):
     show_images: bool = setting(True, FLAG, "false leaves every patient's image and name out of the report.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class _SplitPage(_Page):
     by: str | None = setting(None, TEXT.optional, "A column of your table, such as site, by which to split the report.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Model(Settings):
     checkpoint: Path | list[Path] | str | None = setting(
         None,
@@ -63,7 +109,6 @@ class _Model(Settings):
     trust_code: bool = setting(False, FLAG, "Allow a checkpoint to run code from outside calfuse, MONAI and timm.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class DeviceSettings(Settings):
     # Once the settings are checked, it is a torch.device.
     device: Any = setting(
@@ -71,21 +116,18 @@ class DeviceSettings(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Studies(_Tables):
     series: str = setting(
         "auto", TEXT, "Which series to use: auto for each study's contrast T1, all, a sequence, or a part of a name."
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Running(DeviceSettings, _Model, _Studies):
     cache_dir: Path | None = setting(
         None, PATH.optional, "A folder that caches the training slices and a frozen transformer's outputs."
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class ListSettings(_Studies):
     """List each scan's patient, study, date and sequence from the headers, in a table to correct and give back."""
 
@@ -93,7 +135,6 @@ class ListSettings(_Studies):
     frame: int | None = setting(None, whole(0, 100_000).optional, "Which volume of a 4D file, counting from 0.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class InferenceSettings(_SplitPage, _Running):
     atlas: Path | None = setting(
         None, PATH.optional, "A volume of regions in MNI space, beside its table of index and name. Unset: the lobes."
@@ -112,7 +153,6 @@ class InferenceSettings(_SplitPage, _Running):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class PredictSettings(_MaskLabels, InferenceSettings, ListSettings):
     """Give each study a verdict and an outline, and each slice its class. Needs no labels."""
 
@@ -129,12 +169,10 @@ class PredictSettings(_MaskLabels, InferenceSettings, ListSettings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Shifts(Settings):
     shift: bool = setting(False, FLAG, "Repeat each test under five simulated changes of acquisition.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(_Shifts, InferenceSettings, _Masks):
     """Score a checkpoint on a labelled set, and audit that set against the model's training data."""
 
@@ -149,7 +187,6 @@ class EvaluateSettings(_Shifts, InferenceSettings, _Masks):
     reference_split: str = setting("auto", SPLIT, "Which of them to search; auto means all but the files under test.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class CalibrateSettings(_Running, _Masks):
     """Fit a model's calibration again on a labelled sample from a new site, and write the new checkpoint."""
 
@@ -164,7 +201,6 @@ class CalibrateSettings(_Running, _Masks):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrainSettings(_Running, _Masks):
     """Train a classifier. The defaults are the paper's recipe."""
 
@@ -255,7 +291,6 @@ class TrainSettings(_Running, _Masks):
         return {name: own[name] for name in _PAPERS} | rest | below
 
 
-@dataclass(frozen=True, kw_only=True)
 class AuditSettings(_Page, _Labels):
     """Find leaks from training to test data, and duplicates, conflicting labels and unreadable files."""
 
@@ -267,7 +302,6 @@ class AuditSettings(_Page, _Labels):
     reference_split: str = setting("train", SPLIT, "Which split of the reference to search.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class CompareSettings(DeviceSettings, _Page, _Shifts):
     """Train several networks or recipes with several seeds, and compare them. Takes training's settings too."""
 
@@ -290,7 +324,6 @@ class CompareSettings(DeviceSettings, _Page, _Shifts):
     overlay: Path | None = setting(None, PATH.optional, "A config to lay over train.yaml in every run.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReportSettings(_SplitPage, _Masks):
     """Make metrics and a report from any model's predictions or masks, or compare several."""
 
@@ -315,7 +348,6 @@ class ReportSettings(_SplitPage, _Masks):
     note: str = setting("", ranges.PROSE, "A sentence for the top of the report.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class PackageSettings(_Model):
     """Turn a checkpoint into a bundle folder and zip in the model zoo's shape."""
 

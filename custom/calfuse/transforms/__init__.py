@@ -1,6 +1,3 @@
 """Preprocessing, augmentation and simulated shift."""
 
-from calfuse.transforms.pipeline import LoadSliced
-from calfuse.transforms.steps import CropToHeadd, Normalised, ReadSliced, ScaleToUnitd, Stretchd, Windowd
-
-__all__ = ["CropToHeadd", "LoadSliced", "Normalised", "ReadSliced", "ScaleToUnitd", "Stretchd", "Windowd"]
+from calfuse.transforms.pipeline import CropToHeadd, LoadSliced, Normalised, ReadSliced, ScaleToUnitd, Stretchd, Windowd

@@ -4,7 +4,7 @@ One that moves pixels or changes labels has `on_batch`, which takes the masks an
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -24,6 +24,15 @@ class Batch:
     grey: Tensor
     mask: Tensor
     label: Tensor
+
+    def chance(self, prob: float, label: int) -> Tensor:
+        """Which slices of this class are drawn."""
+        return chance(self.grey, prob) & (self.label == label).view(-1, 1, 1, 1)
+
+    def where(self, chosen: Tensor, grey: Tensor, mask: Tensor, label: Tensor | int) -> "Batch":
+        """With these in the `chosen` slices' place."""
+        grey, mask = torch.where(chosen, grey, self.grey), torch.where(chosen, mask, self.mask)
+        return Batch(grey, mask, torch.where(chosen.flatten(), label, self.label))
 
 
 def by_slice_and_batch(augmentations: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -88,8 +97,7 @@ def _sometimes(prob: float, changed: Tensor, grey: Tensor) -> Tensor:
 
 
 class _Geometric:
-    def __call__(self, grey: Tensor) -> Tensor:
-        raise NotImplementedError
+    __call__: Callable[..., Tensor]
 
     def on_batch(self, batch: Batch) -> Batch:
         grey, mask = self(torch.cat([batch.grey, batch.mask], 1)).split(1, 1)
@@ -233,3 +241,8 @@ class RicianNoise:
     def __call__(self, grey: Tensor) -> Tensor:
         real, imaginary = _spread(grey, self.deviation) * torch.randn(2, *grey.shape, device=grey.device)
         return _sometimes(self.prob, torch.hypot(grey + real, imaginary).clamp(0, 1), grey)
+
+
+def pixel_places(grey: Tensor) -> Tensor:
+    """Each pixel's x and y from -1 to 1: (B, H, W, 2)."""
+    return F.affine_grid(torch.eye(2, 3, device=grey.device).expand(len(grey), 2, 3), list(grey.shape), False)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from calfuse.transforms.augment import Batch, blur, brain_level, chance, smooth_noise, uniform
+from calfuse.transforms.augment import Batch, blur, brain_level, chance, pixel_places, smooth_noise, uniform
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,7 @@ class FadeEnhancement:
         region = (3 * blur(batch.mask, uniform(grey, 0.01, 0.02))).clamp(0, 1)
         ceiling = brain_level(grey) * uniform(grey, 0.6, 0.9)
         faded = torch.minimum(grey, ceiling + 0.1 * (grey - ceiling))
-        chosen = chance(grey, self.prob) & (batch.label == self.label).view(-1, 1, 1, 1)
-        return replace(batch, grey=torch.lerp(grey, faded, region * chosen))
+        return replace(batch, grey=torch.lerp(grey, faded, region * batch.chance(self.prob, self.label)))
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class DarkLesion:
 
     def on_batch(self, batch: Batch) -> Batch:
         grey, level = batch.grey, brain_level(batch.grey)
-        brain, grid = _brain(grey), _places(grey)
+        brain, grid = _brain(grey), pixel_places(grey)
         centre, room = _place_in(brain, grid)
         offset, radius = grid - centre[:, None, None], uniform(grey, 0.12, 0.36)
         apart = offset.norm(dim=3)[:, None] / radius * (0.3 * smooth_noise(grey, 7)).exp()
@@ -82,13 +81,9 @@ class DarkLesion:
         around = (swollen * region).sum((2, 3), keepdim=True) / region.sum((2, 3), keepdim=True).clamp(min=1)
         lesion = torch.lerp(around, swollen, uniform(grey, 0.1, 0.8)) * (1 - depth)
 
-        chosen = chance(grey, self.prob) & (batch.label == self.absent).view(-1, 1, 1, 1)
-        chosen &= room & (region.mean((2, 3), keepdim=True) > 0.008)
-        return Batch(
-            torch.where(chosen, torch.lerp(swollen, lesion, region).clamp(0, 1), grey),
-            torch.where(chosen, (region > 0.4) * (0.5 if self.two_maps else 1.0), batch.mask),
-            torch.where(chosen.flatten(), self.label, batch.label),
-        )
+        chosen = batch.chance(self.prob, self.absent) & room & (region.mean((2, 3), keepdim=True) > 0.008)
+        mask = (region > 0.4) * (0.5 if self.two_maps else 1.0)
+        return batch.where(chosen, torch.lerp(swollen, lesion, region).clamp(0, 1), mask, self.label)
 
 
 @dataclass(frozen=True)
@@ -107,7 +102,7 @@ class PasteTumor:
         rows = self.donors.outlined(self.label)
         if not rows:
             return batch
-        grey, level, grid = batch.grey, brain_level(batch.grey), _places(batch.grey)
+        grey, level, grid = batch.grey, brain_level(batch.grey), pixel_places(batch.grey)
         donor = _draw_donors(self.donors, rows, grey)
         middle = _centre_of(donor[:, 1], grid)
         centre, room = _place_in(_brain(grey), grid)
@@ -120,13 +115,9 @@ class PasteTumor:
         gain = (grey * rim).sum((2, 3), keepdim=True) / (tumor * rim).sum((2, 3), keepdim=True).clamp(min=1e-6)
         tissue = (4 * (blur(((grey - level).abs() < 0.45 * level).float(), 0.02) - 0.45)).clamp(0, 1)
         fits = (mask * tissue).sum((2, 3), keepdim=True) > 0.85 * mask.sum((2, 3), keepdim=True)
-        chosen = chance(grey, self.prob) & (batch.label == self.absent).view(-1, 1, 1, 1) & room & fits
+        chosen = batch.chance(self.prob, self.absent) & room & fits
         pasted = torch.lerp(grey, tumor * gain.clamp(0.7, 1.4), torch.maximum(near * tissue, mask)).clamp(0, 1)
-        return Batch(
-            torch.where(chosen, pasted, grey),
-            torch.where(chosen, mask, batch.mask),
-            torch.where(chosen.flatten(), self.label, batch.label),
-        )
+        return batch.where(chosen, pasted, mask, self.label)
 
 
 @dataclass(frozen=True)
@@ -148,7 +139,7 @@ class PasteSmallTumor:
         rows = [row for label in self.donor_labels for row in self.donors.outlined(label)]
         if not rows:
             return batch
-        grey, level, grid = batch.grey, brain_level(batch.grey), _places(batch.grey)
+        grey, level, grid = batch.grey, brain_level(batch.grey), pixel_places(batch.grey)
         donor = _draw_donors(self.donors, rows, grey)
         donor_core = (donor[:, 1:] > 0.75).float()
         diameter = uniform(grey, math.log(self.diameters[0]), math.log(self.diameters[1])).exp()
@@ -166,12 +157,7 @@ class PasteSmallTumor:
         mask = (core > 0.5).float()
         area = mask.sum((2, 3), keepdim=True)
         enhancing = (mask * (pasted > grey + 0.25 * level)).sum((2, 3), keepdim=True) > 0.4 * area
-        chosen = chance(grey, self.prob) & (batch.label == self.absent).view(-1, 1, 1, 1) & room & enhancing
-        return Batch(
-            torch.where(chosen, pasted, grey),
-            torch.where(chosen, mask, batch.mask),
-            torch.where(chosen.flatten(), self.label, batch.label),
-        )
+        return batch.where(batch.chance(self.prob, self.absent) & room & enhancing, pasted, mask, self.label)
 
 
 @dataclass(frozen=True)
@@ -198,11 +184,6 @@ def _draw_donors(donors: Any, rows: Sequence[int], grey: Tensor) -> Tensor:
 
 def _centre_of(mask: Tensor, grid: Tensor) -> Tensor:
     return (mask[..., None] * grid).sum((1, 2)) / mask.sum((1, 2)).clamp(min=1)[:, None]
-
-
-def _places(grey: Tensor) -> Tensor:
-    """Each pixel's x and y from -1 to 1: (B, H, W, 2)."""
-    return F.affine_grid(torch.eye(2, 3, device=grey.device).expand(len(grey), 2, 3), list(grey.shape), False)
 
 
 def _brain(grey: Tensor) -> Tensor:

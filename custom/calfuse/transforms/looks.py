@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from calfuse.transforms.augment import Batch, blur, brain_level, chance, smooth_noise, uniform
+from calfuse.transforms.augment import Batch, blur, brain_level, chance, pixel_places, smooth_noise, uniform
 
 
 def inside_head(grey: Tensor) -> Tensor:
@@ -37,11 +37,9 @@ class StripScalp:
             chosen &= (batch.label != self.keep).view(-1, 1, 1, 1)
         # The crop follows the head, so a stripped brain fills as much of the square as a whole head does.
         both = torch.cat([grey * blur(brain.float(), 0.002), batch.mask], 1)
-        grid = F.affine_grid(torch.eye(2, 3, device=grey.device).expand(len(grey), 2, 3), list(grey.shape), False)
-        zoomed = F.grid_sample(both, grid * uniform(grey, 0.85, 1), "bicubic", align_corners=False).clamp(0, 1)
-        return Batch(
-            torch.where(chosen, zoomed[:, :1], grey), torch.where(chosen, zoomed[:, 1:], batch.mask), batch.label
-        )
+        grid = pixel_places(grey) * uniform(grey, 0.85, 1)
+        zoomed, mask = F.grid_sample(both, grid, "bicubic", align_corners=False).clamp(0, 1).split(1, 1)
+        return batch.where(chosen, zoomed, mask, batch.label)
 
 
 @dataclass(frozen=True)

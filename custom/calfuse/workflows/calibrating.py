@@ -1,29 +1,29 @@
-"""`calibrate`: a checkpoint's calibration, fitted again on a labelled sample from a new site."""
+"""`calibrate`, on a labelled sample from a new site, and its like at the end of a training run with whole volumes."""
 
-import logging
+from collections.abc import Sequence
 from pathlib import Path
 
-from calfuse.calibration.tumor_types import UNNAMED
+from calfuse.calibration.scans import UNNAMED
 from calfuse.datasets.slices import check_labelled
 from calfuse.errors import CalfuseError
 from calfuse.evaluation.predictions import with_unknown_type
 from calfuse.evaluation.summary import METRICS
+from calfuse.locations import find_checkpoint
 from calfuse.report.page import REPORT
 from calfuse.runs import folder as run
 from calfuse.runs import lineage
 from calfuse.runs.checkpoint import load_model, save_model
 from calfuse.runs.onnx_export import add_graph
-from calfuse.runs.paths import find_checkpoint
+from calfuse.scans.catalog.entries import Entry
 from calfuse.scans.catalog.series_selection import check_series_setting
 from calfuse.scans.catalog.sources import find_labelled
 from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.tables import write_table
-from calfuse.settings.records import CalibrateSettings
+from calfuse.settings.records import CalibrateSettings, TrainSettings
 from calfuse.studies.pages.calibration import write_calibration_report
-from calfuse.studies.scoring.scan_calibration import with_fitted_types, with_slice_threshold
-from calfuse.studies.scoring.site_calibration import fit_scans, fit_slices
+from calfuse.studies.scoring.scan_calibration import fit_scans, fit_slices, with_fitted_types, with_slice_threshold
 
-logger = logging.getLogger(__name__)
+_BY_SCAN = "by_scan"
 
 
 def calibrate(chosen: CalibrateSettings, bundle_root: Path) -> None:
@@ -39,14 +39,8 @@ def calibrate(chosen: CalibrateSettings, bundle_root: Path) -> None:
     split = chosen.split.replace("auto", "validation")
     # The rule for scans needs no types, so there a label may say only that there is a tumor.
     labels = with_unknown_type(description.classes, description.absent) if chosen.scans_only else description.classes
-    entries = find_labelled(
-        chosen.dataset_dir,
-        split,
-        chosen.class_map,
-        [*description.classes, UNNAMED] if chosen.types_only else labels,
-        encoding=chosen.encoding,
-        mask_labels=chosen.mask_labels,
-    )
+    labels = [*description.classes, UNNAMED] if chosen.types_only else labels
+    entries = find_labelled(chosen.dataset_dir, split, classes=labels, **chosen.reading)
     target = description.recipe.get("target_error", 0.01) if chosen.target_error is None else chosen.target_error
     studies = find_studies(entries)
     check_series_setting(studies, chosen.series)
@@ -67,11 +61,21 @@ def calibrate(chosen: CalibrateSettings, bundle_root: Path) -> None:
             by_slice.after.write(folder / run.PREDICTIONS)
             run.write_unreadable(by_slice.unreadable, folder)
         else:
-            lineage.copy_fingerprints(checkpoint, folder)
+            lineage.copy_beside(checkpoint, folder, run.FINGERPRINTS, run.EARLIER, run.PATIENTS)
         save_model(model, folder / run.BEST, description.recipe.get("half_precision", False))
         add_graph(folder / run.BEST)
         for table in (table for table in (by_scan, by_type) if table is not None):
             write_table(table, folder / run.SCANS)
         tables = (by_slice.before, by_slice.after) if by_slice else None
-        sentences, page = write_calibration_report(folder, tables, by_scan, model.describe(), by_type)
-    logger.info("%s\nModel: %s\nReport: %s", "\n".join(sentences), folder / run.BEST, page)
+        write_calibration_report(folder, tables, by_scan, model.describe(), by_type, [f"Model: {folder / run.BEST}"])
+
+
+def fit_rule_of_run(folder: Path, entries: Sequence[Entry], chosen: TrainSettings) -> None:
+    model = load_model(folder / run.BEST, trust_code=True)
+    if model.describe().rule.get("fitted_on"):
+        return
+    model, table = fit_scans(chosen, find_studies(entries), model, chosen.target_error)
+    if table is not None:
+        write_table(table, folder / _BY_SCAN / run.SCANS)
+        write_calibration_report(folder / _BY_SCAN, None, table, model.describe())
+        save_model(model, folder / run.BEST, chosen.half_precision)

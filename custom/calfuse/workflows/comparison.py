@@ -18,27 +18,17 @@ from calfuse.errors import CalfuseError
 from calfuse.evaluation.comparison import compare_models, scaling_table
 from calfuse.evaluation.predictions import Predictions
 from calfuse.inference.torch_network import TorchNetwork
-from calfuse.networks.folding import for_prediction
 from calfuse.report.comparison import results_section, scaling_section, write_comparison
-from calfuse.report.page import REPORT, Section
+from calfuse.report.page import REPORT, Page, Section
 from calfuse.report.phrases import format_value
 from calfuse.report.pictures import distinct_names
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import load_model, read_description, read_tensors
-from calfuse.runs.planning import LOCAL_SETTINGS
-from calfuse.runs.resuming import (
-    check_same_data,
-    check_same_settings,
-    kept_from,
-    read_images,
-    stored_config,
-    write_config,
-)
 from calfuse.scans.catalog import public
 from calfuse.scans.catalog.sources import find_labelled
 from calfuse.scans.files import write_text
 from calfuse.scans.tables import write_table
-from calfuse.settings.commands import AUTOMATIC, COMMANDS
+from calfuse.settings.commands import AUTOMATIC, COMMANDS, LOCAL_SETTINGS
 from calfuse.settings.configs import Config, merged, plain_data, read_config
 from calfuse.settings.records import CompareSettings
 from calfuse.workflows.launch import launch, whole_config
@@ -48,6 +38,7 @@ logger = logging.getLogger(__name__)
 _CONFIG, _IMAGES, _COST = "comparison.yaml", "images.csv", "cost.json"
 _PAPERS = ("fusion", "resnet50", "swin_t")
 _SHARED = ("device", "class_map", "encoding", "series", "mask_labels")
+_OF_ONE_RUN = ["defer", "unfamiliar", "distance", "reason", "peak_in_mask"]
 _TIMED_SLICES = 16
 
 
@@ -82,12 +73,11 @@ def _training(chosen: CompareSettings, overlay: Path | None = None) -> Config:
     """The whole config of a run. A flag wins over the overlays."""
     config = whole_config("train", chosen.overlay, overlay)
     given = {**chosen.settings, **chosen.passed_on}
-    config |= {
-        name: value for name, value in given.items() if name in COMMANDS["train"].accepted() and value is not None
-    }
+    accepted = COMMANDS["train"].accepted()
+    config |= {name: value for name, value in given.items() if name in accepted and value is not None}
     config["cache_dir"] = config["cache_dir"] or chosen.output_dir / "cache"
     if (stored := chosen.output_dir / _CONFIG).exists() and legacy.is_partial(read_config(stored)) and not overlay:
-        config = merged(config, kept_from(stored, config))
+        config = merged(config, run.kept_from(stored, config))
     return config
 
 
@@ -131,18 +121,17 @@ def _test_sets(chosen: CompareSettings, training: Config) -> list[_TestSet]:
 def _check_unchanged(chosen: CompareSettings, shared: Config, columns: Mapping[str, Config], test: _TestSet) -> None:
     """Read both sets into the cache, and refuse a config or data unlike those of the runs already there."""
     folder, images = chosen.output_dir, _images(shared, test.settings)
-    files = {folder / _CONFIG: shared} | {
-        folder / f"{name}.overlay.yaml": columns[name] for name in chosen.overlays or ()
-    }
+    files = {folder / _CONFIG: shared}
+    files |= {folder / f"{name}.overlay.yaml": columns[name] for name in chosen.overlays or ()}
     if any(folder.glob(f"*/{run.BEST}")) and (folder / _CONFIG).exists():
         for path in filter(Path.exists, files):
-            stored, now = (_comparable(config) for config in (stored_config(path, "train"), files[path]))
-            check_same_settings(path, stored, now, (*LOCAL_SETTINGS, "seed"))
-        check_same_data(folder, read_images(folder / _IMAGES), images)
+            stored, now = (_comparable(config) for config in (run.stored_config(path, "train"), files[path]))
+            run.check_same_settings(path, stored, now, *LOCAL_SETTINGS, "seed")
+        run.check_same_data(folder, _IMAGES, images)
     write_table(images, folder / _IMAGES)
     for path, config in files.items():
         if not (path.exists() and legacy.is_partial(read_config(path))):
-            write_config(_comparable(config), path)
+            run.write_config(_comparable(config), path)
 
 
 def _comparable(config: Config) -> Config:
@@ -155,7 +144,7 @@ def _comparable(config: Config) -> Config:
 def _images(training: Config, testing: Config) -> pd.DataFrame:
     class_map, encoding, split = training["class_map"], training["encoding"], training["split"].replace("auto", "train")
     source = training["dataset_dir"] or public.download(public.BRISC)
-    sets = [find_labelled(source, split, class_map, with_held_out=["validation", "test"], encoding=encoding)]
+    sets = [find_labelled(source, split, class_map, held_out=["validation", "test"], encoding=encoding)]
     if "dataset_dir" in testing:
         classes, split = sorted({entry.label for entry in sets[0]}), testing["split"].replace("auto", "test")
         sets.append(find_labelled(testing["dataset_dir"], split, class_map, classes, encoding=encoding))
@@ -184,7 +173,7 @@ def _train_and_test(config: Config, tests: list[_TestSet], place: Path) -> None:
 
 def _size_and_speed(place: Path, device: torch.device) -> dict[str, float]:
     model = load_model(place, trust_code=True)
-    network, size = TorchNetwork(for_prediction(model, device)), model.describe().image_size
+    network, size = TorchNetwork.on(device, model), model.describe().image_size
     grey = torch.full((_TIMED_SLICES, 1, size, size), 0.5)
     network.tensors(grey)  # The first batch allocates.
     started = time.perf_counter()
@@ -211,8 +200,8 @@ def _summarise(chosen: CompareSettings, names: list[str], tests: list[_TestSet])
         write_table(scaling, folder / "temperature.csv")
         more = [scaling_section(scaling), *([] if test.subfolder else [_costs(places, folder), *others])]
         title = f"{subtitle} Test set: {test.name}." if len(tests) > 1 and chosen.show_images else subtitle
-        sentences, page = write_comparison(folder, comparison, title, descriptions[0].note, more=more)
-        logger.info("%s%s\nReport: %s", f"{test.name}: " * (len(tests) > 1), "\n".join(sentences), page)
+        logger.info("On %s:", test.name)
+        write_comparison(Page(folder, title, descriptions[0].note), comparison, more=more)
         text = f"Mean ± standard deviation over seeds. {test.subfolder}/{REPORT} has the rest."
         others.append(replace(results_section(comparison.summary), title=f"Results on {test.name}", text=text))
 
@@ -231,12 +220,9 @@ def _read_runs(
             for (table, model), rest in zip(pairs, remaining, strict=True)
         ]
         if len(runs) > 1:
-            rows = runs[0].table.drop(
-                columns=["defer", "unfamiliar", "distance", "reason", "peak_in_mask"], errors="ignore"
-            )
-            joint = Predictions.build(
-                rows, ensemble([one.probabilities for one in runs], remaining), runs[0].classes, runs[0].extra
-            )
+            rows = runs[0].table.drop(columns=_OF_ONE_RUN, errors="ignore")
+            probabilities = ensemble([one.probabilities for one in runs], remaining)
+            joint = Predictions.build(rows, probabilities, runs[0].classes, runs[0].extra)
             joint.write(folder / f"{name}-ensemble.csv")
             ensembles[f"{name} ensemble"] = [joint]
     return models | ensembles, scaling_table(scalings)
@@ -252,7 +238,6 @@ def _costs(places: Mapping[str, list[Path]], folder: Path) -> Section:
     write_table(table.reset_index(), folder / "networks.csv")
     titles = ["Parameters, millions", "Training, minutes", "Prediction, ms a slice"]
     shown = (table / [1e6, 1, 1]).map(lambda value: format_value("short", value)).set_axis(titles, axis=1)
-    text = (
-        f"Means over seeds. Prediction is one batch of {_TIMED_SLICES} in PyTorch. A resumed run has no training time."
-    )
+    text = f"Means over seeds. Prediction is one batch of {_TIMED_SLICES} in PyTorch."
+    text += " A resumed run has no training time."
     return Section("Size and time", text, [shown.reset_index(names="Model")])

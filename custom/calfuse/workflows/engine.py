@@ -14,7 +14,7 @@ from calfuse import processes
 from calfuse.errors import CalfuseError
 from calfuse.handlers.outputs import FeatureInferer
 from calfuse.inference.model import Model
-from calfuse.inference.network import Network
+from calfuse.inference.predictor import Network
 from calfuse.inference.torch_network import Tensors, TorchNetwork
 from calfuse.networks.context import cache_tokens
 from calfuse.scans.catalog.studies import Study
@@ -24,32 +24,25 @@ from calfuse.settings.records import EvaluateSettings, InferenceSettings, Predic
 from calfuse.studies.results.records import Results
 from calfuse.studies.scoring.scan_scores import fingerprints, with_scores
 from calfuse.studies.scoring.shrinking import shrunk_rows
-from calfuse.studies.verdicts.predictor import ScanPredictor
-from calfuse.studies.verdicts.prefetch import batches
-from calfuse.studies.verdicts.study_loop import JudgedStudy, judge_batch
+from calfuse.studies.verdicts.rule import ScanPredictor
+from calfuse.studies.verdicts.study_loop import JudgedStudy, batches, judge_batch
 from calfuse.transforms.pipeline import Step
 from calfuse.workflows.prediction import predict_batch
 from calfuse.workflows.studies import network_for, predictor_with, write_study
 
 
-@dataclass(frozen=True)
-class StudyDataset:
+class StudyDataset(list[Study]):
     """`data` is the list, if a config gave one, that the studies came from."""
 
-    studies: Sequence[Study]
-    data: object = None
-
-    def __len__(self) -> int:
-        return len(self.studies)
-
-    def __getitem__(self, index: int) -> Study:
-        return self.studies[index]
+    def __init__(self, studies: Sequence[Study], data: object = None) -> None:
+        super().__init__(studies)
+        self.data = data
 
 
 def study_batches(dataset: StudyDataset, batch_size: int) -> list[list[int]]:
     """This process's share. One left without gets an empty batch, or its engine would leave the others waiting."""
-    index = {study: position for position, study in enumerate(dataset.studies)}
-    own = batches(dataset.studies, batch_size)[processes.rank() :: processes.count()]
+    index = {study: position for position, study in enumerate(dataset)}
+    own = batches(dataset, batch_size)[processes.rank() :: processes.count()]
     return [[index[study] for study in batch] for batch in own] or [[]]
 
 
@@ -107,14 +100,10 @@ class JudgeStudies:
         classes, slices = description.classes, Results.join(rows.values()).slices
         known = [row for row in slices if row["label"] in classes and not (row["left_out"] or row["estimated"])]
         probabilities = torch.tensor([[row[f"p_{name}"] for name in classes] for row in known], dtype=torch.float64)
-        return {
-            "rows": rows,
-            "images": {
-                one.study: [fingerprints(case) for case in one.cases] for one in answers if rows[one.study].slices
-            },
-            "pred": probabilities.view(-1, len(classes)).log().to(device),
-            "label": torch.tensor([classes.index(row["label"]) for row in known], dtype=torch.long, device=device),
-        }
+        labels = torch.tensor([classes.index(row["label"]) for row in known], dtype=torch.long, device=device)
+        images = {one.study: list(map(fingerprints, one.cases)) for one in answers if rows[one.study].slices}
+        logits = probabilities.view(-1, len(classes)).log().to(device)
+        return {"rows": rows, "images": images, "pred": logits, "label": labels}
 
     def _scored(self, rows: Results, answer: JudgedStudy) -> Results:
         rows = with_scores(rows, answer.cases, self.predictor.description.absent)

@@ -1,52 +1,49 @@
 """`evaluate`: scoring a checkpoint on a labelled set, and auditing that set against the training data."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import torch
 from ignite.engine import Events
 from monai.engines import SupervisedEvaluator
-from torch import Tensor
 
 from calfuse import processes
 from calfuse.datasets.slices import check_labelled
 from calfuse.errors import CalfuseError
 from calfuse.evaluation.audit.fingerprints import Fingerprints
-from calfuse.evaluation.audit.training_images import TrainingImages, reference_fingerprints
+from calfuse.evaluation.audit.links import TrainingImages, reference_fingerprints
 from calfuse.evaluation.predictions import Predictions, with_unknown_type
-from calfuse.evaluation.summary import METRICS, Summary, headline, write_summary
+from calfuse.evaluation.summary import METRICS, Summary, headline
 from calfuse.inference.description import Description
 from calfuse.inference.model import Model
+from calfuse.locations import find_checkpoint, find_checkpoints
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
 from calfuse.report.page import REPORT
-from calfuse.report.slice_conclusions import findings
+from calfuse.report.pictures import unreadable_section
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
 from calfuse.runs.lineage import stored_fingerprints, stored_patients
-from calfuse.runs.paths import find_checkpoint, find_checkpoints
 from calfuse.scans.catalog import public
 from calfuse.scans.catalog.sources import check_some_read, find_labelled
 from calfuse.scans.catalog.studies import Study
 from calfuse.settings.records import EvaluateSettings
 from calfuse.studies.pages.cases import cases_section
-from calfuse.studies.pages.methods import verdict_methods
-from calfuse.studies.pages.scan_conclusions import scan_findings
+from calfuse.studies.pages.scan_conclusions import scan_findings, verdict_methods
 from calfuse.studies.pages.scans import patient_sections, sizes_section, smallest_found
+from calfuse.studies.pages.viewer_files import MarkedGallery
 from calfuse.studies.results.records import Results
 from calfuse.studies.results.tables import predictions_table, scans_table, write_tables
 from calfuse.studies.scoring.scan_scores import with_scores
 from calfuse.studies.scoring.scan_summary import summarise_results
 from calfuse.studies.scoring.shrinking import summarise_sizes
-from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.rule import ScanPredictor
 from calfuse.studies.verdicts.study_loop import judge_studies
 from calfuse.transforms.shifts import simulated_changes
-from calfuse.workflows.studies import Inputs, checked_studies, gallery_for, subtitle
+from calfuse.workflows.studies import Inputs, checked_studies, page_for
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +56,7 @@ def read_test_set(chosen: EvaluateSettings, model: Model, bundle_root: Path) -> 
     description = model.describe()
     source, split = _source(chosen, description, bundle_root), chosen.split.replace("auto", "test")
     classes = with_unknown_type(description.classes, description.absent)
-    entries = find_labelled(
-        source, split, chosen.class_map, classes, encoding=chosen.encoding, mask_labels=chosen.mask_labels
-    )
+    entries = find_labelled(source, split, classes=classes, **chosen.reading)
     studies = checked_studies(entries, chosen, description, source)
     check_labelled(studies, description.absent if description.absent in description.classes else None)
     return Inputs(studies, studies)
@@ -135,34 +130,21 @@ def _report(
         summary["smallest_found"] = smallest_found(summary["shrunk"])
     if chosen.shift and summary["n"]:
         summary["simulated_shift"] = _under_shift(chosen, predictor, studies, predictions)
-    write_summary(summary, folder)
     shown = predictions if summary["n"] else every
     by_scan = scan_findings(summary["by_scan"]) if results.volumes else []
-    logger.info("%s", "\n".join(findings(shown, summary, by_scan)[0]))
-    if engine:
-        logger.info(", ".join(f"{name} {value:.4f}" for name, value in engine.items()))
     acquisitions = [one for study in studies for one in study.acquisitions]
     labels = {one.entry.mask_labels for one in acquisitions if one.entry.masks}
-    if gallery := gallery_for(chosen, predictor):
+    page = page_for(chosen, predictor)
+    if isinstance(page.gallery, MarkedGallery):
         outlines = {(scan.path, scan.series): folder / scan.mask for scan in results.volumes if scan.mask}
-        gallery = replace(gallery, acquisitions=acquisitions, outlines=outlines)
-    page = write_evaluation_report(
-        folder,
-        shown,
-        summary,
-        subtitle(description, chosen),
-        gallery,
-        pd.DataFrame(results.unreadable),
-        description.note,
-        methods(summary, description, verdict_methods(summary["by_scan"], description, labels) if by_scan else ()),
-        [
-            *patient_sections(scans, summary),
-            sizes_section(summary.get("shrunk")),
-            cases_section(results.volumes, description, folder, gallery),
-        ],
-        by_scan,
-    )
-    logger.info("Report: %s", page)
+        page = replace(page, gallery=replace(page.gallery, acquisitions=acquisitions, outlines=outlines))
+    if engine:
+        page = replace(page, closing=[", ".join(f"{name} {value:.4f}" for name, value in engine.items())])
+    first = [*patient_sections(scans, summary), sizes_section(summary.get("shrunk"))]
+    first.append(cases_section(page, results.volumes, description))
+    last = [unreadable_section(pd.DataFrame(results.unreadable), chosen.show_images)]
+    of_scans = verdict_methods(summary["by_scan"], description, labels) if by_scan else ()
+    write_evaluation_report(page, shown, summary, methods(summary, description, of_scans), first, last, by_scan)
 
 
 def _under_shift(
@@ -172,9 +154,7 @@ def _under_shift(
     for change, strength, alter in simulated_changes():
         if strength == 1:
             table.append({"change": change, "strength": 0, **headline(plain)})
-        answers = judge_studies(
-            studies, replace(predictor, change=_on_array(alter), atlas=None), chosen.series, references=True
-        )
+        answers = judge_studies(studies, replace(predictor, change=alter, atlas=None), chosen.series, references=True)
         rows = Results.join(with_scores(Results.of(answer), answer.cases, description.absent) for answer in answers)
         changed = Predictions(predictions_table(rows, description.classes), description.classes)
         scores = headline(changed.scored(description.absent))
@@ -183,18 +163,13 @@ def _under_shift(
     return table
 
 
-def _on_array(alter: Callable[[Tensor], Tensor]) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda square: np.asarray(alter(torch.from_numpy(square)[None])[0])
-
-
 def training_images(chosen: EvaluateSettings, evaluated: Collection[Path], bundle_root: Path) -> TrainingImages:
     paths = find_checkpoints(chosen.checkpoint, bundle_root)
     stored = [stored_fingerprints(path, read_description(path)) for path in paths]
     parts, searched = [seen for seen, _ in stored if seen], ""
     if chosen.reference_dir:
-        reference, searched = reference_fingerprints(
-            chosen.reference_dir, chosen.reference_split, chosen.encoding, evaluated
-        )
+        source, split = chosen.reference_dir, chosen.reference_split
+        reference, searched = reference_fingerprints(source, split, chosen.encoding, evaluated)
         parts.append(reference)
     complete = bool(chosen.reference_dir) or all(whole for _, whole in stored)
     listed = [stored_patients(path) for path, (_, whole) in zip(paths, stored, strict=True) if not whole]

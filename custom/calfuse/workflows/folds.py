@@ -11,26 +11,22 @@ import pandas as pd
 from calfuse import processes
 from calfuse.datasets.slices import load_slices
 from calfuse.datasets.splits import assign_folds
-from calfuse.errors import CalfuseError
 from calfuse.evaluation.audit.fingerprints import Fingerprints
 from calfuse.evaluation.audit.links import find_groups
 from calfuse.evaluation.predictions import Predictions
-from calfuse.evaluation.summary import summarise, write_summary
+from calfuse.evaluation.summary import summarise
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
-from calfuse.report.page import REPORT
-from calfuse.report.slice_conclusions import findings
+from calfuse.report.page import REPORT, Page
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
-from calfuse.runs.planning import LOCAL_SETTINGS
-from calfuse.runs.resuming import check_same_data, check_same_settings, read_images, stored_config, write_config
-from calfuse.scans.catalog import public
+from calfuse.runs.planning import training_entries
 from calfuse.scans.catalog.classes import absent_among
-from calfuse.scans.catalog.columns import MAX_VALUES, column_named
+from calfuse.scans.catalog.columns import MAX_VALUES, own_column
 from calfuse.scans.catalog.entries import Entry
 from calfuse.scans.catalog.series_selection import selected_entries
-from calfuse.scans.catalog.sources import find_labelled
 from calfuse.scans.tables import write_table
+from calfuse.settings.commands import LOCAL_SETTINGS
 from calfuse.settings.records import TrainSettings
 from calfuse.workflows.launch import launch
 
@@ -44,18 +40,15 @@ def cross_validate(chosen: TrainSettings) -> None:
     continuing = chosen.resume and (folder / _FOLDS).exists()
     taken = (run.CONFIG, run.BEST, run.PREDICTIONS, REPORT)
     run.check_unused(folder, () if continuing else taken, "Choose another output_dir, or pass --resume True.")
+    rows, config = _rows_by_fold(chosen), folder / run.CONFIG
     if continuing:
-        check_same_settings(
-            folder / run.CONFIG, stored_config(folder / run.CONFIG, "train"), chosen.config, LOCAL_SETTINGS
-        )
-    rows = _rows_by_fold(chosen)
-    if continuing:
-        check_same_data(folder, read_images(folder / _FOLDS), rows)
+        run.check_same_settings(config, run.stored_config(config, "train"), chosen.config, *LOCAL_SETTINGS)
+        run.check_same_data(folder, _FOLDS, rows)
     places = [folder / f"fold-{number}" for number in range(1, rows["fold"].max() + 1)]
     processes.gather(None)
     with run.lock(folder):
         if processes.is_main():
-            write_config({**chosen.config} | {"resume": False}, folder / run.CONFIG)
+            run.write_config({**chosen.config} | {"resume": False}, config)
             write_table(rows, folder / _FOLDS)
         for number, place in enumerate(places, 1):
             _run_fold(chosen, rows.assign(split=np.where(rows["fold"] == number, "test", "train")), place)
@@ -65,23 +58,10 @@ def cross_validate(chosen: TrainSettings) -> None:
 
 def _rows_by_fold(chosen: TrainSettings) -> pd.DataFrame:
     """The user's entries as a table, each with its patient as found, its `group` and its `fold` from 1."""
-    source, split = chosen.dataset_dir or public.download(public.BRISC), chosen.split.replace("auto", "train")
-    entries = find_labelled(
-        source,
-        split,
-        chosen.class_map,
-        with_held_out=["validation"],
-        encoding=chosen.encoding,
-        mask_labels=chosen.mask_labels,
-    )
-    entries = selected_entries(entries, chosen.series)
+    entries = selected_entries(training_entries(chosen, held_out=["validation"]), chosen.series)
     slices = load_slices(entries, 1, chosen.cache_dir, absent=chosen.absent_class)
     table = slices.table.assign(group=find_groups(Fingerprints.of(slices)))
-    folds = column_named(chosen.folds, slices.extra) if isinstance(chosen.folds, str) else chosen.folds or 0
-    if isinstance(folds, str) and folds not in slices.extra:
-        raise CalfuseError(
-            f"folds names the column {chosen.folds!r}; the table's own are: {', '.join(slices.extra) or 'none'}."
-        )
+    folds = own_column("folds", chosen.folds, slices.extra) if isinstance(chosen.folds, str) else chosen.folds or 0
     table["fold"] = assign_folds(table, folds, chosen.split_seed)
     known = table.drop_duplicates("entry").set_index("entry")[["patient", "digest", "group", "fold"]].to_dict("index")
     rows = pd.DataFrame([_as_row(entry) | known[k] for k, entry in enumerate(entries) if k in known])
@@ -122,11 +102,7 @@ def _pool(chosen: TrainSettings, places: list[Path]) -> None:
     by_column = isinstance(chosen.folds, str)
     by = None if len(places) > MAX_VALUES else str(chosen.folds) if by_column else "fold"
     summary = summarise(pooled, by, absent_among(pooled.classes, chosen.absent_class))
-    write_summary(summary, chosen.output_dir)
     design = f"one {chosen.folds} left out in turn" if by_column else f"{len(places)} folds by patient"
     subtitle = f"Cross-validation with {design}. Each slice was predicted by a model that had not seen its patient."
     paragraph = f"{methods(summary, read_description(places[0] / run.BEST))} {subtitle}"
-    page = write_evaluation_report(
-        chosen.output_dir, pooled, summary, subtitle, None, note=chosen.note, methods=paragraph
-    )
-    logger.info("%s\nReport: %s", "\n".join(findings(pooled, summary)[0]), page)
+    write_evaluation_report(Page(chosen.output_dir, subtitle, chosen.note), pooled, summary, paragraph)

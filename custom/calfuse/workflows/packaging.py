@@ -1,17 +1,19 @@
 """`package`: a bundle folder and its zip."""
 
+import json
 import logging
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from calfuse.errors import CalfuseError
-from calfuse.runs.bundle import BUNDLE_NAME, export_formats, write_bundle, write_large_files
+from calfuse.errors import CalfuseError, first_line
+from calfuse.evaluation.summary import Summary
+from calfuse.locations import find_checkpoint
+from calfuse.metrics.tally import HEADLINE
+from calfuse.runs.bundle import BUNDLE_NAME, export_formats, write_bundle, write_docs, write_large_files
 from calfuse.runs.checkpoint import load_model
 from calfuse.runs.folder import check_unused
-from calfuse.runs.model_card import read_test_results, write_docs
-from calfuse.runs.paths import find_checkpoint
 from calfuse.settings.records import PackageSettings
 
 logger = logging.getLogger(__name__)
@@ -46,3 +48,17 @@ def package(chosen: PackageSettings, bundle_root: Path) -> None:
     except OSError as error:
         raise CalfuseError(f"Cannot write the bundle into {folder}: {error}") from error
     logger.info("Bundle: %s, and its zip beside it.", folder / BUNDLE_NAME)
+
+
+def read_test_results(path: Path, weights_digest: str) -> Summary:
+    """The `metrics.json` of an evaluation of this very checkpoint, with these weights, calibration and rule."""
+    try:
+        summary = json.loads(path.read_bytes())
+        missing = {*HEADLINE, "intervals", "model"} - set(summary)
+    except (OSError, TypeError, ValueError) as error:
+        raise CalfuseError(f"Cannot read {path}: {first_line(error)}") from error
+    if missing or summary["model"] != weights_digest:
+        raise CalfuseError(
+            f"{path} is not the metrics.json of an evaluation of this checkpoint. Run `calfuse evaluate` on it."
+        )
+    return summary

@@ -3,65 +3,42 @@
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from calfuse import processes
 from calfuse.errors import CalfuseError
-from calfuse.inference.network import ModelInfo
+from calfuse.inference.predictor import ModelInfo
 from calfuse.locations import SHIPPED, is_shipped
 from calfuse.report.page import REPORT
-from calfuse.report.terminal import ProgressMeter
 from calfuse.runs import folder as run
-from calfuse.runs.resuming import SHIPPED_MODEL_CHANGED, check_same_settings, stored_config, write_config
 from calfuse.scans.catalog.sources import check_some_read, find_unlabelled
 from calfuse.scans.catalog.studies import Study
 from calfuse.scans.catalog.studies_table import STUDIES
 from calfuse.scans.masks.external import with_external_masks
 from calfuse.scans.masks.mask_sets import mask_files
 from calfuse.scans.tables import write_table
+from calfuse.settings.commands import PLACES
 from calfuse.settings.records import PredictSettings
-from calfuse.studies.measuring.follow_up import Margins, follow_up
-from calfuse.studies.pages.prediction import write_prediction_report
-from calfuse.studies.pages.terminal import closing_lines
+from calfuse.studies.measuring.follow_up import follow_up
+from calfuse.studies.pages.prediction import write_predictions
 from calfuse.studies.results.progress import Progress
 from calfuse.studies.results.records import Results
 from calfuse.studies.results.tables import predictions_table, write_tables
 from calfuse.studies.results.visits import visits_of, with_follow_up
 from calfuse.studies.results.writing import remove_files
-from calfuse.studies.verdicts.predictor import ScanPredictor
-from calfuse.studies.verdicts.prefetch import batches, prefetched
-from calfuse.studies.verdicts.study_loop import judge_batch
-from calfuse.workflows.studies import (
-    Inputs,
-    checked_studies,
-    gallery_for,
-    network_for,
-    predictor_with,
-    subtitle,
-    write_study,
-)
+from calfuse.studies.verdicts.rule import ScanPredictor
+from calfuse.studies.verdicts.study_loop import batches, judge_batch, prefetched
+from calfuse.workflows.studies import Inputs, checked_studies, network_for, page_for, predictor_with, write_study
 
 logger = logging.getLogger(__name__)
 
 _SETTINGS = "prediction.yaml"
 # A resumed run may change these. The model is compared by its content.
-_FREE = (
-    "dataset_dir",
-    "output_dir",
-    "cache_dir",
-    "checkpoint",
-    "trust_code",
-    "resume",
-    "device",
-    "runtime",
-    "batch_size",
-    "by",
-    "change_margin",
-    "encoding",
-)
+_FREE = (*PLACES, "trust_code", "resume", "device", "runtime", "batch_size", "by", "change_margin", "encoding")
 
 
 def predict_directly(chosen: PredictSettings) -> None:
@@ -71,9 +48,9 @@ def predict_directly(chosen: PredictSettings) -> None:
 
     def judge_pending() -> None:
         work = partial(predict_batch, chosen=chosen, predictor=predictor)
-        with closing(ProgressMeter(len(inputs.pending))) as meter:
+        with tqdm(desc="Studies", total=len(inputs.pending), leave=False, **processes.bar_options()) as bar:
             for results in prefetched(work, batches(inputs.pending, chosen.batch_size)):
-                meter.update(len(results))
+                bar.update(len(results))
 
     predict(chosen, inputs, predictor, judge_pending)
 
@@ -119,7 +96,7 @@ def predict(
     with run.lock(folder):
         if processes.is_main():
             _check_folder(chosen, model)
-            write_config(_settings(chosen, model), folder / _SETTINGS)
+            run.write_config(_settings(chosen, model), folder / _SETTINGS)
             for key in progress.forget(inputs.pending):
                 remove_files(key, folder)
         processes.gather(None)
@@ -140,11 +117,11 @@ def _check_folder(chosen: PredictSettings, model: ModelInfo) -> None:
     folder = chosen.output_dir
     if chosen.resume and (folder / _SETTINGS).exists():
         now = _settings(chosen, model)
-        stored = {"weights": now["weights"]} | stored_config(folder / _SETTINGS, "predict")
+        stored = {"weights": now["weights"]} | run.stored_config(folder / _SETTINGS, "predict")
         is_the_shipped = stored["checkpoint"] == now["checkpoint"] and is_shipped(chosen.checkpoint or SHIPPED)
         if is_the_shipped and (stored["model"], stored["weights"]) != (now["model"], now["weights"]):
-            raise CalfuseError(f"Cannot continue in {folder}: {SHIPPED_MODEL_CHANGED}")
-        check_same_settings(folder / _SETTINGS, stored, now, _FREE)
+            raise CalfuseError(f"Cannot continue in {folder}: {run.SHIPPED_MODEL_CHANGED}")
+        run.check_same_settings(folder / _SETTINGS, stored, now, *_FREE)
     else:
         remedy = "Choose another output_dir, or pass --resume to continue that run."
         run.check_unused(folder, (run.PREDICTIONS, run.SCANS, STUDIES, REPORT, _SETTINGS), remedy)
@@ -156,11 +133,9 @@ def _finish(chosen: PredictSettings, predictor: ScanPredictor, studies: Sequence
     if not results.slices and not results.passed_over:
         check_some_read(results.problems)
     write_table(predictions_table(results, description.classes), folder / run.PREDICTIONS)
-    margins = Margins(predictor.rule.change_margin, chosen.change_margin)
-    followed = follow_up(visits_of(results, studies, folder), margins)
+    followed = follow_up(
+        visits_of(results, studies, folder), description.rule.get("change_margin"), chosen.change_margin
+    )
     results = with_follow_up(results, followed)
     write_tables(results, description.classes, folder, followed)
-    gallery, title = gallery_for(chosen, predictor), subtitle(description, chosen)
-    report = write_prediction_report(folder, results, followed, description, title, gallery, chosen.by)
-    lines = [*closing_lines(results, description, followed.changes), *followed.notes]
-    logger.info("%s", "\n".join([*lines, f"Scans: {folder / run.SCANS}", f"Report: {report}"]))
+    write_predictions(page_for(chosen, predictor), results, followed, description, chosen.by)

@@ -1,6 +1,5 @@
 """`report`: metrics and a report from any model's predictions or masks."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,13 +10,13 @@ from calfuse.calibration.temperature import fit_temperature, logits_of
 from calfuse.errors import CalfuseError
 from calfuse.evaluation.comparison import compare_models, scaling_table
 from calfuse.evaluation.predictions import Predictions
-from calfuse.evaluation.summary import METRICS, summarise, write_summary
+from calfuse.evaluation.summary import METRICS, summarise
 from calfuse.report.comparison import scaling_section, write_comparison
 from calfuse.report.evaluation import write_evaluation_report
 from calfuse.report.methods import methods
-from calfuse.report.page import REPORT
+from calfuse.report.page import REPORT, Page
+from calfuse.report.phrases import count
 from calfuse.report.pictures import Gallery, distinct_names, short_path
-from calfuse.report.slice_conclusions import findings
 from calfuse.runs.folder import PREDICTIONS, check_unused, claim
 from calfuse.scans.catalog.columns import check_column
 from calfuse.scans.catalog.lists import labels_in
@@ -27,8 +26,6 @@ from calfuse.scans.tables import write_table
 from calfuse.settings.records import ReportSettings
 from calfuse.studies.pages.tools import write_tools_report
 from calfuse.studies.scoring.tools import compare_tools, with_checked_labels
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -61,25 +58,17 @@ def report(chosen: ReportSettings) -> None:
         if len(tables) == 1:
             summary = summarise(tables[0], by)
             gallery = Gallery(paths[0].parent) if chosen.show_images else None
-            sentences, subtitle = (
-                findings(tables[0], summary)[0],
-                short_path(str(paths[0])) if gallery else "One table.",
-            )
+            subtitle = short_path(str(paths[0])) if gallery else "One table."
             paragraph = methods(summary)
             if scaling:
                 summary["temperature"] = temperatures[0]
-                paragraph += (
-                    f" The logits were divided by {temperatures[0]:g}, which was fitted on other slices by NLL."
-                )
+                paragraph += f" The logits were divided by {temperatures[0]:g},"
+                paragraph += " which was fitted on other slices by NLL."
                 tables[0].write(folder / PREDICTIONS)
-            write_summary(summary, folder)
-            page = write_evaluation_report(
-                folder, tables[0], summary, subtitle, gallery, note=note, methods=paragraph, first=[scaling]
-            )
+            write_evaluation_report(Page(folder, subtitle, note, gallery), tables[0], summary, paragraph, [scaling])
         else:
-            comparison, subtitle = compare_models(_by_model(paths, tables), by), f"{len(tables)} predictions tables."
-            sentences, page = write_comparison(folder, comparison, subtitle, note, by, [scaling])
-    logger.info("%s\nReport: %s", "\n".join(sentences), page)
+            page = Page(folder, f"{len(tables)} predictions tables.", note)
+            write_comparison(page, compare_models(_by_model(paths, tables), by), by, [scaling])
 
 
 def _fitted_temperatures(chosen: ReportSettings, tables: Sequence[Predictions]) -> list[float]:
@@ -97,15 +86,11 @@ def _fitted_temperatures(chosen: ReportSettings, tables: Sequence[Predictions]) 
 
 
 def _by_model(paths: list[Path], runs: Iterable[T]) -> dict[str, list[T]]:
+    """Paths that differ only in `-seedN` are runs of one model."""
     models = defaultdict(list)
-    for name, one in zip(_model_names(paths), runs, strict=True):
-        models[name].append(one)
+    for name, one in zip(distinct_names(paths), runs, strict=True):
+        models[re.sub(r"(-seed\d+)?((/evaluation)?/predictions)?\.\w+$", "", name)].append(one)
     return models
-
-
-def _model_names(paths: list[Path]) -> list[str]:
-    """What tells the paths apart. Those that differ only in `-seedN` are runs of one model."""
-    return [re.sub(r"(-seed\d+)?((/evaluation)?/predictions)?\.\w+$", "", name) for name in distinct_names(paths)]
 
 
 def report_masks(chosen: ReportSettings) -> None:
@@ -129,8 +114,9 @@ def report_masks(chosen: ReportSettings) -> None:
         write_table(comparison.cases, folder / _CASES)
         if len(comparison.unmatched):
             write_table(comparison.unmatched, folder / _UNMATCHED)
-        sentences, page = write_tools_report(folder, comparison, chosen.note, chosen.show_images)
-    logger.info("%s\nCases: %s\nReport: %s", "\n".join(sentences), folder / _CASES, page)
+        subtitle = f"{count(len(tools), 'tool')} against one reference."
+        gallery = Gallery() if chosen.show_images else None
+        write_tools_report(Page(folder, subtitle, chosen.note, gallery, [f"Cases: {folder / _CASES}"]), comparison)
 
 
 def _names(paths: Sequence[Path]) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +10,9 @@ from calfuse.calibration.sets import check_coverage
 from calfuse.calibration.temperature import TEMPERATURE_BOUNDS
 from calfuse.errors import TOO_LARGE, is_out_of_memory
 from calfuse.inference.description import Description
-from calfuse.inference.network import Network
+from calfuse.inference.predictor import Network
 from calfuse.locations import ROOT
+from calfuse.report.page import Page
 from calfuse.report.pictures import short_path
 from calfuse.runs.runtime import open_network
 from calfuse.scans.catalog.columns import check_column
@@ -23,11 +23,10 @@ from calfuse.scans.catalog.studies import Study, find_studies
 from calfuse.scans.catalog.studies_table import listed_rows
 from calfuse.settings.records import EvaluateSettings, InferenceSettings, PredictSettings
 from calfuse.studies.measuring.atlas import Atlas
-from calfuse.studies.pages.pictures import MarkedGallery
-from calfuse.studies.pages.viewer_files import write_pictures
+from calfuse.studies.pages.viewer_files import MarkedGallery, write_pictures
 from calfuse.studies.results.records import Results
 from calfuse.studies.results.writing import remove_files, write_findings
-from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.verdicts.rule import ScanPredictor
 from calfuse.studies.verdicts.study_loop import JudgedStudy
 
 
@@ -78,21 +77,16 @@ def write_study(
     return replace(results, studies=listed_rows(judged.study, chosen.series, description.sequences))
 
 
-def gallery_for(chosen: InferenceSettings, predictor: ScanPredictor) -> MarkedGallery | None:
-    can_mark = predictor.locates or find_spec("torch")  # Grad-CAM needs PyTorch.
-    return MarkedGallery(predictor=predictor if can_mark else None) if chosen.show_images else None
-
-
-def subtitle(description: Description, chosen: PredictSettings | EvaluateSettings) -> str:
-    text = f"Model: {description.architecture} at {description.image_size} px, epoch {description.epoch}"
-    if description.temperature != 1:
-        text += f", temperature {description.temperature:g}"
-        text += " (at its bound)" if description.temperature in TEMPERATURE_BOUNDS else ""
-    return (
-        f"{text}. Data: {short_path(str(chosen.dataset_dir))}."
-        if chosen.dataset_dir and chosen.show_images
-        else f"{text}."
-    )
+def page_for(chosen: PredictSettings | EvaluateSettings, predictor: ScanPredictor) -> Page:
+    model = predictor.description
+    text = f"Model: {model.architecture} at {model.image_size} px, epoch {model.epoch}"
+    if model.temperature != 1:
+        text += f", temperature {model.temperature:g}"
+        text += " (at its bound)" if model.temperature in TEMPERATURE_BOUNDS else ""
+    if chosen.dataset_dir and chosen.show_images:
+        text += f". Data: {short_path(str(chosen.dataset_dir))}"
+    gallery = MarkedGallery(predictor=predictor) if chosen.show_images else None
+    return Page(chosen.output_dir, f"{text}.", model.note, gallery)
 
 
 def network_for(chosen: InferenceSettings, bundle_root: Path = ROOT) -> Network:

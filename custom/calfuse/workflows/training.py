@@ -16,16 +16,16 @@ from calfuse.datasets.batches import SliceDataset
 from calfuse.datasets.slices import SliceSet
 from calfuse.errors import CalfuseError, first_line
 from calfuse.evaluation.audit.fingerprints import Fingerprints
+from calfuse.evaluation.slices_table import filled_columns
 from calfuse.inference import parts
+from calfuse.locations import find_checkpoint
 from calfuse.networks import AllOutputs
 from calfuse.runs import folder as run
 from calfuse.runs.checkpoint import read_description
 from calfuse.runs.lineage import pass_on_fingerprints
 from calfuse.runs.onnx_export import add_graph
-from calfuse.runs.paths import find_checkpoint
 from calfuse.runs.plan import Plan
 from calfuse.runs.planning import plan_run
-from calfuse.runs.resuming import write_config
 from calfuse.scans.tables import write_table
 from calfuse.settings.records import TrainSettings
 
@@ -51,7 +51,7 @@ def train(
     processes.gather(None)  # Every process has looked at the folder before the first one writes to it.
     with run.lock(plan.folder), writer or nullcontext(), run.logged(plan.folder):
         if processes.is_main():
-            write_config({**chosen.config} | {"resume": False}, plan.folder / run.CONFIG)
+            run.write_config({**chosen.config} | {"resume": False}, plan.folder / run.CONFIG)
             _write_split(plan.slices, plan.folder)
             if plan.parent:
                 pass_on_fingerprints(find_checkpoint(chosen.checkpoint), plan.parent, plan.folder)
@@ -60,14 +60,14 @@ def train(
         if done < trainer.state.max_epochs:  # Ignite would start a finished run again from its first epoch.
             trainer.run()
         if (chosen.half_precision or plan.other_sequences() or imitations) and processes.is_main():
-            from calfuse.runs.finishing import finish_stored_model
+            from calfuse.workflows.finishing import finish_stored_model
 
             finish_stored_model(plan, trainer.data_loader.dataset, imitations or {}, chosen)
         if processes.is_main():
             _answer_by_scan(plan, chosen)
             add_graph(plan.folder / run.BEST)
         if plan.parent and processes.is_main():
-            from calfuse.workflows.fine_tuning_report import report_before_and_after
+            from calfuse.workflows.finishing import report_before_and_after
 
             report_before_and_after(plan, plan.parent, chosen)
     processes.gather(None)
@@ -80,7 +80,7 @@ def _answer_by_scan(plan: Plan, chosen: TrainSettings) -> None:
     """Slices' accuracy says little of scans, and a rule that was fitted to other weights may lose every tumor."""
     entries = plan.volumes_to_fit()
     if any(entry.label != plan.description.absent for entry in entries):
-        from calfuse.workflows.rule_fitting import fit_rule_of_run
+        from calfuse.workflows.calibrating import fit_rule_of_run
 
         fit_rule_of_run(plan.folder, entries, chosen)
     elif plan.parent or plan.slices.table["whole"].any():
@@ -107,13 +107,11 @@ def _check_wiring(plan: Plan, trainer: Any) -> None:
             f"The checkpoint could not rebuild this network from network_def: {first_line(error)}"
         ) from error
     if plan.description.rule:
-        from calfuse.workflows.rule_fitting import check_rule
+        from calfuse.studies.verdicts.rule import Rule
 
-        check_rule(plan.description.rule)
-    dataset = trainer.data_loader.dataset
-    if isinstance(dataset, SliceDataset) and len(dataset.by_slice) < len(
-        getattr(trainer.prepare_batch, "by_slice", ())
-    ):
+        Rule.of(plan.description.rule)  # It refuses a mistyped name.
+    dataset, by_slice = trainer.data_loader.dataset, getattr(trainer.prepare_batch, "by_slice", ())
+    if isinstance(dataset, SliceDataset) and len(dataset.by_slice) < len(by_slice):
         raise CalfuseError("This train#dataloader would skip MONAI's transforms. Take its dataset from train.yaml.")
     transform = getattr(dataset, "transform", None)
     for step in Compose(transform).flatten().transforms:
@@ -127,9 +125,7 @@ def _check_wiring(plan: Plan, trainer: Any) -> None:
 def _write_split(slices: SliceSet, folder: Path) -> None:
     Fingerprints.of(slices).save(folder / run.FINGERPRINTS)
     columns = ["path", "label", "patient", "group", "split"]
-    columns += [
-        name for name in ("slice", "frame", "mask") if (slices.table[name].astype("string").fillna("") != "").any()
-    ]
+    columns += filled_columns(slices.table, ["slice", "frame", "mask"])
     columns += [name for name in slices.extra if name not in columns]
     write_table(slices.table[columns], folder / run.SPLIT)
     run.write_unreadable(slices.unreadable, folder)

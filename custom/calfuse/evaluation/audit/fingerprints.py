@@ -24,7 +24,7 @@ class Fingerprints:
 
     @classmethod
     def of(cls, slices: SliceSet) -> "Fingerprints":
-        return cls(slices.table[[name for name in slices.table if name in _KEPT]], slices.thumbnails())
+        return cls(slices.table[[name for name in slices.table if name in _KEPT]], slices.field("thumbnail"))
 
     @classmethod
     def join(cls, parts: Sequence["Fingerprints"]) -> "Fingerprints":

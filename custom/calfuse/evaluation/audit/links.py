@@ -1,6 +1,8 @@
-"""Links from one set to another, and the groups, duplicates and conflicting labels within a set."""
+"""Links to a reference or to a model's training images, and the groups, duplicates and conflicting labels in a set."""
 
 from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,23 +10,18 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from calfuse.datasets.slices import load_slices
 from calfuse.evaluation.audit.fingerprints import Fingerprints
 from calfuse.evaluation.audit.similarity import COPY, SIMILAR, close_pairs, pair_similarity
 from calfuse.scans.catalog.classes import class_key
 from calfuse.scans.catalog.columns import LINKS
+from calfuse.scans.catalog.public import public_patient
+from calfuse.scans.catalog.sources import find_labelled
 
 
-def link_to(images: Fingerprints, reference: Fingerprints) -> pd.DataFrame:
-    """For each image, its `link` to the reference, the `nearest` row there with that link, and their `similarity`."""
-    return _links(images, reference, close_pairs(images.thumbnails, reference.thumbnails))
-
-
-def link_within(images: Fingerprints, pairs: pd.DataFrame) -> pd.DataFrame:
-    """The same as `link_to`, from each image to the rest of its own set, given the set's `close_pairs`."""
-    return _links(images, None, pairs)
-
-
-def _links(images: Fingerprints, reference: Fingerprints | None, pairs: pd.DataFrame) -> pd.DataFrame:
+def link_to(images: Fingerprints, reference: Fingerprints | None, pairs: pd.DataFrame | None = None) -> pd.DataFrame:
+    """Each image's `link` to the reference, or else within its set, with its `nearest` row and their `similarity`."""
+    pairs = close_pairs(images.thumbnails, reference.thumbnails if reference else None) if pairs is None else pairs
     best, related = (_best(part, len(images.table)) for part in (pairs, _same_patient(images, reference, pairs)))
     conditions = [best["similarity"] >= COPY, related["other"].notna(), best["similarity"] >= SIMILAR]
     link = np.select(conditions, LINKS[:3], "none")
@@ -43,7 +40,7 @@ def _same_patient(images: Fingerprints, reference: Fingerprints | None, pairs: p
     close = pairs.merge(ours, on="image").merge(theirs, on=["other", "identity"])
     rest = ours[~ours["image"].isin(close["image"])].merge(theirs.groupby("identity").head(2), on="identity")
     rest = rest if reference else rest[rest["image"] != rest["other"]]
-    similarity = pair_similarity(images.thumbnails, (reference or images).thumbnails, rest)
+    similarity = pair_similarity(images.thumbnails[:, 0], (reference or images).thumbnails[:, 0], rest)
     return pd.concat([close, rest.assign(similarity=similarity)])
 
 
@@ -108,3 +105,49 @@ def find_problems(
     return pd.DataFrame(
         {"problem": "; ".join(text for _, text in own), "kinds": "; ".join(kind for kind, _ in own)} for own in each
     )
+
+
+@dataclass(frozen=True)
+class TrainingImages:
+    """What a model has seen, as far as that is at hand. `searched` says in words which part of a reference that is."""
+
+    images: Fingerprints | None
+    complete: bool
+    searched: str = ""
+    # The public sets' patients that it has seen, which a shipped model lists in place of its images.
+    patients: Collection[str] = ()
+
+    def audit(self, images: Fingerprints) -> pd.DataFrame:
+        """Each image's link to these, and its group."""
+        links = pd.DataFrame({"link": ["unknown"] * len(images.table)})
+        if self.images:
+            links = name_nearest(link_to(images, self.images), self.images)
+        if not self.complete:
+            links["link"] = links["link"].replace("none", "unknown")
+        if self.patients:
+            patients = images.table["digest"].map(public_patient).to_numpy()
+            known = (links["link"] == "unknown") & (patients != "")
+            links.loc[known, "link"] = np.where(np.isin(patients[known], list(self.patients)), "same_patient", "none")
+        return links.assign(group=find_groups(images))
+
+
+def read_fingerprints(
+    source: Path, split: str, class_map: Mapping[str, str] | None, encoding: str | None = None
+) -> tuple[Fingerprints, pd.DataFrame]:
+    """A set's fingerprints and its unreadable files. For `train`, that is all that a model would have seen."""
+    entries = find_labelled(source, split, class_map, labels_required=False, held_out=["validation"], encoding=encoding)
+    slices = load_slices(entries, size=1, whole_volumes=True)
+    return Fingerprints.of(slices), slices.unreadable
+
+
+def reference_fingerprints(
+    source: Path, split: str, encoding: str | None, evaluated: Collection[Path]
+) -> tuple[Fingerprints, str]:
+    """By default all of it, less its own test split where that is what is being evaluated."""
+    if split not in ("auto", "all"):
+        return read_fingerprints(source, split, None, encoding)[0], f"The audit searched the reference's {split} split."
+    entries = find_labelled(source, "any", labels_required=False, encoding=encoding)
+    kept = [entry for entry in entries if not (entry.split == "test" and entry.path in evaluated)]
+    splits = sorted({entry.split for entry in kept} - {""})
+    searched = f"The audit searched these splits of the reference: {', '.join(splits)}." if splits else ""
+    return Fingerprints.of(load_slices(kept or entries, size=1, whole_volumes=True)), searched

@@ -43,19 +43,14 @@ def close_pairs(thumbnails: np.ndarray, reference: np.ndarray | None = None) -> 
     return both.groupby(["image", "other"], as_index=False).max()
 
 
-def pair_similarity(thumbnails: np.ndarray, reference: np.ndarray, pairs: pd.DataFrame) -> np.ndarray:
-    """The similarity of given pairs, each an `image` in `thumbnails` and an `other` in `reference`."""
-    return _in_full(thumbnails[:, 0], reference[:, 0], pairs["image"].to_numpy(), pairs["other"].to_numpy())
-
-
 def _search(thumbnails: np.ndarray, reference: np.ndarray | None, best: int) -> pd.DataFrame:
     """Compare at 16 x 16; then each image's `best` few, and all that score highly, in full."""
-    image, other = _shortlist(_coarse(thumbnails), None if reference is None else _coarse(reference), best).T.numpy()
-    similarity = _in_full(thumbnails, thumbnails if reference is None else reference, image, other)
-    return pd.DataFrame({"image": image, "other": other, "similarity": similarity})
+    found = _shortlist(_coarse(thumbnails), None if reference is None else _coarse(reference), best)
+    pairs = pd.DataFrame(found, columns=["image", "other"])
+    return pairs.assign(similarity=pair_similarity(thumbnails, thumbnails if reference is None else reference, pairs))
 
 
-def _shortlist(images: Tensor, reference: Tensor | None, best: int) -> Tensor:
+def _shortlist(images: Tensor, reference: Tensor | None, best: int) -> np.ndarray:
     """Pairs (N, 2) of an image and another, in order."""
     others = images if reference is None else reference
     top, nearest = torch.full((len(images), best), -2.0), torch.zeros(len(images), best, dtype=torch.long)
@@ -78,11 +73,12 @@ def _shortlist(images: Tensor, reference: Tensor | None, best: int) -> Tensor:
             top[rows], kept = torch.cat([top[rows], here.values], 1).topk(best)
             nearest[rows] = torch.cat([nearest[rows], members[here.indices]], 1).gather(1, kept)
     found = torch.stack([torch.arange(len(images))[:, None].expand_as(nearest), nearest], 2)[top > -2]
-    return torch.from_numpy(np.unique(torch.cat([found, torch.tensor(copies).long().view(-1, 2)]).numpy(), axis=0))
+    return np.unique(torch.cat([found, torch.tensor(copies).long().view(-1, 2)]).numpy(), axis=0)
 
 
-def _in_full(thumbnails: np.ndarray, others: np.ndarray, image: np.ndarray, other: np.ndarray) -> np.ndarray:
-    similarity = np.empty(len(image))
+def pair_similarity(thumbnails: np.ndarray, others: np.ndarray, pairs: pd.DataFrame) -> np.ndarray:
+    """For one view, the similarity of each pair of an `image` in `thumbnails` and an `other` in `others`."""
+    image, other, similarity = pairs["image"].to_numpy(), pairs["other"].to_numpy(), np.empty(len(pairs))
     for part in _blocks(len(image)):
         rows, place = np.unique(image[part], return_inverse=True)
         turns = orientations(detail(thumbnails[rows])).flatten(2)
@@ -92,8 +88,8 @@ def _in_full(thumbnails: np.ndarray, others: np.ndarray, image: np.ndarray, othe
     return similarity
 
 
-def _blocks(count: int) -> Iterator[np.ndarray]:
-    return (np.arange(start, min(start + _FULL_BLOCK, count)) for start in range(0, count, _FULL_BLOCK))
+def _blocks(count: int, size: int = _FULL_BLOCK) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
 
 
 def _coarse(thumbnails: np.ndarray) -> Tensor:
@@ -122,10 +118,11 @@ def neighbourhoods(images: Tensor, others: Tensor) -> Iterator[tuple[Tensor, Ten
         yield torch.arange(len(images)), torch.arange(len(others))
         return
     centres = _centres(others.flatten(1), len(others) // CELL_SIZE)
-    homes = _nearest(others.flatten(1), centres)
-    visits = torch.empty(len(images), PROBES, dtype=torch.long)
-    for block, into in zip(images.split(_CELL_BLOCK), visits.split(_CELL_BLOCK), strict=True):
-        into.copy_((orientations(block).flatten(2) @ centres.T).amax(1).topk(PROBES).indices)
+    homes, visits = torch.empty(len(others), dtype=torch.long), torch.empty(len(images), PROBES, dtype=torch.long)
+    for rows in _blocks(len(others), _CELL_BLOCK):
+        homes[rows] = (others[rows].flatten(1) @ centres.T).argmax(1)
+    for rows in _blocks(len(images), _CELL_BLOCK):
+        visits[rows] = (orientations(images[rows]).flatten(2) @ centres.T).amax(1).topk(PROBES).indices
     for visitors, members in zip(_by_cell(visits.flatten(), centres), _by_cell(homes, centres), strict=True):
         if len(visitors) and len(members):
             yield visitors // PROBES, members
@@ -138,13 +135,6 @@ def _centres(points: Tensor, count: int) -> Tensor:
     sample = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[: 64 * count]]
     fitted = KMeans(count, n_init=1, max_iter=8, random_state=0).fit(sample.numpy())
     return F.normalize(torch.from_numpy(fitted.cluster_centers_))
-
-
-def _nearest(points: Tensor, centres: Tensor) -> Tensor:
-    nearest = torch.empty(len(points), dtype=torch.long)
-    for block, into in zip(points.split(_CELL_BLOCK), nearest.split(_CELL_BLOCK), strict=True):
-        torch.argmax(block @ centres.T, 1, out=into)
-    return nearest
 
 
 def _by_cell(cells: Tensor, centres: Tensor) -> tuple[Tensor, ...]:

@@ -3,12 +3,11 @@
 import functools
 import logging
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.dates import as_date
-from calfuse.scans.formats.sidecars import BIDS_NAME, stem
+from calfuse.scans.formats.sidecars import BIDS_NAME, NameFacts, stem
 from calfuse.scans.sequences import sequence_from_name
 from calfuse.scans.tables import read_table
 
@@ -17,33 +16,25 @@ logger = logging.getLogger(__name__)
 _DATA_TYPES = ("anat", "dwi", "fmap", "func", "perf")
 
 
-@dataclass(frozen=True)
-class BidsName:
+def bids_name(path: Path) -> NameFacts:
     """Only a name that is BIDS's throughout states a `study`: sub-1_visit2_T1w is of sub-1, and that is all."""
-
-    subject: str = ""
-    session: str = ""
-    study: str = ""
-
-
-def bids_name(path: Path) -> BidsName:
     if not (subject := re.match(r"sub-[^\W_]+", path.name)):
-        return BidsName()
+        return NameFacts()
     named = re.search(r"_ses-([^\W_]+)", path.name) or re.fullmatch(r"ses-([^\W_]+)", _visit_folder(path).name)
     session = named[1] if named else ""
     study = f"{_visit_folder(path)} {subject[0]} {session}" if BIDS_NAME.fullmatch(stem(path)) else ""
-    return BidsName(subject[0], session, study)
+    return NameFacts(subject[0], session, study)
 
 
 def bids_date(path: Path) -> str:
     """From the scans.tsv of the file's visit, or else its subject's sessions.tsv."""
     name, folder = bids_name(path), _visit_folder(path)
-    if not name.subject:
+    if not name.patient:
         return ""
-    session = f"ses-{name.session}"
-    scans = folder / (f"{name.subject}_{session}_scans.tsv" if name.session else f"{name.subject}_scans.tsv")
+    session = f"ses-{name.visit}"
+    scans = folder / (f"{name.patient}_{session}_scans.tsv" if name.visit else f"{name.patient}_scans.tsv")
     own = _dates(scans, "filename").get(path.relative_to(folder).as_posix())
-    return own or _dates(folder.parent / f"{name.subject}_sessions.tsv", "session_id").get(session, "")
+    return own or _dates(folder.parent / f"{name.patient}_sessions.tsv", "session_id").get(session, "")
 
 
 def is_lesion_mask(path: Path) -> bool:
@@ -63,9 +54,7 @@ def dseg_names(path: Path) -> dict[int, str]:
         tables = [one for one in folder.glob("*dseg.tsv") if _entities(one).items() <= _entities(path).items()]
         if tables:
             rows = read_table(max(tables, key=lambda one: len(one.name)), ["index", "name"], [])
-            return {
-                int(index): name for index, name in zip(rows["index"], rows["name"], strict=True) if index.isdigit()
-            }
+            return {int(row["index"]): row["name"] for row in rows.to_dict("records") if row["index"].isdigit()}
         if (folder / "dataset_description.json").exists():
             break
     return {}

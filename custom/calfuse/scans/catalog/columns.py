@@ -61,7 +61,11 @@ def check_column(by: str | None, own: Iterable[Mapping[str, str]]) -> None:
     if not by:
         return
     table = pd.DataFrame(own)
-    if (column := column_named(by, table)) not in table:
-        raise CalfuseError(f"by names the column {by!r}; the table's own are: {', '.join(table) or 'none'}.")
-    if (count := table[column].nunique()) > MAX_VALUES:
+    if (count := table[own_column("by", by, table)].nunique()) > MAX_VALUES:
         raise CalfuseError(f"{by} has {count} values, and a report takes {MAX_VALUES}. Group them in a new column.")
+
+
+def own_column(setting: str, name: str, columns: pd.DataFrame | Collection[str]) -> str:
+    if (column := column_named(name, columns)) not in columns:
+        raise CalfuseError(f"{setting} names the column {name!r}; the table's own are: {', '.join(columns) or 'none'}.")
+    return column

@@ -25,11 +25,8 @@ _SIDE_FILES = re.compile(r"(?i:.*\.(txt|md|csv|tsv|xlsx|json|xml|yaml|pdf|html|b
 MARKER = ".calfuse"
 # Where results for each study go.
 STUDY_FOLDERS = ("masks", "whole_masks", "dicom", "cases", "key_slices", "progress")
-OUTPUT_NAMES = re.compile(
-    "|".join(
-        [*STUDY_FOLDERS, r"figures|tables|tokens|cache|calfuse_classification.*|.*\.(pt|onnx|npz)|events\.out\..*"]
-    )
-)
+_OTHER_OUTPUTS = r"figures|tables|tokens|cache|calfuse_classification.*|.*\.(pt|onnx|npz)|events\.out\..*"
+OUTPUT_NAMES = re.compile("|".join([*STUDY_FOLDERS, _OTHER_OUTPUTS]))
 
 
 def files_in(folder: Path) -> list[Entry]:
@@ -54,10 +51,8 @@ def _by_class(folder: Path) -> list[Entry]:
             continue
         parts = [part for part in path.relative_to(folder).parts if part.casefold() not in MASK_FOLDERS]
         # BraTS gives each case a folder, whose name its files repeat.
-        of_case = (
-            len(parts) == 2 and parts[1].startswith(parts[0]) and re.search(r"\d", parts[0]) and finder.mask_of(path)
-        )
-        labels[path] = parts[0] if len(parts) > 1 and not of_case else ""
+        of_case = len(parts) == 2 and parts[1].startswith(parts[0]) and re.search(r"\d", parts[0])
+        labels[path] = parts[0] if len(parts) > 1 and not (of_case and finder.mask_of(path)) else ""
         below[path] = parts[1:] if labels[path] else parts
     below = _without_copies_of_the_set(folder, below, labels)
     entries = with_likely_patients(below, in_class=any(labels.values()))

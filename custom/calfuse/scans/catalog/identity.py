@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from calfuse.scans.catalog.bids import bids_date, bids_name
 from calfuse.scans.catalog.dates import as_date
 from calfuse.scans.catalog.entries import Entry
-from calfuse.scans.catalog.layouts import public_case
 from calfuse.scans.catalog.names import read_name
-from calfuse.scans.catalog.public import public_patient
+from calfuse.scans.catalog.public import public_case, public_patient
 from calfuse.scans.scan import Metadata
 from calfuse.scans.sequences import Contrast, contrast_from_name, sequence_from_name
 
@@ -59,7 +58,7 @@ def identify(entry: Entry, header: Metadata, digest: str = "") -> Identity:
     )
     visit = _first(
         (entry.stated.session, _table(entry, "session")),
-        (bids.session, BIDS),
+        (bids.visit, BIDS),
         (case.visit, LAYOUT),
         (name.visit, GUESS),
     )
@@ -73,7 +72,7 @@ def patient_of(entry: Entry, header: Metadata, digest: str = "") -> Fact:
         (entry.patient, _table(entry, "patient")),
         ("" if re.fullmatch(_PLACEHOLDER, header.patient.casefold()) else header.patient, HEADER),
         (public_patient(digest), "the public sets' list"),
-        (bids_name(entry.path).subject, BIDS),
+        (bids_name(entry.path).patient, BIDS),
         (public_case(entry.path).patient, LAYOUT),
         (entry.likely_patient, GUESS),
         (header.study and f"study {header.study}", "DICOM's study, for want of a PatientID"),

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from calfuse.errors import CalfuseError
+from calfuse.errors import CalfuseError, explained
 from calfuse.scans.catalog.classes import whole_number
 from calfuse.scans.catalog.columns import own_cells, patient_column
 from calfuse.scans.catalog.dates import as_date, readings
@@ -22,7 +22,8 @@ from calfuse.scans.formats.dicom_series import GAP, is_damaged
 from calfuse.scans.formats.reader import file_format
 from calfuse.scans.formats.sidecars import stem
 from calfuse.scans.masks.labels import MEANINGS, Labels
-from calfuse.scans.tables import MAX_TABLE_BYTES, column_key, read_table
+from calfuse.scans.scan import Series
+from calfuse.scans.tables import check_bytes, column_key, read_table
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +61,8 @@ def _from_rows(rows: Mapping[str, Line], source: Path | str, base: Path, labelle
     list_folder = functools.cache(_Folder)
     entries = []
     for place, row in rows.items():
-        try:
+        with explained(f"{source}, {place}:"):
             entries += _entries(row, base, labelled, list_folder)
-        except CalfuseError as error:
-            raise CalfuseError(f"{source}, {place}: {error}") from None
     return _with_dates(entries, source)
 
 
@@ -116,16 +115,13 @@ def _entries(row: Line, base: Path, labelled: bool, list_folder: Callable[[Path]
     if row.get("mask"):
         entry = replace(entry, masks=(locate(row["mask"], base),), mask_labels=labels_in(row))
     if os.path.isdir(entry.path) and (first := row.get("first_file") if "judged" in row else ""):
-        return [_one_series(entry, list_folder(entry.path), locate(first, entry.path))]
+        file = locate(first, entry.path)
+        series = list_folder(entry.path).series_of(file)
+        return [replace(entry, series=series) if series else replace(entry, path=file)]
     if os.path.isdir(entry.path) and not entry.exclusion:
         return _folder_entries(entry, list_folder(entry.path))
-    if index is not None and file_format(entry.path) == "dicom":
-        # Our own tables name a slice of a series by both its file and its number.
-        return (
-            [replace(entry, slice=None)]
-            if _is_slice_of_series(entry, list_folder(entry.path.parent).files)
-            else [entry]
-        )
+    if index is not None and file_format(entry.path) == "dicom" and list_folder(entry.path.parent).series_of(path):
+        return [replace(entry, slice=None)]  # Our own tables name a slice of a series by both its file and its number.
     return [entry]
 
 
@@ -133,11 +129,6 @@ def _stated(row: Line) -> TableCells:
     cells = {column_key(name): text for name, text in row.items()}
     found = {fact: next(filter(None, map(cells.get, names)), "") for fact, names in _STATING.items()}
     return TableCells(whole_number(found["date"]), whole_number(found["session"]), found["sequence"])
-
-
-def _one_series(entry: Entry, folder: "_Folder", file: Path) -> Entry:
-    series = next((one.series for one in folder.files if file in one.files), None)
-    return replace(entry, series=series) if series else replace(entry, path=file)
 
 
 def _number(row: Line, column: str) -> int | None:
@@ -161,15 +152,10 @@ def labels_in(row: Line) -> Labels:
     return tuple(map(int, values))
 
 
-def _is_slice_of_series(entry: Entry, siblings: list[Entry]) -> bool:
-    return any(sibling.series and entry.path in sibling.files for sibling in siblings)
-
-
 def _folder_entries(entry: Entry, folder: "_Folder") -> list[Entry]:
     if entry.slice is None:
-        return [
-            replace(entry, path=file.path, series=file.series, exclusion=file.exclusion) for file in folder.files
-        ] or [entry]
+        files = [replace(entry, path=file.path, series=file.series, exclusion=file.exclusion) for file in folder.files]
+        return files or [entry]
     series = [file for file in folder.files if file.series]
     if series and folder.doubt:
         raise CalfuseError(
@@ -186,6 +172,9 @@ class _Folder:
 
     def __init__(self, path: Path) -> None:
         self.files = files_in(path)
+
+    def series_of(self, file: Path) -> Series | None:
+        return next((one.series for one in self.files if file in one.files), None)
 
     def by_id(self, name: str, missing: Path) -> Path:
         """The one file below it that has this name before its ending, or else the `missing` path."""
@@ -212,8 +201,7 @@ class _Folder:
 
 
 def _decathlon_rows(source: Path) -> dict[str, Line]:
-    if source.stat().st_size > MAX_TABLE_BYTES:
-        raise CalfuseError(f"{source} is past the limit of {MAX_TABLE_BYTES // 10**6} MB a list. Split it.")
+    check_bytes(source, source.stat().st_size)
     try:
         content = json.loads(source.read_bytes())
     except ValueError as error:
@@ -223,9 +211,8 @@ def _decathlon_rows(source: Path) -> dict[str, Line]:
 
 def _item_rows(sections: Mapping[str, Any], source: Path | str, base: Path) -> dict[str, Line]:
     names = sections.get("labels") or {}
-    names = {
-        str(key): str(name or "") for key, name in (names.items() if isinstance(names, dict) else enumerate(names))
-    }
+    pairs = names.items() if isinstance(names, dict) else enumerate(names)
+    names = {str(key): str(name or "") for key, name in pairs}
     rows: dict[str, Line] = {}
     for section, items in sections.items():
         if isinstance(items, list) and section.casefold() in ("", *SPLITS):

@@ -3,46 +3,30 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from calfuse.scans.catalog.classes import is_known_class
 from calfuse.scans.catalog.entries import Entry, split_named
 from calfuse.scans.formats.reader import PICTURES, VOLUMES, file_format
-from calfuse.scans.formats.sidecars import stem
+from calfuse.scans.formats.sidecars import NameFacts, stem
 from calfuse.scans.sequences import WORDS, sequence_from_name
 
-_AHEAD, _TECHNIQUE, _SURE_VISIT, _VISIT, _COLLECTION = (
-    re.compile("|".join(lines), re.IGNORECASE)
-    for lines in (
-        WORDS["technique"][:1],
-        WORDS["technique"],
-        WORDS["visits"][:1],
-        WORDS["visits"],
-        WORDS["collections"],
-    )
-)
+_AHEAD, _SURE_VISIT = (re.compile(WORDS[name][0], re.IGNORECASE) for name in ("technique", "visits"))
+_TECHNIQUE, _VISIT = (re.compile("|".join(WORDS[name]), re.IGNORECASE) for name in ("technique", "visits"))
+_COLLECTION = re.compile("|".join(WORDS["collections"]), re.IGNORECASE)
 _DATE = re.compile(r"(?<!\d)((?:19|20)\d\d)-?(0[1-9]|1[0-2])-?(0[1-9]|[12]\d|3[01])(?:\d{6})?(?!\d)")
 _WORD = re.compile(rf"{_DATE.pattern}|(?:pre|post|non)[\W_](?:contrast|gad|gd|km)(?![a-z])|[^\W_]+", re.IGNORECASE)
 # dcm2niix names a file FOLDER_PROTOCOL_TIME_SERIES, with the time of the study.
 _CONVERTED = re.compile(r"([^_]+)_.+_((?:19|20)\d{12})_\d+[^\W_]*")
 
 
-@dataclass(frozen=True)
-class Name:
-    """Files of one folder may be one study if their `study` is the same, which is the name without its sequence."""
-
-    study: str
-    visit: str
-    date: str
-
-
-def read_name(entry: Entry) -> Name:
+def read_name(entry: Entry) -> NameFacts:
+    """Files of one folder may be one study if their names are the same without the sequence."""
     path = entry.path
     words = _own_words(stem(path) if entry.plain_name is None else entry.plain_name)
     visits = [word for word in [*words, _joined(path.parent.name)] if _VISIT.fullmatch(word)]
     date = _DATE.search(path.name) or _DATE.search(path.parent.name)
-    return Name(" ".join(words), " ".join(visits), "-".join(date.groups()) if date else "")
+    return NameFacts(study=" ".join(words), visit=" ".join(visits), date="-".join(date.groups()) if date else "")
 
 
 def with_likely_patients(below: Mapping[Path, Sequence[str]], in_class: bool) -> list[Entry]:
@@ -80,9 +64,8 @@ def _without_series_numbers(paths: Sequence[Path]) -> dict[Path, str]:
     plain = {}
     for files in by_folder.values():
         descriptions, numbers = (set(part) for part in zip(*files.values(), strict=True))
-        if 1 < len(descriptions) == len(numbers) == len(set(files.values())) and any(
-            map(sequence_from_name, descriptions)
-        ):
+        names_sequence = any(map(sequence_from_name, descriptions))
+        if names_sequence and 1 < len(descriptions) == len(numbers) == len(set(files.values())):
             for path, (description, _) in files.items():
                 plain[path] = "_".join(word for word in _own_words(description) if _is_visit(word, _SURE_VISIT))
     return plain

@@ -121,12 +121,8 @@ def _standing(one: Acquisition, known: Collection[str] | None) -> tuple[bool, ..
     """False is better: a scan, of the head, and of a sequence that is or may be the model's."""
     sequence, elsewhere = base_sequence(one.sequence), bool(one.series and one.series.metadata.elsewhere)
     preferred = known if known and T1 not in known else [T1]
-    return (
-        sequence in NOT_SCANS,
-        elsewhere,
-        sequence not in ("", *preferred),
-        bool(known) and sequence not in ("", *(known or ())),
-    )
+    is_foreign = bool(known and sequence) and sequence not in (known or ())
+    return sequence in NOT_SCANS, elsewhere, sequence not in ("", *preferred), is_foreign
 
 
 def _contrast_rank(one: Acquisition) -> tuple[int, bool]:
@@ -135,10 +131,7 @@ def _contrast_rank(one: Acquisition) -> tuple[int, bool]:
 
 
 def _is_as_likely(one: Acquisition, best: Acquisition) -> bool:
-    unsettled = base_sequence(best.sequence) in (T1, "") and best.identity.contrast in (
-        Contrast.UNKNOWN,
-        Contrast.AGENT,
-    )
+    unsettled = base_sequence(best.sequence) in (T1, "") and Contrast.DENIED < best.identity.contrast < Contrast.AFTER
     return one is best or (unsettled and _contrast_rank(one) == _contrast_rank(best))
 
 
@@ -175,7 +168,6 @@ def _reason(one: Acquisition, best: Acquisition) -> str:
     if one.series and one.series.metadata.elsewhere:
         return "it shows another part of the body"
     if one.sequence != best.sequence:
-        return (
-            f"it is {one.sequence or 'of an unknown sequence'}, and {best.sequence or 'another series'} was preferred"
-        )
+        own = one.sequence or "of an unknown sequence"
+        return f"it is {own}, and {best.sequence or 'another series'} was preferred"
     return "it was taken without contrast" if one.sequence == T1 else "another series of its sequence was preferred"

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +10,8 @@ from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.classes import class_names
 from calfuse.scans.catalog.entries import Entry
 from calfuse.scans.catalog.folders import files_in, labelled_files_in
-from calfuse.scans.catalog.layouts import public_case, with_channels
 from calfuse.scans.catalog.lists import IN_CONFIG, listed_files, listed_items
+from calfuse.scans.catalog.public import public_case, with_channels
 from calfuse.scans.formats.reader import file_format
 from calfuse.scans.formats.sidecars import read_json
 from calfuse.scans.masks.labels import Labels, as_labels, checked_labels, readable_masks
@@ -26,14 +26,8 @@ def find_unlabelled(
 ) -> list[Entry]:
     """One file, a folder's files or a table's rows; or a config's `data`, whose paths start at `source`."""
     source = _existing(source) if must_exist else source.absolute()
-    if data is not None:
-        entries = listed_items({"": data}, source)
-    elif _is_list(source):
-        entries = listed_files(source, False, encoding)
-    else:
-        entries = files_in(source) if source.is_dir() else [Entry(source)]
-    framed = [replace(one, label="", frame=frame if one.frame is None else one.frame) for one in _some(entries, source)]
-    return with_channels(framed)
+    entries = _found(source, files_in, False, encoding) if data is None else listed_items({"": data}, source)
+    return with_channels([replace(one, label="", frame=frame if one.frame is None else one.frame) for one in entries])
 
 
 def find_labelled(
@@ -42,52 +36,42 @@ def find_labelled(
     class_map: Mapping[str, str] | None = None,
     classes: Sequence[str] | None = None,
     labels_required: bool = True,
-    with_held_out: Collection[str] = (),
+    held_out: Collection[str] = (),
     encoding: str | None = None,
     mask_labels: Sequence[int] | str | None = None,
+    data: Mapping[str, object] | None = None,
 ) -> list[Entry]:
     """The labelled entries of a set. Where it has splits, `split` picks one, `all` pools them, and `any` keeps them.
 
-    `train` brings along the splits in `with_held_out`, though never a download's test folder.
+    `train` brings along the splits in `held_out`, though never a download's test folder. A config's `data` has
+    a list for each split, whose paths start at `source`.
     """
-    source = _existing(source)
-    if (source / "split.csv").is_file() and (source / "config.yaml").is_file():
-        source /= "split.csv"
-    if source.name == "dataset.json" and "training" not in read_json(source) and (source.parent / "imagesTr").is_dir():
-        source = source.parent  # nnU-Net's names the channels, and lists no files.
-    if _is_list(source):
-        entries = listed_files(source, labels_required and source.suffix.lower() != ".json", encoding)
+    if data:
+        entries = listed_items(data, source)
     else:
-        entries = labelled_files_in(source) if source.is_dir() else [Entry(source)]
-    entries = _of_split(_some(entries, source), split, with_held_out, source)
-    return _labelled(entries, source, class_map, classes, labels_required, mask_labels)
-
-
-def find_listed(
-    lists: Mapping[str, object],
-    base: Path,
-    class_map: Mapping[str, str] | None,
-    mask_labels: Sequence[int] | str | None,
-) -> list[Entry]:
-    """The labelled entries of a config's `data` lists, by split."""
-    return _labelled(listed_items(lists, base), IN_CONFIG, class_map, None, True, mask_labels)
-
-
-def _labelled(
-    entries: list[Entry],
-    source: Path | str,
-    class_map: Mapping[str, str] | None,
-    classes: Sequence[str] | None,
-    labels_required: bool,
-    mask_labels: Sequence[int] | str | None,
-) -> list[Entry]:
-    entries = with_mask_labels(
-        [entry for entry in _with_masks(with_channels(entries)) if not entry.exclusion], mask_labels
-    )
+        source = _labelled_set(_existing(source))
+        entries = _of_split(_found(source, labelled_files_in, labels_required, encoding), split, held_out, source)
+    entries = with_mask_labels([one for one in _with_masks(with_channels(entries)) if not one.exclusion], mask_labels)
     if labels_required:
-        entries = _with_labels(entries, source)
+        entries = _with_labels(entries, IN_CONFIG if data else source)
     names = class_names((entry.label for entry in entries if entry.label), class_map, classes)
     return [replace(entry, label=names.get(entry.label, "")) for entry in entries]
+
+
+def _labelled_set(source: Path) -> Path:
+    """A run's folder stands for its split. nnU-Net's dataset.json names the channels, and lists no files."""
+    if (source / "split.csv").is_file() and (source / "config.yaml").is_file():
+        return source / "split.csv"
+    lists_nothing = source.name == "dataset.json" and "training" not in read_json(source)
+    return source.parent if lists_nothing and (source.parent / "imagesTr").is_dir() else source
+
+
+def _found(source: Path, walk: Callable[[Path], list[Entry]], labelled: bool, encoding: str | None) -> list[Entry]:
+    if source.is_file() and source.suffix.lower() in (*TABLE_SUFFIXES, ".json") and not file_format(source):
+        return listed_files(source, labelled and source.suffix.lower() != ".json", encoding)
+    if not (entries := walk(source) if source.is_dir() else [Entry(source)]):
+        raise CalfuseError(f"{source} holds no image files.")
+    return entries
 
 
 def with_mask_labels(entries: Sequence[Entry], given: Sequence[int] | str | None) -> list[Entry]:
@@ -107,17 +91,7 @@ def _existing(source: Path) -> Path:
     return source
 
 
-def _is_list(source: Path) -> bool:
-    return source.is_file() and source.suffix.lower() in (*TABLE_SUFFIXES, ".json") and not file_format(source)
-
-
-def _some(entries: list[Entry], source: Path) -> list[Entry]:
-    if not entries:
-        raise CalfuseError(f"{source} holds no image files.")
-    return entries
-
-
-def _of_split(entries: list[Entry], split: str, with_held_out: Collection[str], source: Path) -> list[Entry]:
+def _of_split(entries: list[Entry], split: str, held_out: Collection[str], source: Path) -> list[Entry]:
     found = sorted({entry.split for entry in entries} - {""})
     if split == "any":
         return entries
@@ -127,7 +101,7 @@ def _of_split(entries: list[Entry], split: str, with_held_out: Collection[str], 
         raise CalfuseError(f"{source} has no {split} split, only {', '.join(found)}. Choose with --split, or pass all.")
     if unassigned := [entry for entry in entries if not entry.split]:
         raise CalfuseError(f"{source} gives no split for {unassigned[0].path}. Fill it in, or pass --split all.")
-    wanted = {split, *with_held_out} - ({"test"} if source.is_dir() else set()) if split == "train" else {split}
+    wanted = {split, *held_out} - ({"test"} if source.is_dir() else set()) if split == "train" else {split}
     logger.info("Using the %s split of %s.", " and ".join(name for name in found if name in wanted), source)
     return [entry if split == "train" else replace(entry, split="") for entry in entries if entry.split in wanted]
 
@@ -162,14 +136,14 @@ def _with_labels(entries: list[Entry], source: Path | str) -> list[Entry]:
 def check_some_read(problems: Mapping[str, str]) -> None:
     """For a set of which nothing could be read. `problems` has the cause for each path."""
     for path, problem in problems.items():
-        raise CalfuseError(f"No image could be read ({len(problems)} tried): {path} {problem}.{_hint(path, problem)}")
+        raise CalfuseError(f"No image could be read ({len(problems)} tried): {_worded(path, problem)}")
 
 
 def log_unreadable(problems: Mapping[str, str]) -> None:
     for path, problem in problems.items():
-        loggable = path.encode(errors="backslashreplace").decode()  # A name that is not UTF-8 cannot be logged.
-        logger.warning("Left out: %s %s.%s", loggable, problem, _hint(path, problem))
+        # A name that is not UTF-8 cannot be logged.
+        logger.warning("Left out: %s", _worded(path, problem).encode(errors="backslashreplace").decode())
 
 
-def _hint(path: str, problem: str) -> str:
-    return encoding_hint(path) if problem == "does not exist" else ""
+def _worded(path: str, problem: str) -> str:
+    return f"{path} {problem}." + (encoding_hint(path) if problem == "does not exist" else "")

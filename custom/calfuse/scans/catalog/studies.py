@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from calfuse.errors import CalfuseError
 from calfuse.scans.catalog.entries import Entry
 from calfuse.scans.catalog.identity import BIDS, GUESS, HEADER, PIXELS, Fact, Identity, identify
@@ -16,15 +18,7 @@ from calfuse.scans.formats.dicom_series import is_damaged
 from calfuse.scans.formats.reader import PICTURES, describe, file_digest, file_format
 from calfuse.scans.formats.sidecars import file_metadata, stem
 from calfuse.scans.scan import Metadata, Series
-from calfuse.scans.sequences import (
-    CONTRAST_T1,
-    NO_IMAGE,
-    NOT_SCANS,
-    T1,
-    base_sequence,
-    is_label_map,
-    sequence_from_name,
-)
+from calfuse.scans.sequences import CONTRAST_T1, NO_IMAGE, NOT_SCANS, T1, base_sequence, sequence_from_name
 
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 
@@ -59,11 +53,9 @@ class Acquisition:
         """Whether it is a picture, a file of one slice, or one slice picked from a volume."""
         if self.entry.slice is not None:
             return True
-        return (
-            self.series.grid.depth == 1 == len(self.series.files)
-            if self.series
-            else file_format(self.entry.path) in PICTURES
-        )
+        if self.series:
+            return self.series.grid.depth == 1 == len(self.series.files)
+        return file_format(self.entry.path) in PICTURES
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,10 +112,13 @@ def _acquisition(entry: Entry) -> Acquisition:
 
 
 def _is_mask(series: Series) -> bool:
+    """In a mask, most voxels that are not background have the value of the next but one. In a scan, few do."""
     try:
-        return is_label_map(series.read().voxels)
+        voxels = series.read().voxels
     except CalfuseError:  # Judging it fails the same way, and reports it.
         return False
+    inside = voxels[:-2] != 0
+    return not inside.any() or bool((voxels[:-2] == voxels[2:])[inside].mean() > 0.5) or len(np.unique(voxels)) <= 8
 
 
 def _without_strays(acquisitions: list[Acquisition]) -> list[Acquisition]:
@@ -163,9 +158,8 @@ def _joined_by_day(acquisitions: list[Acquisition], names: list[str]) -> list[st
     def day_of(one: Acquisition) -> tuple[str, ...] | None:
         identity = one.identity
         is_known = identity.date.value and identity.patient.value and not identity.patient.guessed
-        is_stated = identity.study.guessed and not (
-            identity.date.guessed or one.entry.stated.study or one.entry.frame is not None
-        )
+        kept_apart = identity.date.guessed or one.entry.stated.study or one.entry.frame is not None
+        is_stated = identity.study.guessed and not kept_apart
         if not is_known or one.is_slice or not (identity.study.source == HEADER or is_stated):
             return None
         return identity.patient.value, identity.date.value, one.entry.label, one.entry.stated.session
@@ -218,21 +212,16 @@ def _key(name: str, cell: str, cells: Counter[str], base: Path | None) -> str:
 def _people_apart(studies: list[list[Acquisition]]) -> list[list[Acquisition]]:
     """Studies share a guessed patient only if their paths differ in nothing but the visit and the sequence."""
     guessed = [[one for one in study if one.identity.patient.guessed and not one.is_slice] for study in studies]
-    path_parts_by_study = [
-        "/".join(filter(None, os.path.commonprefix([one.entry.path_parts for one in own]))) for own in guessed
-    ]
+    places = ["/".join(filter(None, os.path.commonprefix([one.entry.path_parts for one in own]))) for own in guessed]
     by_patient = defaultdict(set)
-    for own, path_parts in zip(guessed, path_parts_by_study, strict=True):
+    for own, place in zip(guessed, places, strict=True):
         for one in own:
-            by_patient[one.identity.patient.value].add(path_parts)
+            by_patient[one.identity.patient.value].add(place)
 
-    def named(one: Acquisition, path_parts: str) -> Acquisition:
+    def named(one: Acquisition, place: str) -> Acquisition:
         patient = one.identity.patient
-        if not (path_parts and patient.guessed and len(by_patient[patient.value]) > 1):
+        if not (place and patient.guessed and len(by_patient[patient.value]) > 1):
             return one
-        return replace(one, identity=replace(one.identity, patient=Fact(path_parts, patient.source)))
+        return replace(one, identity=replace(one.identity, patient=Fact(place, patient.source)))
 
-    return [
-        [named(one, path_parts) for one in study]
-        for study, path_parts in zip(studies, path_parts_by_study, strict=True)
-    ]
+    return [[named(one, place) for one in study] for study, place in zip(studies, places, strict=True)]

@@ -3,6 +3,7 @@
 import importlib
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,10 +65,13 @@ class Header:
     in_plane: list[int]
     rescales: set[tuple[float, float]]
     metadata: Metadata
+    # In a stack, which of the file's frames it stands for.
+    frame: int = 0
 
-    def height(self, frame: int = 0) -> float | None:
-        """A frame's position along the slice axis, in millimetres."""
-        position = self.positions[frame]
+    @property
+    def height(self) -> float | None:
+        """That frame's position along the slice axis, in millimetres."""
+        position = self.positions[self.frame]
         return None if position is None or not self.axes else round(float(position @ slice_normal(*self.axes)), 3)
 
 
@@ -174,19 +178,14 @@ def _spacing(dataset: pydicom.Dataset) -> tuple[float, float] | None:
 
 
 def _rescale(dataset: pydicom.Dataset, frame: int) -> tuple[float, float]:
-    slope, intercept = (
-        lookup(dataset, frame, "PixelValueTransformationSequence", name)
-        for name in ("RescaleSlope", "RescaleIntercept")
-    )
-    return float(slope or 1), float(intercept or 0)
+    stated = partial(lookup, dataset, frame, "PixelValueTransformationSequence")
+    return float(stated("RescaleSlope") or 1), float(stated("RescaleIntercept") or 0)
 
 
-def _syntax_as_read(dataset: Any) -> pydicom.uid.UID:
-    implicit, little = (
-        (dataset.read_implicit_vr, dataset.read_little_endian) if _PYDICOM_2 else dataset.original_encoding
-    )
-    explicit = pydicom.uid.ExplicitVRLittleEndian if little else pydicom.uid.ExplicitVRBigEndian
-    return pydicom.uid.ImplicitVRLittleEndian if implicit else explicit
+def _syntax_as_read(file: Any) -> uid.UID:
+    implicit, little = (file.read_implicit_vr, file.read_little_endian) if _PYDICOM_2 else file.original_encoding
+    explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
+    return uid.ImplicitVRLittleEndian if implicit else explicit
 
 
 def _as_displayed(dataset: pydicom.Dataset, frame: int, values: np.ndarray, rescale: bool) -> np.ndarray:

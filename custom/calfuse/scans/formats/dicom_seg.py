@@ -49,16 +49,15 @@ def read_segmentation(
     background = dataset.get("PixelPaddingValue", 0) if dataset.SegmentationType == "LABELMAP" else None
     segments = {int(one.SegmentNumber): one for one in dataset.SegmentSequence if one.SegmentNumber != background}
     names = {number: str(one.get("SegmentLabel", "")) for number, one in segments.items()}
-    owners = [
-        lookup(dataset, k, "SegmentIdentificationSequence", "ReferencedSegmentNumber") for k in range(len(places))
-    ]
+    owner = "SegmentIdentificationSequence", "ReferencedSegmentNumber"
+    owners = [lookup(dataset, k, *owner) for k in range(len(places))]
 
     def voxels(number: int) -> np.ndarray:
         inside = np.zeros(grid.shape[::-1], bool)
-        for frame, place, owner in zip(frames, places, owners, strict=True):
+        for frame, place, own in zip(frames, places, owners, strict=True):
             if dataset.SegmentationType == "LABELMAP":
                 inside[place] |= frame == number
-            elif owner == number:
+            elif own == number:
                 inside[place] |= frame > dataset.get("MaximumFractionalValue", 1) / 2
         return inside.T
 
@@ -82,9 +81,8 @@ def _grid(header: Header, stated: float | None) -> tuple[Grid, np.ndarray]:
     heights = np.round(np.array(positions) @ normal, 3)
     gaps = np.diff(np.unique(heights))
     steps = [abs(float(one)) for one in (stated, header.thickness, *np.sort(gaps)[:1]) if one] or [1.0]
-    step = next(
-        (one for one in steps if np.allclose(gaps / one, np.maximum(1, np.rint(gaps / one)), 0, 0.1)), steps[-1]
-    )
+    fitting = [one for one in steps if np.allclose(gaps / one, np.maximum(1, np.rint(gaps / one)), 0, 0.1)]
+    step = fitting[0] if fitting else steps[-1]
     if len(gaps):  # A stated spacing may be rounded, and the positions are exact.
         step = gaps.min() / max(1, round(gaps.min() / step))
     places, first, last = np.rint((heights - heights.min()) / step), heights.argmin(), heights.argmax()

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -26,16 +26,14 @@ def find_series(paths: Iterable[Path]) -> list[Series]:
     headers = list(filter(None, map(_readable_header, paths)))
     volumes: dict[tuple[str, ...], dict[Path, dict[object, Header]]] = defaultdict(lambda: defaultdict(dict))
     for header in (one for one in headers if len(one.positions) == 1):
-        volumes[header.volume][header.path.parent].setdefault((header.uid, header.height()), header)
+        volumes[header.volume][header.path.parent].setdefault((header.uid, header.height), header)
     stacks = []
     for folders in volumes.values():
-        parts = [
-            part for files in folders.values() for plane in _by_plane([*files.values()]) for part in _by_time(plane)
-        ]
-        stacks += _joined(parts)
+        planes = [plane for files in folders.values() for plane in _by_plane([*files.values()])]
+        stacks += _joined([part for plane in planes for part in _by_time(plane)])
     repeats = defaultdict(list)
-    for stack in (sorted(stack, key=lambda one: (one.height() or 0.0, one.instance)) for stack in stacks):
-        repeats[stack[0].volume[:-1], stack[0].path.parent, stack[0].height()].append(stack)
+    for stack in map(_by_height, stacks):
+        repeats[stack[0].volume[:-1], stack[0].path.parent, stack[0].height].append(stack)
     series = [one for own in repeats.values() for one in _volumes_of(own)]
     return series + _concatenations([one for one in headers if len(one.positions) > 1])
 
@@ -43,8 +41,8 @@ def find_series(paths: Iterable[Path]) -> list[Series]:
 def _volumes_of(repeats: list[Stack]) -> list[Series]:
     """Two volumes in one place may be before and after contrast. More are a time series, and stay one row."""
     if len(repeats) <= 2:
-        return list(map(stack_files, repeats))
-    first, files = stack_files(repeats[0]), tuple(one.path for stack in repeats for one in stack)
+        return list(map(_series, repeats))
+    first, files = _series(repeats[0]), tuple(one.path for stack in repeats for one in stack)
     sequence = MOSAIC if first.metadata.sequence == MOSAIC else REPEATED
     metadata = replace(first.metadata, sequence=sequence, sequence_by_name=False)
     return [replace(first, files=files, metadata=metadata, read=partial(_refuse, len(repeats)), frames=len(repeats))]
@@ -77,14 +75,18 @@ def _concatenations(headers: Sequence[Header]) -> list[Series]:
     for header in headers:
         groups[header.volume, header.path.parent].append(header)
     for files in (files for group in groups.values() for files in _by_plane(group) if len(files) > 1):
-        frames = {one.height(k): (one, k) for one in files for k in one.in_plane}
-        if None not in frames and len(frames) == sum(len(one.in_plane) for one in files):
-            ordered = enumerate(frames[height] for height in sorted(frames))  # type: ignore[type-var]
-            stack = [
-                _Frame(Source(number, one.path, k), one.positions[k], one.height(k)) for number, (one, k) in ordered
-            ]
-            found.append(_series(replace(files[0], rescales=set().union(*(one.rescales for one in files))), stack))
+        frames = [frame for one in files for frame in _frames(one)]
+        if len({frame.height for frame in frames} - {None}) == len(frames):
+            found.append(_series(_by_height(frames)))
     return found
+
+
+def _frames(header: Header) -> Stack:
+    return [replace(header, frame=frame) for frame in header.in_plane]
+
+
+def _by_height(stack: Stack) -> Stack:
+    return sorted(stack, key=lambda one: (one.height or 0.0, one.instance))
 
 
 def _by_plane(files: Stack) -> list[Stack]:
@@ -96,17 +98,17 @@ def _by_time(files: Stack) -> list[Stack]:
     visits: Counter[float | None] = Counter()
     stacks = defaultdict(list)
     for file in sorted(files, key=lambda file: (file.instance, file.path)):
-        stacks[visits[file.height()]].append(file)
-        visits[file.height()] += file.height() is not None
+        stacks[visits[file.height]].append(file)
+        visits[file.height] += file.height is not None
     return list(stacks.values())
 
 
 def _joined(parts: list[Stack]) -> list[Stack]:
     """A series may be spread over folders. Parts join where they add slices, and never put two images in one place."""
     wholes: list[dict[float | None, Header]] = []
-    unplaced = [part for part in parts if any(file.height() is None for file in part)]
+    unplaced = [part for part in parts if any(file.height is None for file in part)]
     for part in (part for part in parts if part not in unplaced):
-        files = {file.height(): file for file in part}
+        files = {file.height: file for file in part}
         if whole := next((whole for whole in wholes if _completes(files, whole)), None):
             whole |= files
         else:
@@ -121,30 +123,10 @@ def _completes(part: dict[float | None, Header], whole: dict[float | None, Heade
     return bool(ours.metadata.study) and parallel(ours.axes, theirs.axes) and same_images and len(shared) < len(part)
 
 
-@dataclass(frozen=True)
-class _Frame:
-    source: Source
-    position: np.ndarray | None
-    height: float | None
-
-
-def stack_files(headers: Sequence[Header]) -> Series:
-    """Single-frame files in order of position, which also numbers them."""
-    frames = [_Frame(Source(k, one.path), one.positions[0], one.height()) for k, one in enumerate(headers)]
-    return _series(replace(headers[0], rescales=set().union(*(one.rescales for one in headers))), frames)
-
-
 def stack_frames(header: Header, volume: int | None) -> Series:
-    """One file's frames, numbered as stored. Where positions repeat, the first frame at each makes volume 0."""
-    visits: Counter[float | None] = Counter()
-    volumes = defaultdict(list)
-    for k in header.in_plane:
-        height = header.height(k)
-        volumes[visits[height]].append(_Frame(Source(k, header.path, k), header.positions[k], height))
-        visits[height] += height is not None
-    stacks = [sorted(frames, key=lambda frame: frame.height or 0.0) for frames in volumes.values()]
-    # A 4D file is refused only once it is read, since most are passed over.
-    return replace(_series(header, stacks[0]), read=partial(_read_volume, header, stacks, volume))
+    """One file's frames. A 4D file is refused only once it is read, since most are passed over."""
+    stacks = list(map(_by_height, _by_time(_frames(header))))
+    return replace(_series(stacks[0]), read=lambda: _series(stacks[chosen_frame(volume, len(stacks))]).read())
 
 
 def even_places(heights: np.ndarray) -> np.ndarray:
@@ -155,9 +137,11 @@ def even_places(heights: np.ndarray) -> np.ndarray:
     return (places if misplaced < steps.min() / 2 else np.rint((heights - heights[0]) / steps.min())).astype(int)
 
 
-def _series(header: Header, frames: list[_Frame]) -> Series:
+def _series(frames: Stack) -> Series:
+    """Several files' frames are numbered by position, and one file's as they are stored."""
+    header = replace(frames[0], rescales=set().union(*(one.rescales for one in frames)))
     down, right = header.axes or _AXIAL
-    first, last, metadata = frames[0].position, frames[-1].position, header.metadata
+    first, last, metadata = header.positions[header.frame], frames[-1].positions[frames[-1].frame], header.metadata
     places, step = np.arange(len(frames)), slice_normal(down, right) * (header.thickness or 1)
     measured = all(frame.height is not None for frame in frames)
     if measured and first is not None and last is not None and len(frames) > 1:
@@ -165,22 +149,17 @@ def _series(header: Header, frames: list[_Frame]) -> Series:
         places = even_places(heights)
         step = (last - first) / places[-1]
         if places[-1] >= len(frames):
-            widest, usual = np.diff(heights).max(), np.diff(heights).min()
-            metadata = replace(
-                metadata, warning=f"{GAP} of {widest:.3g} mm between slices that are else {usual:.3g} mm apart"
-            )
+            gap = f"{GAP} of {np.diff(heights).max():.3g} mm between slices that are else {np.diff(heights).min():.3g}"
+            metadata = replace(metadata, warning=f"{gap} mm apart")
     rows, columns = header.spacing or (1, 1)
     sized = bool(header.spacing and (measured or header.thickness))
     axes = [right * columns, down * rows, step, np.zeros(3) if first is None else first]
     affine = FROM_LPS @ np.vstack([np.column_stack(axes), [0, 0, 0, 1]])
     grid = Grid((*header.size[::-1], int(places[-1]) + 1), affine, acquired=2, placed=measured, sized=sized)
-    sources = dict(zip(places.tolist(), (frame.source for frame in frames), strict=True))
-    files = tuple(dict.fromkeys(source.path for source in sources.values() if source.path))
+    files = tuple(dict.fromkeys(one.path for one in frames))
+    numbered = (Source(k if len(files) > 1 else one.frame, one.path, one.frame) for k, one in enumerate(frames))
+    sources = dict(zip(places.tolist(), numbered, strict=True))
     return Series(files, grid, metadata, partial(_read, sources, grid, metadata, header), dicom=True)
-
-
-def _read_volume(header: Header, stacks: list[list[_Frame]], volume: int | None) -> Scan:
-    return _series(header, stacks[chosen_frame(volume, len(stacks))]).read()
 
 
 def _read(sources: dict[int, Source], grid: Grid, metadata: Metadata, header: Header) -> Scan:
@@ -205,10 +184,5 @@ def _read(sources: dict[int, Source], grid: Grid, metadata: Metadata, header: He
         raise CalfuseError(next(iter(unreadable.values())))
     read = np.array(sorted(planes))
     voxels = np.stack([planes[read[np.abs(read - place).argmin()]] for place in range(grid.depth)]).T
-    return Scan(
-        without_padding(voxels),
-        grid,
-        metadata,
-        tuple(sources[k] if k in planes else None for k in range(grid.depth)),
-        unreadable,
-    )
+    shown = tuple(sources[k] if k in planes else None for k in range(grid.depth))
+    return Scan(without_padding(voxels), grid, metadata, shown, unreadable)

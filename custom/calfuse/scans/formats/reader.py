@@ -4,9 +4,6 @@ import hashlib
 import re
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
-
 from calfuse.errors import CalfuseError, explain_read_errors
 from calfuse.scans.formats.dicom import read_header
 from calfuse.scans.formats.dicom_series import stack_frames
@@ -82,8 +79,3 @@ def describe(path: Path, frame: int | None = None) -> Series:
                 if file.read(4) == b"PK\x03\x04":
                     raise CalfuseError("is a zip archive. Unzip it, and give calfuse the folder")
     raise CalfuseError("is not a JPEG, PNG, TIFF, BMP, WebP, DICOM, NIfTI, Analyze, MGZ, NRRD or MetaImage file")
-
-
-def resize(grey: np.ndarray, size: int) -> np.ndarray:
-    """Stretch an 8-bit slice to a square, as the paper does."""
-    return np.array(Image.fromarray(grey).resize((size, size), Image.Resampling.BILINEAR))

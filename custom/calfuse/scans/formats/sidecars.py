@@ -3,16 +3,28 @@
 import json
 import logging
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from calfuse.scans.scan import Metadata
-from calfuse.scans.sequences import sequence_from_header, shows_elsewhere
+from calfuse.scans.sequences import TIMES, sequence_from_header, shows_elsewhere
 
 logger = logging.getLogger(__name__)
 
 BIDS_NAME = re.compile(r"sub-[^\W_]+(_[a-z]+-[^_]+)*_[^\W_]+")
 _MAX_BYTES = 10_000_000
+
+
+@dataclass(frozen=True)
+class NameFacts:
+    """What a path states or suggests. `study` is alike for the files of one study."""
+
+    patient: str = ""
+    visit: str = ""
+    study: str = ""
+    date: str = ""
+    label: str = ""
 
 
 def stem(path: Path) -> str:
@@ -33,7 +45,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def file_metadata(path: Path) -> Metadata:
     name = stem(path)
     fields = read_json(path.with_name(f"{name}.json"))
-    for time in ("EchoTime", "RepetitionTime", "InversionTime"):  # BIDS gives them in seconds.
+    for time in TIMES:  # BIDS gives them in seconds.
         fields[time] = 1000 * fields[time] if isinstance(fields.get(time), int | float) else None
     described = str(fields.get("SeriesDescription") or fields.get("ProtocolName") or "")
     # BIDS states the sequence in the name. Any other name is a guess, which the side file outranks.

@@ -38,11 +38,9 @@ def describe_nibabel(path: Path, form: str, frame: int | None) -> Series:
 
 
 def describe_itk(path: Path, form: str, frame: int | None) -> Series:
-    import SimpleITK  # It takes a fifth of a second, and few sets need it.
-
     reader = _itk_reader(path, form)
-    reader.ReadImageInformation()
-    header = _text_header(path)
+    with path.open("rb") as file:  # ITK does not pass on NRRD's units, nor say which values were missing.
+        header = file.read(100_000).decode(errors="replace")
     stated = replace(itk_grid(reader), sized=bool(_STATES_SPACING.search(header)))
     unit = _NRRD_UNIT.search(header)
     grid, warning = _in_millimetres(stated, unit[1] if unit else "")
@@ -52,14 +50,11 @@ def describe_itk(path: Path, form: str, frame: int | None) -> Series:
     sample = SimpleITK.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent()
     check_grid(grid, 2 * sample * volumes)  # ITK's copy and ours.
     metadata = replace(file_metadata(path), warning=warning)
-    return Series(
-        (path,), grid, metadata, partial(_read_itk, path, form, frame, grid, metadata, stated), frames=volumes
-    )
+    return Series((path,), grid, metadata, partial(_read_itk, path, form, frame, grid, metadata, stated), volumes)
 
 
 def nrrd_fields(path: Path) -> dict[str, str]:
     reader = _itk_reader(path, "nrrd")
-    reader.ReadImageInformation()
     return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
 
 
@@ -124,8 +119,6 @@ def _read_nibabel(path: Path, form: str, frame: int | None, grid: Grid, metadata
 
 
 def _read_itk(path: Path, form: str, frame: int | None, grid: Grid, metadata: Metadata, stated: Grid) -> Scan:
-    import SimpleITK
-
     with explain_read_errors():
         image = _itk_reader(path, form).Execute()
         values = SimpleITK.GetArrayFromImage(image)
@@ -139,20 +132,13 @@ def _read_itk(path: Path, form: str, frame: int | None, grid: Grid, metadata: Me
 
 
 def _itk_reader(path: Path, form: str) -> Any:
-    import SimpleITK
-
     if re.search("[\ud800-\udfff]", str(path)):  # SimpleITK would end the process.
         raise CalfuseError("has a path that is not UTF-8, which its format's reader cannot open; rename it")
     reader = SimpleITK.ImageFileReader()
     reader.SetImageIO({"nrrd": "NrrdImageIO", "metaimage": "MetaImageIO"}[form])
     reader.SetFileName(str(path))
+    reader.ReadImageInformation()
     return reader
-
-
-def _text_header(path: Path) -> str:
-    """ITK does not pass on NRRD's units, nor say which values were missing."""
-    with path.open("rb") as file:
-        return file.read(100_000).decode(errors="replace")
 
 
 def _is_nifti(image: Any) -> bool:

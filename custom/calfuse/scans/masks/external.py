@@ -1,10 +1,12 @@
 """Which study each of another tool's masks outlines. A mask that could be of two is of neither."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from calfuse.errors import CalfuseError, IdentifyingText
 from calfuse.scans.catalog.bids import bids_name, is_lesion_mask, outlines
@@ -35,11 +37,8 @@ def with_external_masks(
             f"No mask in {apart or data} could be matched with a scan. Name each mask as its "
             "scan is named, or give a table with the columns path and mask."
         )
-    tool = (
-        apart.name
-        if apart and apart.is_dir() and apart.name not in (OUTLINED_BY_MODEL, *MASK_FOLDERS.values())
-        else OUTLINED_BY_MASK
-    )
+    is_named = apart and apart.is_dir() and apart.name not in (OUTLINED_BY_MODEL, *MASK_FOLDERS.values())
+    tool = apart.name if apart and is_named else OUTLINED_BY_MASK
     entries = []
     problems: dict[Acquisition, str] = {}
     for study in studies:
@@ -48,11 +47,10 @@ def with_external_masks(
             advice = "Give a table with the columns path and mask"
             problem = f"has two masks: {cases[0].mask} and {cases[1].mask}. {advice}"
             problems |= dict.fromkeys(_scans(study), IdentifyingText.of(problem, f"has two masks. {advice}"))
-        case = cases[0] if len(cases) == 1 else None
-        given = {"masks": (case.mask,), "mask_labels": case.labels} if case else {"masks": (), "mask_labels": ()}
-        entries += [
-            replace(one.entry, **given, outlined_by=tool if case else OUTLINED_BY_MODEL) for one in study.acquisitions
-        ]  # type: ignore[arg-type]
+        given: dict[str, Any] = {"masks": (), "mask_labels": (), "outlined_by": OUTLINED_BY_MODEL}
+        if len(cases) == 1:
+            given = {"masks": (cases[0].mask,), "mask_labels": cases[0].labels, "outlined_by": tool}
+        entries += [replace(one.entry, **given) for one in study.acquisitions]
     checked = iter(with_mask_labels(entries, labels))
 
     def with_mask(one: Acquisition) -> Acquisition:
@@ -122,19 +120,13 @@ class _Index:
             study, series = outlined_series(path) or ("", set())
             return self.named(study) or next(filter(None, map(self.named, series)), None)
         if is_lesion_mask(path):
-            visits = self.by_name[bids_name(path).subject]
+            visits = self.by_name[bids_name(path).patient]
             own = [study for study in visits if any(outlines(path, one.entry.path) for one in _scans(study))]
             return own[0] if len(own) == 1 else None
         folders = [name.casefold() for name in path.relative_to(folder).parts[:-1]]
         folders = [name for name in folders if name not in MASK_FOLDERS.values() and not NNUNET_FOLDER.fullmatch(name)]
         name = case_name(path)
-        says_only_mask = sequence_from_name(name) == "mask" or name in (
-            "pred",
-            "prediction",
-            "label",
-            "labels",
-            "tumor",
-        )
+        says_only_mask = sequence_from_name(name) == "mask" or re.fullmatch("pred(iction)?|labels?|tumor", name)
         return self.named(tuple(folders if says_only_mask else [*folders, name]))
 
 
@@ -142,11 +134,9 @@ def _names(one: Acquisition) -> set[object]:
     """Its UIDs, its subject and patient, and every run of the names along its path."""
     entry = one.entry
     last = (entry.case or case_name(entry.path)).casefold() if entry.path.is_file() else entry.path.name.casefold()
-    path_parts = [*(name.casefold() for name in entry.path.parent.parts), last]
-    names: set[object] = {
-        tuple(path_parts[start:end]) for end in range(len(path_parts) + 1) for start in range(max(0, end - 4), end)
-    }
-    names |= {bids_name(entry.path).subject, (one.identity.patient.value.casefold(),)}
+    parts = (*(name.casefold() for name in entry.path.parent.parts), last)
+    names: set[object] = {parts[start:end] for end in range(len(parts) + 1) for start in range(max(0, end - 4), end)}
+    names |= {bids_name(entry.path).patient, (one.identity.patient.value.casefold(),)}
     if one.series and one.series.dicom:
         names |= {one.series.metadata.study, series_uid(entry.files[0])}
     return names - {"", ("",)}

@@ -1,4 +1,4 @@
-"""What a mask's values mean, and which of them `mask_labels` asks for."""
+"""What a mask's values mean, by their names, and which of them `mask_labels` asks for."""
 
 import contextlib
 import re
@@ -13,8 +13,8 @@ from calfuse.errors import CalfuseError, IdentifyingText
 from calfuse.scans.catalog.bids import dseg_names
 from calfuse.scans.formats.sidecars import read_json, stem
 from calfuse.scans.masks.pairing import MASK_FOLDERS
-from calfuse.scans.masks.roles import TUMOR_ROLES, outranks, role_of
 from calfuse.scans.masks.segments import WHITE, Segments, read_segments
+from calfuse.scans.sequences import words_of
 
 MEANINGS = ("core", "whole", "enhancing")
 # Values, or one of the meanings. With neither, everything that may be tumor.
@@ -27,6 +27,33 @@ _SINCE_2023 = _UNTIL_2021 | {"enhancing tumor": (3,), "resection cavity": (4,)}
 _EDITIONS = {r"BraTS(1[789]|20|2021)_|UPENN-GBM-|UCSF-PDGM-": _UNTIL_2021, r"BraTS-(GLI|SSA|MEN|MET)-\d": _SINCE_2023}
 # Only these cases follow treatment, and so can have a cavity.
 _TREATED = r"BraTS-(GLI-\d+-1|MET)"
+# `necrosis` is any part of the core that does not enhance, and `core` is all of it.
+TUMOR_ROLES = ("enhancing", "necrosis", "core", "edema", "whole", "tumor")
+_KINDS = {
+    "tumor": r"tumou?rs?|lesions?|neoplasms?|mass|gtv\w*|\w+omas?|gbm|metastas\w+|mets?\d*",
+    "enhancing": r"enhancing|enhancement|enhanced|et",
+    "nonenhancing": "nonenhancing",
+    "necrosis": r"necro\w+|ncr|netc?|cyst\w*",
+    "core": "core|tc",
+    "edema": r"o?edema\w*|ed|snfh|flair|t2|infiltrat\w+|invaded|peritumou?ral|surrounding",
+    "whole": "whole|wt",
+    "cavity": "background|resection|surgical|cavity|rc",
+    "anatomy": r"brain|stem|brainstem|cerebr\w+|cerebell\w+|ventricles?|csf|white|gr[ae]y|matter|skull|skin|body"
+    r"|external|optic|nerves?|chiasm|eyes?|lens|cochlea|hippocampus|spinal|cord|pituitary|vestibular"
+    r"|\w*(frontal|parietal|temporal|occipital)",
+    "": r"\d+|[a-z]|and|or|of|in|the|left|right|lateral|lobe|region|part|tissue|signal|contrast|gd|gadolinium"
+    r"|abnormal\w*|hyperintens\w+|primary|secondary|gross|target|volume|residual|active|solid|mask|label|segment\w*",
+}
+# The kinds of word of which a name must have one, and those that it may have besides. The first that fits counts.
+_ROLES = {
+    "edema": ({"edema"}, {"nonenhancing", "tumor", "anatomy"}),
+    "enhancing": ({"enhancing"}, {"core", "tumor", "anatomy"}),
+    "necrosis": ({"necrosis", "nonenhancing"}, {"core", "tumor", "anatomy"}),
+    "core": ({"core"}, {"tumor", "anatomy"}),
+    "not tumor": ({"cavity", "anatomy"}, {"whole"}),
+    "whole": ({"whole"}, {"tumor", "anatomy"}),
+    "tumor": ({"tumor"}, {"anatomy"}),
+}
 
 
 @dataclass(frozen=True)
@@ -179,3 +206,21 @@ def _as_painted(legend: Legend, order: object) -> Legend:
 
 def _listed(values: Collection[int]) -> str:
     return ", ".join(map(str, sorted(values)))
+
+
+def role_of(name: str) -> str:
+    """One of `_ROLES` if all its words are understood, `ignore`, `unclear` if only some fit a tumor, or nothing."""
+    words = re.sub(r"\b(non|not?) ?(contrast )?enhanc\w+", "nonenhancing", words_of(name))
+    if words in ("ignore", "ignored"):
+        return "ignore"
+    if words.endswith("anatomy"):  # A DICOM category, which MONAI Label gives to tumors too.
+        return role_of(words.removesuffix("anatomy")) or "not tumor"
+    kinds = {next((kind for kind, one in _KINDS.items() if re.fullmatch(one, word)), "?") for word in words.split()}
+    kinds.discard("")
+    fitting = (role for role, (needed, allowed) in _ROLES.items() if kinds & needed and kinds <= needed | allowed)
+    return next(fitting, "unclear" if kinds - {"?", "anatomy", "cavity", "whole"} else "")
+
+
+def outranks(code: str, name: str) -> bool:
+    """Whether a DICOM segment's code says something specific that its free text does not."""
+    return role_of(code) not in ("", "tumor", "unclear", role_of(name))

@@ -36,23 +36,22 @@ class Mask:
     ignored: np.ndarray | None = None
     parts: list[MaskLabel] = field(default_factory=list)
 
+    def counted(self, other: np.ndarray) -> np.ndarray:
+        """Another mask, without what this one ignores."""
+        return other if self.ignored is None else other * ~self.ignored
+
     @classmethod
     def of(cls, segments: Segments, labels: Labels = (), onto: Scan | None = None) -> "Mask":
         segments = with_whole_lesions(segments) if labels == "whole" else segments
         chosen = select_labels(segments, labels)
-        placed = segments.with_voxels(onto, onto_scan(segments.scan, onto)) if onto else segments
+        placed = replace(segments, scan=replace(onto, voxels=onto_scan(segments.scan, onto))) if onto else segments
         named = {value for values in chosen.legend.values() for value in values}
         legend = {**chosen.legend, **{f"value {value}": (value,) for value in sorted(segments.values - named)}}
         counts = np.bincount(placed.scan.voxels[placed.scan.voxels > 0], minlength=len(placed.codes))
-        parts = [
-            MaskLabel(
-                name,
-                values,
-                int(counts @ [not code.isdisjoint(values) for code in placed.codes]) * placed.scan.grid.voxel_ml,
-                {*values} <= chosen.asked,
-            )
-            for name, values in legend.items()
-        ]
+        parts = []
+        for name, values in legend.items():
+            voxels = int(counts @ [not code.isdisjoint(values) for code in placed.codes])
+            parts.append(MaskLabel(name, values, voxels * placed.scan.grid.voxel_ml, {*values} <= chosen.asked))
         outline = placed.where(chosen.asked)
         whole = outline if chosen.whole == chosen.asked else placed.where(chosen.whole)
         return cls(outline, whole, placed.where(chosen.ignored) if chosen.ignored else None, parts)
@@ -95,9 +94,7 @@ def onto_scan(mask: Scan, scan: Scan) -> np.ndarray:
         return mask.voxels
     if theirs.placed and ours.placed and max(theirs.depth, ours.depth) > 1:
         return _resampled(mask, ours)
-    planes = (
-        replace(theirs, acquired=theirs.cut(ours.plane).acquired).stack(mask.voxels) if theirs.depth > 1 else mask.stack
-    )
+    planes = theirs.cut(ours.plane).stack(mask.voxels) if theirs.depth > 1 else mask.stack
     _same_size(planes.shape, (len(scan.slices), *scan.stack.shape[1:]))
     placed = np.zeros(ours.shape, mask.voxels.dtype)
     for target, plane in zip(scan.by_number(placed).values(), planes, strict=True):

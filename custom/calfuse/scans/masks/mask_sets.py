@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from calfuse.errors import CalfuseError
+from calfuse.errors import CalfuseError, explained
 from calfuse.scans.catalog.bids import is_lesion_mask
 from calfuse.scans.catalog.classes import class_key
 from calfuse.scans.catalog.columns import own_cells
@@ -83,17 +83,12 @@ def mask_files(source: Path, scans: Collection[Path] = (), forms: Collection[str
     files = [path for path, form in every.items() if form in forms]
     if of_bids := list(filter(is_lesion_mask, files)):
         return outlined + of_bids
-    return outlined + _likely_masks(
-        [path for path in files if "brain" not in words_of(stem(path)).split()[-2:]], source
-    )
-
-
-def _likely_masks(files: list[Path], folder: Path) -> list[Path]:
-    filed = [path for path in files if path.parent != folder and path.parent.name.casefold() in MASK_FOLDERS.values()]
+    files = [path for path in files if "brain" not in words_of(stem(path)).split()[-2:]]
+    filed = [path for path in files if path.parent != source and path.parent.name.casefold() in MASK_FOLDERS.values()]
     marked = [path for path in files if _ENDING.search(stem(path)) or sequence_from_name(stem(path)) == "mask"]
     cases = {case_name(path) for path in marked}
     plain = [path for path in files if case_name(path) not in cases and not sequence_from_name(stem(path))]
-    return filed or (marked + plain if marked else files)
+    return outlined + (filed or (marked + plain if marked else files))
 
 
 def listed_masks(path: Path, split: str, encoding: str | None) -> list[tuple[str, CaseMask]]:
@@ -111,9 +106,7 @@ def listed_masks(path: Path, split: str, encoding: str | None) -> list[tuple[str
         mask = locate(row["mask"], path.parent) if row["mask"] else None
         scan = locate(row["path"], path.parent) if row.get("path") else None
         extra = own_cells(row, ["mask", "case", "path", "patient", "mask_labels"])
-        try:
+        with explained(f"{path}, line {line}:"):
             labels = labels_in(row)
-        except CalfuseError as error:
-            raise CalfuseError(f"{path}, line {line}: {error}") from None
         cases.append((named, CaseMask(mask, row.get("patient", ""), extra, scan, row.get("label", ""), labels)))
     return cases

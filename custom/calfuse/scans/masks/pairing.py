@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from calfuse.scans.catalog.bids import is_lesion_mask, outlines
@@ -13,11 +13,8 @@ from calfuse.scans.sequences import sequence_from_name
 # The class of a slice whose mask is all that is known of it. class_map renames it.
 UNTYPED_TUMOR = "tumor"
 MASK_FOLDERS = {"images": "masks", "scans": "masks", "imagestr": "labelstr", "imagests": "labelsts"}
-_ENDINGS = tuple(
-    joint + word
-    for word in ("mask", "seg", "segm", "segmentation", "tumor_segmentation", "gtv", "GTV")
-    for joint in "_-."
-)
+_MASK_WORDS = ("mask", "seg", "segm", "segmentation", "tumor_segmentation", "gtv", "GTV")
+_ENDINGS = tuple(joint + word for word in _MASK_WORDS for joint in "_-.")
 
 
 def case_of(name: str) -> str:
@@ -26,13 +23,13 @@ def case_of(name: str) -> str:
     return found[1] if found and (sequence_from_name(found[2]) or re.fullmatch(r"000\d", found[2])) else name
 
 
-@dataclass
 class MaskFinder:
     """It lists each folder once."""
 
-    _listings: dict[Path, dict[str, Path]] = field(default_factory=dict)
-    _names: dict[Path, set[str]] = field(default_factory=dict)
-    _of_bids: dict[Path, list[Path]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self._listing = cache(_listing)
+        self._outlined = cache(lambda folder: _outlined(self._listing(folder)))
+        self._bids_masks = cache(lambda folder: list(filter(is_lesion_mask, self._listing(folder).values())))
 
     def is_mask(self, path: Path) -> bool:
         """A folder of masks beside its images, or a NAME_mask file beside NAME or NAME_t1ce."""
@@ -68,11 +65,6 @@ class MaskFinder:
         sequences = [sequence_from_name(name) for name, path in listing.items() if path != mask and file_format(path)]
         return mask if file_format(mask) and 0 < len(sequences) == len(set(sequences)) else None
 
-    def _bids_masks(self, folder: Path) -> list[Path]:
-        if folder not in self._of_bids:
-            self._of_bids[folder] = [path for path in self._listing(folder).values() if is_lesion_mask(path)]
-        return self._of_bids[folder]
-
     def _mask_folders(self, image: Path) -> list[Path]:
         for above in image.parents:
             if above.name == "classification_task":
@@ -81,17 +73,15 @@ class MaskFinder:
                 return [masks / image.parent.relative_to(above), masks]
         return [image.parent / "masks"]
 
-    def _outlined(self, folder: Path) -> set[str]:
-        """The names that a mask in this folder could belong to."""
-        if folder not in self._names:
-            images = [name for name in self._listing(folder) if not name.endswith(_ENDINGS)]
-            self._names[folder] = {*images, *map(case_of, images)}
-        return self._names[folder]
 
-    def _listing(self, folder: Path) -> dict[str, Path]:
-        """Files by their stem, and folders by their name in lower case."""
-        if folder not in self._listings:
-            readable = os.path.isdir(folder) and os.access(folder, os.R_OK)
-            children = [child for child in sorted(folder.iterdir()) if child.suffix != ".json"] if readable else []
-            self._listings[folder] = {c.name.casefold() if os.path.isdir(c) else stem(c): c for c in children}
-        return self._listings[folder]
+def _outlined(listing: dict[str, Path]) -> set[str]:
+    """The names that a mask in this folder could belong to."""
+    images = [name for name in listing if not name.endswith(_ENDINGS)]
+    return {*images, *map(case_of, images)}
+
+
+def _listing(folder: Path) -> dict[str, Path]:
+    """Files by their stem, and folders by their name in lower case."""
+    readable = os.path.isdir(folder) and os.access(folder, os.R_OK)
+    children = [child for child in sorted(folder.iterdir()) if child.suffix != ".json"] if readable else []
+    return {child.name.casefold() if os.path.isdir(child) else stem(child): child for child in children}

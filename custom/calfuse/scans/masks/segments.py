@@ -44,9 +44,6 @@ class Segments:
     def where(self, values: Collection[int]) -> np.ndarray:
         return np.array([not code.isdisjoint(values) for code in self.codes])[self.scan.voxels]
 
-    def with_voxels(self, scan: Scan, voxels: np.ndarray) -> "Segments":
-        return replace(self, scan=replace(scan, voxels=voxels))
-
 
 def read_segments(path: Path) -> Segments:
     """The error's message is the cause alone, worded to follow the file's name."""

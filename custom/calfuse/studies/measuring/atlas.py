@@ -12,7 +12,7 @@ from nibabel.affines import apply_affine
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-from calfuse.errors import CalfuseError
+from calfuse.errors import CalfuseError, explained
 from calfuse.locations import THIRD_PARTY
 from calfuse.scans.formats.reader import read_scan
 from calfuse.scans.formats.sidecars import stem
@@ -34,9 +34,7 @@ class Atlas:
     def region(self, places: np.ndarray) -> str:
         """The commonest among these places' regions. Nothing, if most of them lie outside the brain."""
         regions, names = _own_regions()
-        found = ndimage.map_coordinates(
-            regions.voxels, apply_affine(np.linalg.inv(regions.grid.affine), places).T, order=0
-        )
+        found = ndimage.map_coordinates(regions.voxels, regions.grid.index_of(places).T, order=0)
         named = pd.Series(found[found > 0]).map(names)
         if self.path:
             tree, theirs = self.lookup
@@ -48,10 +46,8 @@ class Atlas:
     def lookup(self) -> tuple[KDTree, np.ndarray]:
         assert self.path
         names = _names(self.path)
-        try:
+        with explained(f"The atlas {self.path}", "."):
             atlas = read_scan(self.path)
-        except CalfuseError as error:
-            raise CalfuseError(f"The atlas {self.path} {error}.") from error
         every = np.maximum(1, 2 // atlas.grid.steps.round(3)).astype(int)
         labels = np.rint(atlas.voxels[:: every[0], :: every[1], :: every[2]]).astype(int)
         index = np.argwhere(np.isin(labels, list(names)))

@@ -51,17 +51,6 @@ class FollowUp:
 
 
 @dataclass(frozen=True)
-class Margins:
-    """The share by which two volumes of an unchanged tumor may differ: the model's own, and the user's."""
-
-    model: float | None
-    user: float | None = None
-
-    def of(self, visit: Visit) -> float | None:
-        return self.model if self.user is None and not visit.tool else self.user
-
-
-@dataclass(frozen=True)
 class _Comparison:
     """Two volumes, of what both scans show. `doubts` make the change uncertain, and `remarks` do not."""
 
@@ -78,8 +67,11 @@ class _Comparison:
         return bool(beyond) and self.beyond_noise and not self.doubts
 
 
-def follow_up(visits: list[Visit], margins: Margins) -> FollowUp:
-    """It empties `visits`, so that only one patient's scans are in memory at a time."""
+def follow_up(visits: list[Visit], models_margin: float | None, users_margin: float | None = None) -> FollowUp:
+    """A margin is the share by which two volumes of an unchanged tumor may differ. The model's holds for its own masks.
+
+    It empties `visits`, so that only one patient's scans are in memory at a time.
+    """
     by_patient = defaultdict(list)
     while visits:
         by_patient[visits[0].patient].append(visits.pop(0))
@@ -89,7 +81,9 @@ def follow_up(visits: list[Visit], margins: Margins) -> FollowUp:
             tracks = track_lesions(series)
             lost = {point.study for point in tracks if point.is_lost}
             found.tracks.extend(tracks)
-            found.changes.extend(_change(series[:k], series[k], margins, lost) for k in range(1, len(series)))
+            for k, later in enumerate(series[1:], 1):
+                margin = models_margin if users_margin is None and not later.tool else users_margin
+                found.changes.append(_change(series[:k], later, margin, lost))
     return found
 
 
@@ -142,13 +136,13 @@ def _ordered_series(visits: list[Visit], notes: list[str]) -> list[list[Visit]]:
     return [one for one in series if len(one) > 1]
 
 
-def _change(before: list[Visit], later: Visit, margins: Margins, lost: Collection[str]) -> Change:
+def _change(before: list[Visit], later: Visit, margin: float | None, lost: Collection[str]) -> Change:
     """`lost` has the studies in which the model does not see an earlier lesion."""
     earlier, whole = before[-1], _needs_whole_lesions([*before, later])
     smallest = min(before, key=lambda visit: visit.volume_ml(whole))
     # A doubtful scan may be the smallest only because its outline is wrong.
     nadir = min(before, key=lambda visit: (bool(visit.size_doubts) or visit.study in lost, visit.volume_ml(whole)))
-    from_last, from_first, from_nadir = (_compare(one, later, margins, lost) for one in (earlier, before[0], nadir))
+    from_last, from_first, from_nadir = (_compare(one, later, margin, lost) for one in (earlier, before[0], nadir))
 
     reasons = [*from_last.doubts, *from_last.remarks]
     if nadir.volume_ml(whole) > smallest.volume_ml(whole):
@@ -178,17 +172,16 @@ def _change(before: list[Visit], later: Visit, margins: Margins, lost: Collectio
         nadir_change_percent=from_nadir.percent,
         nadir_change=from_nadir.change,
         crossed="; ".join(crossed),
-        margin=margins.of(later),
+        margin=margin,
         motion=np.eye(4) if motion is None else motion,
     )
 
 
-def _compare(earlier: Visit, later: Visit, margins: Margins, lost: Collection[str]) -> _Comparison:
-    whole, margin = _needs_whole_lesions([earlier, later]), margins.of(later)
+def _compare(earlier: Visit, later: Visit, margin: float | None, lost: Collection[str]) -> _Comparison:
+    whole = _needs_whole_lesions([earlier, later])
     earlier_ml, later_ml = earlier.volume_ml(whole), later.volume_ml(whole)
     doubts, remarks = _doubts(earlier, later, lost), _remarks(later, whole, margin)
-    motion = later.from_earlier(earlier).motion
-    if motion is None:
+    if (motion := later.from_earlier(earlier).motion) is None:
         return _Comparison(earlier_ml, later_ml, None, UNCERTAIN, doubts, remarks, beyond_noise=False)
 
     first, second = earlier.image, later.image
@@ -206,9 +199,8 @@ def _compare(earlier: Visit, later: Visit, margins: Margins, lost: Collection[st
         change = UNCERTAIN
     elif margin is None and not later.tool:
         change = ""
-    return _Comparison(
-        earlier_ml, later_ml, percent_change(earlier_ml, later_ml), change, doubts, remarks, beyond_noise
-    )
+    percent = percent_change(earlier_ml, later_ml)
+    return _Comparison(earlier_ml, later_ml, percent, change, doubts, remarks, beyond_noise)
 
 
 def _doubts(earlier: Visit, later: Visit, lost: Collection[str]) -> list[str]:

@@ -2,10 +2,11 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import SimpleITK
-from nibabel.affines import apply_affine
+from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
@@ -16,8 +17,8 @@ from calfuse.scans.grid import Grid
 from calfuse.studies.measuring.coarse_head import STEP_MM, CoarseHead, Midline, find_midline
 
 _TEMPLATES_MIDDLE = np.array([0.0, -20.0, 10.0])
-# How far a head may nod, in degrees, as the search's starting points.
-_PITCH_DEGREES = (-30, -15, 0, 15, 30)
+# The search's starting points: how far a head may nod, in degrees, and lie from its first guess, in millimetres.
+_PITCH_DEGREES, _RISES = (-30, -15, 0, 15, 30), ((0, 0, -10), (0, 0, 0), (0, 0, 10))
 # Within this of its middle, a head is all brain.
 _INNER_MM = 50
 # An alignment has failed if it leaves a lower correlation, or scales the head beyond these.
@@ -29,10 +30,6 @@ _SAME_HEAD = 0.7
 SELLA, _REACH_MM = (0, 2, -32), 20
 
 
-class NotAligned(CalfuseError):
-    """The message says why."""
-
-
 def to_template(head: CoarseHead, midline: Midline) -> np.ndarray:
     """The affine from the scan's millimetres to MNI's. It cannot mirror."""
     template = _template()
@@ -41,17 +38,11 @@ def to_template(head: CoarseHead, midline: Midline) -> np.ndarray:
     middle = head.middle - midline.distance(head.middle) * midline.normal
     upright = Rotation.align_vectors([midline.normal], [[1, 0, 0]])[0]
     head = _without_fat(head, middle)
-    starts = [
-        _similarity(
-            _TEMPLATES_MIDDLE, middle + [0, 0, rise], upright * Rotation.from_euler("x", nod, degrees=True), 0.92
-        )
-        for nod in _PITCH_DEGREES
-        for rise in (-10, 0, 10)
-    ]
-    transform = max(starts, key=lambda start: _correlation(template, head, _matrix(start), brain))
+    starts = [_similarity(_TEMPLATES_MIDDLE, middle + rise, turn, 0.92) for turn in _nodded(upright) for rise in _RISES]
+    transform = _best(template, head, starts, brain)
     _optimise(template, head, transform, brain)
     if not _SCALES[0] <= transform.GetScale() <= _SCALES[1]:
-        raise NotAligned("its size does not fit a brain")
+        raise CalfuseError("its size does not fit a brain")
     stretched = SimpleITK.AffineTransform(transform.GetMatrix(), transform.GetTranslation(), transform.GetCenter())
     _optimise(template, head, stretched, brain, levels=1)
     stretches = np.linalg.svd(_matrix(stretched)[:3, :3], compute_uv=False)
@@ -62,15 +53,25 @@ def to_other_visit(head: CoarseHead, other: CoarseHead) -> np.ndarray:
     """The rigid motion from the first scan's millimetres to the second's."""
     inside = ndimage.binary_dilation(np.nan_to_num(head.values) > 0.2, iterations=2) & np.isfinite(head.values)
     upright = Rotation.align_vectors([find_midline(other).normal], [find_midline(head).normal])[0]
-    turns = [upright * Rotation.from_euler("x", nod, degrees=True) for nod in _PITCH_DEGREES]
-    starts = [_similarity(head.middle, other.middle, turn) for turn in turns]
-    best = max(
-        [*starts, _similarity(head.middle, head.middle)],
-        key=lambda one: _correlation(head, other, _matrix(one), inside),
-    )
+    starts = [_similarity(head.middle, other.middle, turn) for turn in _nodded(upright)]
+    best = _best(head, other, [*starts, _similarity(head.middle, head.middle, Rotation.identity())], inside)
     rigid = SimpleITK.VersorRigid3DTransform(best.GetVersor(), best.GetTranslation(), best.GetCenter())
     _optimise(head, other, rigid, inside)
     return _checked(head, other, rigid, inside)
+
+
+def _nodded(upright: Rotation) -> list[Rotation]:
+    return [upright * Rotation.from_euler("x", nod, degrees=True) for nod in _PITCH_DEGREES]
+
+
+def _best(fixed: CoarseHead, moving: CoarseHead, starts: list[Any], where: np.ndarray) -> Any:
+    return max(starts, key=lambda start: _correlation(fixed, moving, _matrix(start), where))
+
+
+def _checked(fixed: CoarseHead, moving: CoarseHead, transform: SimpleITK.Transform, where: np.ndarray) -> np.ndarray:
+    if _correlation(fixed, moving, _matrix(transform), where) < _MIN_CORRELATION:
+        raise CalfuseError("the two look too unlike once aligned")
+    return _matrix(transform)
 
 
 def is_same_head(head: CoarseHead, other: CoarseHead, motion: np.ndarray) -> bool:
@@ -89,7 +90,7 @@ def _without_fat(head: CoarseHead, middle: np.ndarray) -> CoarseHead:
     """What is much brighter than the brain, made dark. Thick slices blur the scalp and marrow over the dark gap."""
     near = head.cranium[np.linalg.norm(head.cranium - middle, axis=1) < _INNER_MM]
     if not len(near):
-        raise NotAligned("it shows too little of the brain")
+        raise CalfuseError("it shows too little of the brain")
     values = head.values / np.nanmedian(head.at(near))
     return CoarseHead(np.interp(values, [0, 1.15, 1.6], [0, 1, 0]).astype(np.float32), head.origin)
 
@@ -100,10 +101,8 @@ def _template() -> CoarseHead:
     return CoarseHead.of(scan.voxels, scan.grid)
 
 
-def _similarity(
-    centre: np.ndarray, target: np.ndarray, turn: Rotation | None = None, scale: float = 1.0
-) -> SimpleITK.Similarity3DTransform:
-    versor = (turn or Rotation.identity()).as_quat(canonical=True).tolist()
+def _similarity(centre: np.ndarray, target: np.ndarray, turn: Rotation, scale: float = 1.0) -> SimpleITK.Transform:
+    versor = turn.as_quat(canonical=True).tolist()
     return SimpleITK.Similarity3DTransform(scale, versor, (target - centre).tolist(), centre.tolist())
 
 
@@ -127,27 +126,19 @@ def _optimise(
     try:
         method.Execute(fixed.image(), moving.image())
     except RuntimeError as error:
-        raise NotAligned("it shows too little of the brain") from error
-
-
-def _checked(fixed: CoarseHead, moving: CoarseHead, transform: SimpleITK.Transform, where: np.ndarray) -> np.ndarray:
-    if _correlation(fixed, moving, _matrix(transform), where) < _MIN_CORRELATION:
-        raise NotAligned("the two look too unlike once aligned")
-    return _matrix(transform)
+        raise CalfuseError("it shows too little of the brain") from error
 
 
 def _matrix(transform: SimpleITK.Transform) -> np.ndarray:
-    matrix, shift = np.eye(4), np.array(transform.TransformPoint((0.0, 0.0, 0.0)))
-    matrix[:3, :3] = np.array([transform.TransformPoint(axis.tolist()) for axis in np.eye(3)]).T - shift[:, None]
-    matrix[:3, 3] = shift
-    return matrix
+    origin, *ends = (np.array(transform.TransformPoint(point.tolist())) for point in np.eye(4, 3, -1))
+    return from_matvec(np.transpose(ends - origin), origin)
 
 
 def _correlation(fixed: CoarseHead, moving: CoarseHead, matrix: np.ndarray, where: np.ndarray) -> float:
     """The correlation over the places that both show, or -1 if those are under half."""
     index = np.argwhere(where)[::7]
     ours = fixed.values[tuple(index.T)]
-    theirs = moving.at((fixed.origin + STEP_MM * index) @ matrix[:3, :3].T + matrix[:3, 3])
+    theirs = moving.at(apply_affine(matrix, fixed.origin + STEP_MM * index))
     both = np.isfinite(ours) & np.isfinite(theirs)
     if both.mean() < 0.5 or not theirs[both].std() or not ours[both].std():
         return -1.0
@@ -179,7 +170,7 @@ def align(voxels: np.ndarray, grid: Grid) -> Alignment | None:
     midline = find_midline(head)
     try:
         return Alignment(midline, to_template(head, midline))
-    except NotAligned as error:
+    except CalfuseError as error:
         problem = f"no region is given, as the scan could not be aligned with the template: {error}"
         return Alignment(midline, problem=problem)
 

@@ -103,15 +103,12 @@ def _points(visit: Visit, matches: _Matches, last_track: int) -> list[TrackPoint
         reasons += [f"lesion {other} has merged with it" for other, into in matches.merged.items() if into == track]
         sizes = {name: getattr(lesion, name) for name in ("volume_ml", "longest_diameter_mm", "measured")}
         points.append(replace(point, track=track, lesion=lesion.number, reason="; ".join(reasons), **sizes))
-    points += [
-        replace(point, track=track, reason=f"merged into lesion {into}") for track, into in matches.merged.items()
-    ]
+    merged = [replace(point, track=track, reason=f"merged into lesion {to}") for track, to in matches.merged.items()]
     if visit.tool:
-        return points + [
-            replace(point, track=track, volume_ml=0.0, reason="not in the mask") for track in matches.absent
-        ]
-    # The model may have missed the lesion, so its volume is unknown.
-    return points + [replace(point, track=track, flagged=True, reason=NOT_SEEN) for track in matches.absent]
+        absent = replace(point, volume_ml=0.0, reason="not in the mask")
+    else:  # The model may have missed the lesion, so its volume is unknown.
+        absent = replace(point, flagged=True, reason=NOT_SEEN)
+    return [*points, *merged, *(replace(absent, track=track) for track in matches.absent)]
 
 
 def _with_changes(points: list[TrackPoint], earlier: list[TrackPoint]) -> list[TrackPoint]:

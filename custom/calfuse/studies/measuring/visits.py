@@ -53,12 +53,8 @@ class VisitImage:
         """For each of this scan's lesions, how many of the `other` visit's positions come near it, if any do."""
         reach = _SAME_WITHIN_MM + max(self.grid.steps.max(), other.grid.steps.max()) / 2
         moved = apply_affine(motion, positions)
-        counts = {}
-        for number, own in self.lesions.items():
-            distances, _ = KDTree(own).query(moved, distance_upper_bound=reach)
-            if count := int(np.isfinite(distances).sum()):
-                counts[number] = count
-        return counts
+        apart = {one: KDTree(own).query(moved, distance_upper_bound=reach)[0] for one, own in self.lesions.items()}
+        return {number: count for number, own in apart.items() if (count := int(np.isfinite(own).sum()))}
 
     def new_lesions(self, earlier: "VisitImage", motion: np.ndarray) -> list[int]:
         """The numbers of the lesions at whose place the earlier scan shows none."""

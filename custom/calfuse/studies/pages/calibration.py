@@ -1,6 +1,7 @@
 """The report on a model that was calibrated for a new site."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,14 +13,15 @@ from calfuse.evaluation.summary import Summary, write_summary
 from calfuse.inference.description import Description
 from calfuse.report import figures
 from calfuse.report.methods import methods
-from calfuse.report.page import Plot, Section, write_report
+from calfuse.report.page import Page, Plot, Section
 from calfuse.report.phrases import count, count_groups, format_headline, format_interval, format_value, interval_note
 from calfuse.report.slice_conclusions import MIN_PATIENTS, NAMES, chance, deferral_sentence, overlap
 from calfuse.studies.pages.scan_conclusions import possible_sentence
-from calfuse.studies.scoring.calibration_summary import summarise_rule_fit, summarise_slice_fit, summarise_type_fit
-from calfuse.studies.verdicts.rule import scan_rule
+from calfuse.studies.scoring.scan_summary import summarise_rule_fit, summarise_slice_fit, summarise_type_fit
+from calfuse.studies.verdicts.rule import Rule
 
 _POOR_AUROC = 0.7
+_FINE_TUNE = "calfuse train --checkpoint MODEL --dataset_dir DATA"
 _CROSS_FITTED = (
     "The scores after calibration were cross-fitted: the patients were divided into up to ten folds, and each fold was "
     "scored with a fit on the others. The saved model has the fit on all of them."
@@ -42,19 +44,16 @@ def write_calibration_report(
     scans: pd.DataFrame | None,
     model: Description,
     types: pd.DataFrame | None = None,
-) -> tuple[list[str], Path]:
-    """`slices` are the answers before and, cross-fitted, after; `scans` has both for whole volumes.
-
-    Writes `metrics.json` too, and returns the findings and the page's path.
-    """
+    closing: Sequence[str] = (),
+) -> None:
+    """With `metrics.json`. `slices` are the answers before and, cross-fitted, after; `scans` has both for volumes."""
     parts = [_by_scan(scans, model)] if scans is not None else []
     parts += [_by_slice(*slices, model)] if slices else []
     parts += [_by_type(types, model)] if types is not None else []
     write_summary({name: value for part in parts for name, value in part.summary.items()}, folder)
     sentences, sections = ([one for part in parts for one in getattr(part, name)] for name in ("sentences", "sections"))
-    sentences = [_answer(parts), *sentences, _next_step(parts, folder)]
-    subtitle = " ".join(part.subtitle for part in parts)
-    return sentences, write_report(folder, "Calibration", subtitle, sentences, sections, model.note)
+    page = Page(folder, " ".join(part.subtitle for part in parts), model.note, closing=closing)
+    page.write("Calibration", [_answer(parts), *sentences, _next_step(parts, folder)], sections)
 
 
 def _answer(parts: list[_Part]) -> str:
@@ -67,16 +66,13 @@ def _answer(parts: list[_Part]) -> str:
 
 def _next_step(parts: list[_Part], folder: Path) -> str:
     if any(part.helped for part in parts):
-        return (
-            f"To use the new model, run: calfuse predict --checkpoint {shlex.quote(str(folder))} --dataset_dir STUDIES"
-        )
-    return (
-        "Keep the earlier model. Add patients, or fine-tune with: calfuse train --checkpoint MODEL --dataset_dir DATA"
-    )
+        checkpoint = shlex.quote(str(folder))
+        return f"To use the new model, run: calfuse predict --checkpoint {checkpoint} --dataset_dir STUDIES"
+    return "Keep the earlier model. Add patients, or fine-tune with: " + _FINE_TUNE
 
 
 def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
-    rule, summary = scan_rule(model), summarise_rule_fit(scans, model)
+    rule, summary = Rule.of(model.rule), summarise_rule_fit(scans, model)
     before, after = summary["by_scan"]["before"], summary["by_scan"]["after"]
     sentence = (
         f"On {rule.fitted_on} scans, the right verdicts go from {before['right']} to {after['right']}, and the NLL "
@@ -97,14 +93,12 @@ def _by_scan(scans: pd.DataFrame, model: Description) -> _Part:
     more_right = after["right"] - before["right"]
     is_better = more_right > 0 or (more_right == 0 and after["nll"] < before["nll"])
     helped = None if is_better and after["none_seen"] > before["none_seen"] else is_better  # That gain costs a tumor.
-    possible = possible_sentence(after["tumors_possible"], after["free_possible"]).replace(
-        "Reported", "Afterwards reported"
-    )
+    possible = possible_sentence(after["tumors_possible"], after["free_possible"], "Afterwards reported")
     return _Part(summary, [sentence, possible], [section], f"{rule.fitted_on} scans.", helped)
 
 
 def _by_type(lesions: pd.DataFrame, model: Description) -> _Part:
-    rule, summary = scan_rule(model), summarise_type_fit(lesions, model)
+    rule, summary = Rule.of(model.rule), summarise_type_fit(lesions, model)
     counts = summary["by_type"]
     accuracy, before, after = counts["right"] / counts["n"], counts["confidence_before"], counts["confidence_after"]
     sentence = (
@@ -118,9 +112,8 @@ def _by_type(lesions: pd.DataFrame, model: Description) -> _Part:
         "Confidence under which a type needs review": rule.type_defer_below,
     }
     section = Section("The types", f"scans.csv has each lesion's confidence. {_CROSS_FITTED}", [_numbers(fitted)])
-    return _Part(
-        summary, [sentence], [section], f"{len(lesions)} lesions.", abs(after - accuracy) < abs(before - accuracy)
-    )
+    helped = abs(after - accuracy) < abs(before - accuracy)
+    return _Part(summary, [sentence], [section], f"{len(lesions)} lesions.", helped)
 
 
 def _numbers(fitted: dict[str, float | None]) -> pd.DataFrame:
@@ -135,39 +128,27 @@ def _by_slice(before: Predictions, after: Predictions, model: Description) -> _P
         f"{NAMES[name]} from {format_value(name, old[name])} to {format_value(name, new[name])}"
         for name in ("ece", "nll", "accuracy")
     ]
-    sentences = [
-        f"Calibration takes {', '.join(changes).replace('Acc', 'acc')}. {_gain(gain)}",
-        *_warnings(old, new, after),
-    ]
-    further = Section(
-        "Further findings", " ".join([chance(new), deferral_sentence(new["deferral"]), overlap(after.table)])
-    )
+    takes = f"Calibration takes {', '.join(changes).replace('Acc', 'acc')}. {_gain(gain)}"
+    further = [chance(new), deferral_sentence(new["deferral"]), overlap(after.table)]
     rows = [(title, format_headline(name, old), format_headline(name, new)) for name, title in NAMES.items()]
     floors = [format_value("ece", one["ece_noise_floor"]["mean"]) for one in (old, new)]
     rows.append(("ECE's noise floor", floors[0], floors[1]))
     fitted = pd.DataFrame({"Class": model.classes, "Added to its logit": model.class_shifts})
-    plots = [
-        Plot(
-            f"reliability_{name}",
-            figures.reliability(one.probabilities, one.labels),
-            f"Reliability {name} calibration.",
-        )
-        for name, one in (("after", after), ("before", before))
-    ]
+    plots = []
+    for name, one in (("after", after), ("before", before)):
+        figure = figures.reliability(one.probabilities, one.labels)
+        plots.append(Plot(f"reliability_{name}", figure, f"Reliability {name} calibration."))
+    table = pd.DataFrame(rows, columns=["Figure", "Before", "After"])
     sections = [
-        Section(
-            "Before and after",
-            interval_note(new["intervals"]).strip(),
-            [pd.DataFrame(rows, columns=["Figure", "Before", "After"])],
-            plots,
-        ),
-        further,
+        Section("Before and after", interval_note(new["intervals"]).strip(), [table], plots),
+        Section("Further findings", " ".join(further)),
         Section("What was fitted", f"On the whole sample. The temperature is {model.temperature:g}.", [fitted]),
         Section("Methods", f"{methods(new, model)} {_CROSS_FITTED}"),
     ]
     low, high = gain["interval"] or (0, 0)
     helped = True if low > 0 else False if high < 0 else None
-    return _Part(summary, sentences, sections, f"{new['n']:,} slices of {count_groups(new)}.", helped)
+    subtitle = f"{new['n']:,} slices of {count_groups(new)}."
+    return _Part(summary, [takes, *_warnings(old, new, after)], sections, subtitle, helped)
 
 
 def _gain(gain: Summary) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from calfuse.calibration.tumor_types import UNNAMED
+from calfuse.calibration.scans import UNNAMED
 from calfuse.inference.description import Description
-from calfuse.report.page import Section, render
+from calfuse.report.page import Page, Section, render
 from calfuse.report.phrases import sentence
 from calfuse.report.pictures import Gallery, image_name, short_path
 from calfuse.scans.formats.sidecars import stem
@@ -18,32 +18,31 @@ from calfuse.scans.masks.pairing import UNTYPED_TUMOR
 from calfuse.studies.measuring.follow_up import FollowUp
 from calfuse.studies.measuring.lesions import Lesion
 from calfuse.studies.pages.follow_up import describe_change
-from calfuse.studies.pages.phrases import describe_place, describe_size, describe_verdict, format_ml
 from calfuse.studies.pages.viewer_files import save_picture
 from calfuse.studies.results.records import ScanResult, Unreadable
-from calfuse.studies.verdicts.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN, Candidate, describe_type
+from calfuse.studies.verdicts.finding import (
+    NONE_SEEN,
+    POSSIBLE,
+    TUMOR_SEEN,
+    UNSTATED,
+    Candidate,
+    Verdict,
+    describe_place,
+    describe_type,
+)
 
 # So many single slices get Grad-CAM.
 _MAX_PICTURES = 100
 
 
 def cases_section(
-    scans: Sequence[ScanResult | Unreadable],
-    description: Description,
-    folder: Path,
-    gallery: Gallery | None,
-    followed: FollowUp | None = None,
+    page: Page, scans: Sequence[ScanResult | Unreadable], description: Description, followed: FollowUp | None = None
 ) -> Section | None:
-    """With no `gallery`, the page has no picture, and names each case only by its row in its table."""
-    named = gallery is not None
-    cases = [
-        _case(scan, f"Scan {number}", named, description)
-        if isinstance(scan, ScanResult)
-        else _unread_case(scan, f"Scan {number}", named)
-        for number, scan in enumerate(scans, 1)
-    ]
-    if not cases:
+    """With no gallery, it names each case only by its row in its table."""
+    folder, gallery, named = page.folder, page.gallery, page.gallery is not None
+    if not scans:
         return None
+    cases = [_case(scan, f"Scan {number}", named, description) for number, scan in enumerate(scans, 1)]
     if followed:
         _link_visits(cases, scans, followed)
     cases.sort(key=_urgency)
@@ -65,11 +64,12 @@ def cases_section(
 
 def _spot(spot: Lesion | Candidate, scan: ScanResult, model: Description) -> dict[str, Any]:
     """A lesion's or a candidate's button. A lesion that is followed through visits goes by its track's number."""
+    shown_as = scan.tracks.get(spot.number, spot.number)
     if isinstance(spot, Candidate):
         name, parts = "Candidate", [describe_place(spot), f"slice {spot.key_slice}", f"probability {spot.presence:.0%}"]
         parts.append(spot.probably and f"perhaps {spot.probably}")
     else:
-        name = f"Lesion {scan.tracks.get(spot.number, spot.number)}"
+        name = f"Lesion {shown_as}"
         parts = [describe_place(spot), describe_size(spot, bool(scan.verdict.opinion))]
         if spot.longest_diameter_mm is not None:
             parts.append(f"{spot.longest_diameter_mm:.0f} × {spot.perpendicular_diameter_mm:.0f} mm")
@@ -78,7 +78,6 @@ def _spot(spot: Lesion | Candidate, scan: ScanResult, model: Description) -> dic
             parts.append(describe_type(spot.prediction))
     name += " (false positive)" if spot.number in scan.false_lesions else ""
     text = f"{name}: {', '.join(filter(None, parts))}".removesuffix(": ")
-    shown_as = scan.tracks.get(spot.number, spot.number)
     return {"number": spot.number, "shown_as": shown_as, "is_candidate": isinstance(spot, Candidate), "text": text}
 
 
@@ -87,8 +86,10 @@ def _missed_spot(place: int, volume_ml: float, scan: ScanResult) -> dict[str, An
     return {"number": -place, "text": f"Missed lesion of the reference{size}"}
 
 
-def _case(scan: ScanResult, anonymous: str, named: bool, model: Description) -> dict[str, Any]:
+def _case(scan: ScanResult | Unreadable, anonymous: str, named: bool, model: Description) -> dict[str, Any]:
     """`summary` is its line in the list, and `lines` are its findings."""
+    if isinstance(scan, Unreadable):
+        return _unread_case(scan, anonymous, named)
     verdict, label, dice = scan.verdict, scan.scores.get("label"), scan.scores.get("dice")
     spots: list[Lesion | Candidate] = [*verdict.lesions, *verdict.candidates]
     summary = [verdict.presence.replace("_", " ") or verdict.prediction]
@@ -147,13 +148,7 @@ def _is_wrong(scan: ScanResult, model: Description) -> bool:
     if (label := scan.scores.get("label")) is None:
         return False
     is_called = scan.verdict.presence == TUMOR_SEEN
-    fits = (
-        not is_called
-        if label == model.absent
-        else scan.verdict.prediction == label
-        if label in model.classes
-        else is_called
-    )
+    fits = scan.verdict.prediction == label if label in model.types else is_called == (label != model.absent)
     return bool(scan.scores.get("missed") or scan.scores.get("false") or not fits)
 
 
@@ -178,9 +173,8 @@ def _urgency(case: dict[str, Any]) -> tuple[float, ...]:
 
 def _link_visits(cases: list[dict[str, Any]], scans: Sequence[ScanResult | Unreadable], followed: FollowUp) -> None:
     """Each scan can be shown beside the visit before it or the baseline, and a first visit beside the next."""
-    first = {
-        scan.study: case for case, scan in zip(cases[::-1], scans[::-1], strict=True) if isinstance(scan, ScanResult)
-    }
+    first = {case["id"]: case for case in cases}
+    first |= {scan.study: first[scan.name] for scan in scans[::-1] if isinstance(scan, ScanResult)}
     for change in followed.changes:
         earlier, later = first[change.earlier_study], first[change.later_study]
         text, back = f"Between visits: {describe_change(change)}.", np.linalg.inv(change.motion)
@@ -191,3 +185,37 @@ def _link_visits(cases: list[dict[str, Any]], scans: Sequence[ScanResult | Unrea
     for point in followed.tracks:
         if not point.lesion:  # It has no button, and would otherwise look cured.
             first[point.study]["lines"].append(f"Lesion {point.track}: {point.reason}.")
+
+
+def describe_verdict(verdict: Verdict) -> str:
+    """A scan's presence, and then its type."""
+    if verdict.presence == UNSTATED:
+        return f"{verdict.prediction} ({verdict.confidence:.1%})"
+    probability = f"{verdict.tumor_probability:.1%}"
+    typed = [] if verdict.prediction == UNTYPED_TUMOR else [describe_type(verdict.prediction, verdict.type_confidence)]
+    if verdict.opinion and verdict.presence == TUMOR_SEEN:
+        agreement = [f"Dice with the model's outline {verdict.opinion.agreement:.2f}"] if typed else []
+        return ", ".join(["tumor in the mask", *typed, *agreement])
+    if verdict.presence == TUMOR_SEEN:
+        return ", ".join([f"tumor ({probability})", *typed])
+    seen = f"possible tumor ({probability})"
+    if verdict.presence != POSSIBLE:
+        seen = f"no tumor seen (probability of one {probability})"
+    return f"the mask is empty; {seen}" if verdict.opinion else seen
+
+
+def describe_size(sized: Verdict | Lesion, is_external: bool) -> str:
+    """A scan's or a lesion's millilitres, and what they are of."""
+    if sized.volume_ml is None:
+        return ""
+    size = format_ml(sized.volume_ml)
+    whole = f", {'whole lesion' if is_external else 'with edema'} {format_ml(sized.whole_ml)}" if sized.whole_ml else ""
+    if sized.measured == "whole":
+        return f"whole lesion {size}" + ("" if is_external else ", with no core")
+    if sized.measured in ("core", "enhancing"):
+        return f"{sized.measured} {size}{whole}"
+    return size + {"": "", "mixed": ", partly with no core"}.get(sized.measured, f" of {sized.measured}") + whole
+
+
+def format_ml(volume_ml: float) -> str:
+    return f"{volume_ml:.{2 if volume_ml < 10 else 1}f} ml"

@@ -1,47 +1,40 @@
-"""The report on predictions that have no labels."""
+"""What `predict` reports, on its page and in the terminal."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 
 from calfuse.inference.description import Description
-from calfuse.report.page import MAX_ROWS, Section, write_report
+from calfuse.report.page import MAX_ROWS, Page, Section
 from calfuse.report.phrases import count
-from calfuse.report.pictures import Gallery, unreadable_section
+from calfuse.report.pictures import image_name, short_path, unreadable_section
+from calfuse.runs import folder as run
 from calfuse.scans.catalog.columns import column_named
-from calfuse.studies.measuring.follow_up import FollowUp
-from calfuse.studies.pages.cases import cases_section
-from calfuse.studies.pages.follow_up import changes_section
-from calfuse.studies.results.records import Results
+from calfuse.studies.measuring.follow_up import Change, FollowUp
+from calfuse.studies.pages.cases import cases_section, describe_size, describe_verdict
+from calfuse.studies.pages.follow_up import changes_section, describe_change
+from calfuse.studies.results.records import Results, ScanResult, Unreadable
 from calfuse.studies.results.tables import label_volumes_table, scans_table
-from calfuse.studies.verdicts.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN, UNSTATED
+from calfuse.studies.verdicts.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN, UNSTATED, describe_place
+
+_MAX_LINES = 40
 
 
-def write_prediction_report(
-    folder: Path,
-    results: Results,
-    followed: FollowUp,
-    model: Description,
-    subtitle: str,
-    gallery: Gallery | None,
-    by: str | None,
-) -> Path:
-    """With no `gallery`, the page names no file, patient or series either."""
+def write_predictions(page: Page, results: Results, followed: FollowUp, model: Description, by: str | None) -> None:
     scans = scans_table(results.volumes, model.classes)
     singles = scans_table([scan for scan in results.judged if scan.is_slice], model.classes)
-    findings = [
-        _counts(table, noun, model) for table, noun in ((scans, "scan"), (singles, "single slice")) if len(table)
-    ]
+    tables = {"scan": scans, "single slice": singles}
+    findings = [_counts(table, noun, model) for noun, table in tables.items() if len(table)]
     left_out = [f"{len(results.passed_over):,} other series got no verdict."] if results.passed_over else []
     left_out += [f"{count(len(results.unreadable), 'file')} could not be read."] if results.unreadable else []
     findings[-1:] = [" ".join([*findings[-1:], *left_out])]
-    named, notes = gallery is not None, followed.notes
+    named, notes = page.gallery is not None, followed.notes
     if "agreement" in scans:
         findings.insert(1, _opinions(scans, named))
     if notes:
         findings.append(notes[0] if named and len(notes) == 1 else "Some patients' visits are not compared.")
-    cases = cases_section(results.scans, model, folder, gallery, followed)
+    cases = cases_section(page, results.scans, model, followed)
     sections = [
         cases and replace(cases, is_open=True),
         changes_section(followed, named),
@@ -51,7 +44,8 @@ def write_prediction_report(
         _passed_over(pd.DataFrame(results.passed_over), named),
         unreadable_section(pd.DataFrame(results.unreadable), named),
     ]
-    return write_report(folder, "Predictions", subtitle, findings, sections, model.note)
+    closing = [*closing_lines(results, model, followed.changes), *notes, f"Scans: {page.folder / run.SCANS}"]
+    replace(page, closing=closing).write("Predictions", findings, sections, echo=False)
 
 
 def _counts(rows: pd.DataFrame, noun: str, model: Description) -> str:
@@ -98,3 +92,43 @@ def _passed_over(series: pd.DataFrame, named: bool) -> Section | None:
     shown = series[["patient", "series", "reason"] if named else ["sequence", "reason"]].head(MAX_ROWS)
     text = "passed_over.csv lists them all. To judge another series, correct studies.csv or use --series."
     return Section("Series passed over", text, [shown.rename(columns=str.capitalize)])
+
+
+def describe_answer(scan: ScanResult) -> str:
+    """A slice's or a scan's verdict, size and flags."""
+    verdict = scan.verdict
+    parts = [describe_verdict(verdict)]
+    if verdict.lesions:
+        place = describe_place(verdict.lesions[verdict.leading])
+        lesions = count(len(verdict.lesions), "lesion") + (f", {place}" if place else "")
+        parts += filter(None, [lesions, describe_size(verdict, bool(verdict.opinion))])
+    parts += [", ".join(verdict.flags)] if verdict.flags else []
+    return "; ".join(parts) + (f" ({scan.reason()})" if scan.reason() else "")
+
+
+def closing_lines(results: Results, model: Description, changes: Sequence[Change] = ()) -> list[str]:
+    """What was passed over, then the verdicts. Of a long list, the tumors and the flagged scans are kept."""
+    lines = [f"Passed over {one.series} of {short_path(one.path)}: {one.reason}." for one in results.passed_over]
+    if len(lines) > _MAX_LINES // 4:
+        lines = [f"Passed over {len(lines):,} series, as passed_over.csv lists."]
+    scans = sorted(results.scans, key=_priority) if len(results.scans) > _MAX_LINES else results.scans
+    lines += [_scan_line(scan) for scan in scans[:_MAX_LINES]]
+    if len(scans) > _MAX_LINES:
+        lines.append(f"And {len(scans) - _MAX_LINES:,} more, in scans.csv.")
+    if any(scan.verdict.type_confidence for scan in results.judged):
+        lines.append(f"The model suggests only these types, and a tumor may be of another: {', '.join(model.types)}.")
+    lines += [f"{one.patient}, {one.earlier} to {one.later}: {describe_change(one)}" for one in changes[:_MAX_LINES]]
+    return lines
+
+
+def _priority(scan: ScanResult | Unreadable) -> tuple[bool, bool]:
+    if isinstance(scan, Unreadable):
+        return False, True
+    return scan.verdict.presence == NONE_SEEN, not scan.verdict.defer
+
+
+def _scan_line(scan: ScanResult | Unreadable) -> str:
+    if isinstance(scan, Unreadable):
+        return f"{short_path(scan.path)}: not read; it {scan.problem}"
+    name = " ".join(filter(None, [scan.patient, scan.date, short_path(image_name(vars(scan)))]))
+    return f"{name}: {describe_answer(scan)}"

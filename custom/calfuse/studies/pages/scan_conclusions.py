@@ -1,10 +1,15 @@
-"""The sentences that answer a page's question about whole scans, groups and tools."""
+"""The sentences about whole scans, groups and tools: those that answer a page's question, and its methods."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from calfuse.evaluation.summary import Summary
+from calfuse.inference.description import Description
+from calfuse.metrics.intervals import DRAWS
 from calfuse.report.phrases import bracket, count, format_value
 from calfuse.report.slice_conclusions import best_and_worst
+from calfuse.scans.masks.labels import Labels
+from calfuse.studies.measuring.lesions import MIN_DICE, SMALLEST_ML
+from calfuse.studies.scoring.scan_scores import SURFACE_TOLERANCE_MM
 from calfuse.studies.scoring.tools import Lead
 
 POSSIBLE_RULE = "A possible tumor counts as not detected: it is wrong on a scan with a tumor, and right on one without."
@@ -58,19 +63,15 @@ def outline_sentence(scans: Summary) -> str:
     return " ".join(parts)
 
 
-def possible_sentence(with_tumor: int, without: int) -> str:
+def possible_sentence(with_tumor: int, without: int, reported: str = "Reported") -> str:
     if not with_tumor + without:
         return "No scan was reported as a possible tumor."
     scans = f"{count(with_tumor, 'scan')} with a tumor and {without:,} without"
-    return f"Reported as a possible tumor: {scans}. {POSSIBLE_RULE}"
+    return f"{reported} as a possible tumor: {scans}. {POSSIBLE_RULE}"
 
 
-def why_better(lead: Lead, summaries: Mapping[str, Summary]) -> str:
-    """The figures in which each of the two tools is ahead."""
-    return _ahead(lead.first, lead.second, summaries) + _ahead(lead.second, lead.first, summaries)
-
-
-def _ahead(tool: str, other: str, summaries: Mapping[str, Summary]) -> str:
+def ahead_in(tool: str, other: str, summaries: Mapping[str, Summary]) -> str:
+    """The figures in which one tool is ahead of the other, if there are any."""
     first, second, reasons = summaries[tool], summaries[other], []
     for name, (words, style, sign) in _REASONS.items():
         ours, theirs = (format_value(style, one[name]["value"]) for one in (first, second))
@@ -102,3 +103,42 @@ def better_tool(lead: Lead) -> str:
         f"{second} in {lead.losses:,}. {first} leads by {mean['value']:.3f} on average"
         f"{bracket('thousandths', mean)}."
     )
+
+
+def verdict_methods(scans: Summary, model: Description, labels: Collection[Labels]) -> list[str]:
+    sentences = [
+        f"Each of {scans['right']['n']:,} scans got one verdict. Only slices that showed a head, and that the "
+        "network had read, were scored alone. A slice with none of the reference in it counted as tumor-free."
+    ]
+    sentences.append(POSSIBLE_RULE)
+    if volumes := model.rule.get("fitted_on"):
+        sentences.append(f"The rule that joins slices into a verdict was fitted on {volumes} volumes.")
+    if "mean_dice" in scans:
+        sentences.append(scan_methods(labels, bool(scans["mean_dice"]["interval"])))
+    return sentences
+
+
+def scan_methods(labels: Collection[Labels], has_intervals: bool) -> str:
+    text = _counted(labels) + (
+        "Outlines were scored on each scan's own grid, in millimetres, with MONAI's Dice, 95th-percentile Hausdorff "
+        f"distance and surface Dice at {SURFACE_TOLERANCE_MM:g} mm. Lesions were 26-connected components, those under "
+        f"{SMALLEST_ML} ml aside, and a true one was detected if the outlines that touched it reached a Dice of "
+        f"{MIN_DICE} with it. A missed tumor counted as a Dice of 0; tumor-free scans had no Dice."
+    )
+    intervals = (
+        f" 95% intervals of means and medians are percentiles of {DRAWS:,} resamples of patients, widened for a small "
+        "sample. That of the false positives per scan is at least as wide as Poisson's exact interval."
+    )
+    return text + (intervals if has_intervals else "")
+
+
+def _counted(labels: Collection[Labels]) -> str:
+    meanings: dict[Labels, str] = {
+        "core": "the tumor core",
+        "whole": "the whole lesion",
+        "enhancing": "the enhancing tumor",
+    }
+    meanings |= {one: f"the values {', '.join(map(str, one))}" for one in labels if not isinstance(one, str)}
+    parts = {meanings[one] if one else "every tumor value" for one in labels}
+    lone = " A mask with a single label counted whole." if any(labels) else ""
+    return f"The reference was {' or '.join(sorted(parts))} of each mask.{lone} " if parts else ""

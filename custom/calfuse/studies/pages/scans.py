@@ -8,9 +8,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, PercentFormatter
 
 from calfuse.evaluation.summary import Summary
-from calfuse.report.figures import BLUE, GREY, new_figure
+from calfuse.report.figures import BLUE, GREY, new_figure, with_legend
 from calfuse.report.page import Plot, Section
-from calfuse.report.phrases import format_value, interval_note, literal, with_interval
+from calfuse.report.phrases import format_value, interval_note, with_interval
+from calfuse.report.slice_conclusions import NAMES
 from calfuse.studies.measuring.lesions import MIN_DICE
 from calfuse.studies.pages.scan_conclusions import POSSIBLE_RULE
 from calfuse.studies.scoring.scan_scores import SURFACE_TOLERANCE_MM
@@ -53,9 +54,8 @@ _METHOD = (
 def figures_section(summaries: Mapping[str, Summary], plots: list[Plot]) -> Section:
     text = _DETECTION if any("mean_dice" in one for one in summaries.values()) else ""
     text += f" {POSSIBLE_RULE}" if any("free_possible" in one for one in summaries.values()) else ""
-    return Section(
-        "By patient", (text + interval_note(has_intervals(summaries))).strip(), [figures_table(summaries)], plots
-    )
+    text += interval_note(has_intervals(summaries))
+    return Section("By patient", text.strip(), [figures_table(summaries)], plots)
 
 
 def has_intervals(summaries: Mapping[str, Summary]) -> bool:
@@ -69,15 +69,10 @@ def figures_table(summaries: Mapping[str, Summary]) -> pd.DataFrame:
         for name, (title, style) in FIGURES.items()
         if any(one.get(name, {}).get("n") for one in summaries.values())
     ]
-    calibrations = [one["calibration"] for one in summaries.values() if "calibration" in one]
-    for name, title in (
-        {"ece": "ECE of the scan's confidence", "brier": "Brier", "nll": "NLL"}.items() if calibrations else ()
-    ):
-        rows.append((title, *(with_interval(name, one[name]) for one in calibrations)))
-        if name == "ece":
-            rows.append(
-                ("ECE's noise floor", *(format_value(name, one["ece_noise_floor"]["mean"]) for one in calibrations))
-            )
+    if fits := [one["calibration"] for one in summaries.values() if "calibration" in one]:
+        rows.append(("ECE of the scan's confidence", *(with_interval("ece", one["ece"]) for one in fits)))
+        rows.append(("ECE's noise floor", *(format_value("ece", one["ece_noise_floor"]["mean"]) for one in fits)))
+        rows += [(NAMES[name], *(with_interval(name, one[name]) for one in fits)) for name in ("brier", "nll")]
     return pd.DataFrame(rows, columns=["Figure", *summaries])
 
 
@@ -95,9 +90,8 @@ def patient_sections(scans: pd.DataFrame, summary: Summary) -> list[Section]:
     plots += [_froc(whole["froc"])] if "froc" in whole else []
     sections = [figures_section({"All scans": whole}, plots)]
     if by := whole.get("by"):
-        sections.append(
-            Section(f"By patient and {by['column']}", tables=[figures_table(by["values"])], name="by_patient_by")
-        )
+        table = figures_table(by["values"])
+        sections.append(Section(f"By patient and {by['column']}", tables=[table], name="by_patient_by"))
     return sections
 
 
@@ -113,16 +107,13 @@ def outline_plots(tools: Mapping[str, pd.DataFrame]) -> list[Plot]:
 
 
 def _froc(curve: Summary) -> Plot:
-    figure = new_figure()
-    axes = figure.subplots()
+    figure, axes = new_figure()
     false, sensitivity = [0, *curve["false_lesions_per_scan"]], [0, *curve["sensitivity"]]
     axes.step(false, sensitivity, where="post", color=BLUE, clip_on=False)
     end = false[-1], sensitivity[-1]
     axes.plot(*end, "o", color=BLUE, clip_on=False)
-    said = f"{end[1]:.0%} at {end[0]:.2f} per scan"
-    axes.annotate(
-        said, end, (-8 if end[0] > 0.1 else 8, -14), textcoords="offset points", ha="right" if end[0] > 0.1 else "left"
-    )
+    offset, side = ((-8, -14), "right") if end[0] > 0.1 else ((8, -14), "left")
+    axes.annotate(f"{end[1]:.0%} at {end[0]:.2f} per scan", end, offset, textcoords="offset points", ha=side)
     axes.set(xlabel="False positives per scan", ylabel="Sensitivity, by lesion", ylim=(0, 1))
     axes.set_xlim(np.array([-0.04, 1.05]) * max(0.2, end[0]))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -131,20 +122,18 @@ def _froc(curve: Summary) -> Plot:
 
 
 def _dice_by_size(tools: Mapping[str, pd.DataFrame]) -> Figure:
-    figure = new_figure()
-    axes = figure.subplots()
+    figure, axes = new_figure()
     for cases in tools.values():
         axes.plot(cases["reference_ml"].clip(0.01), cases["dice"], "o", alpha=0.7, clip_on=False)
     axes.set(xscale="log", xlabel="Reference volume, ml", ylabel="Dice", ylim=(0, 1))
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
-    return _with_legend(figure, list(axes.lines), tools)
+    return with_legend(figure, list(axes.lines), tools)
 
 
 def _bland_altman(tools: Mapping[str, pd.DataFrame]) -> Figure:
-    figure = new_figure()
-    axes, points = figure.subplots(), []
+    (figure, axes), points = new_figure(), []
     axes.axhline(0, color=GREY, linewidth=0.5)
     for cases in tools.values():
         ours, theirs = (cases[name].to_numpy(float) for name in ("volume_ml", "reference_ml"))
@@ -153,13 +142,7 @@ def _bland_altman(tools: Mapping[str, pd.DataFrame]) -> Figure:
             level = np.mean(ours - theirs) + deviations * np.std(ours - theirs, ddof=1)
             axes.axhline(level, color=points[-1].get_color(), linestyle="--" if deviations else "-", linewidth=1)
     axes.set(xlabel="Mean of the two volumes, ml", ylabel="Outline minus reference, ml")
-    return _with_legend(figure, points, tools)
-
-
-def _with_legend(figure: Figure, handles: list, tools: Mapping[str, pd.DataFrame]) -> Figure:
-    if len(tools) > 1:
-        figure.legend(handles, map(literal, tools), loc="outside upper center", ncols=2, frameon=False, fontsize=9)
-    return figure
+    return with_legend(figure, points, tools)
 
 
 def smallest_found(sizes: list[Summary]) -> str:
@@ -185,8 +168,8 @@ def sizes_section(sizes: list[Summary] | None) -> Section | None:
 
 
 def found_by_size(sizes: list[Summary]) -> Figure:
-    figure, sizes = new_figure(), [one for one in sizes if one["size_ml"]]
-    axes, places = figure.subplots(), [one["size_ml"] for one in sizes]
+    (figure, axes), sizes = new_figure(), [one for one in sizes if one["size_ml"]]
+    places = [one["size_ml"] for one in sizes]
     for name, label, colour in (("found", "detected", BLUE), ("cleared", "negative, with no flag", GREY)):
         axes.plot(places, [one[name]["value"] for one in sizes], "o-", color=colour, label=label, clip_on=False)
         low, high = ([(one[name]["interval"] or (0, 1))[end] for one in sizes] for end in (0, 1))

@@ -15,7 +15,7 @@ from pydicom.uid import generate_uid
 
 from calfuse.scans.scan import Scan
 from calfuse.studies.measuring.lesions import Lesion
-from calfuse.studies.results.dicom_headers import is_multi_frame, meaning, new_series
+from calfuse.studies.results.dicom_images import is_multi_frame, meaning, new_series
 from calfuse.studies.verdicts.finding import TUMOR_SEEN, Finding, describe_type
 
 _MILLILITRE, _MILLIMETRE = sr.CodedConcept("ml", "UCUM", "milliliter"), codes.UCUM.Millimeter
@@ -32,6 +32,7 @@ _SITES = {
     "sella": codes.SCT.SellaTurcica,
     "": codes.SCT.Head,
 }
+_CONTAINS = "CONTAINS"
 _SIDES = {"left": codes.SCT.Left, "right": codes.SCT.Right}
 
 
@@ -79,17 +80,18 @@ def lesion_report(judged: Judged, classes: Sequence[str]) -> Dataset:
 
 def verdict_report(scans: Sequence[Judged], classes: Sequence[str]) -> Dataset:
     """A verdict is of a whole series and has no place. So this is no TID 1500, whose readers would look for one."""
-    root = sr.ContainerContentItem(_code("VERDICTS", "Verdict of each judged series"), is_content_continuous=False)
-    root.ContentSequence = sr.ContentSequence([_verdict(one, classes) for one in scans])
+    root = _container(
+        _code("VERDICTS", "Verdict of each judged series"), [_verdict(one, classes) for one in scans], None
+    )
     images = [header for one in scans for header in one.headers.values()]
     return sr.ComprehensiveSR(images, root, **new_series(9005, "calfuse verdict"))
 
 
 def _verdict(judged: Judged, classes: Sequence[str]) -> sr.ContainerContentItem:
-    finding, contains = judged.finding, sr.RelationshipTypeValues.CONTAINS
+    finding = judged.finding
     series = next(iter(judged.headers.values())).SeriesInstanceUID
     items: list[Any] = [
-        sr.UIDRefContentItem(codes.DCM.SeriesInstanceUID, series, contains),
+        sr.UIDRefContentItem(codes.DCM.SeriesInstanceUID, series, _CONTAINS),
         *(_presence(finding) if finding.presence else []),
         _prediction(finding.prediction, classes)[0],
         *(_share(f"P{k}", name, finding.probabilities[name])[0] for k, name in enumerate(classes)),
@@ -98,10 +100,14 @@ def _verdict(judged: Judged, classes: Sequence[str]) -> sr.ContainerContentItem:
     items += _flag("disputed", finding.opinion.disputed) if finding.opinion else []
     items += _suggested(finding.prediction) if finding.presence == TUMOR_SEEN else []
     items += sr.Measurement(codes.SCT.Volume, round(finding.volume_ml, 2), _MILLILITRE) if finding.volume_ml else []
-    items += [sr.TextContentItem(codes.DCM.Comment, reason, contains) for reason in finding.reasons]
-    group = sr.ContainerContentItem(_code("VERDICT", "Verdict"), False, relationship_type=contains)
-    group.ContentSequence = sr.ContentSequence(items)
-    return group
+    items += [sr.TextContentItem(codes.DCM.Comment, reason, _CONTAINS) for reason in finding.reasons]
+    return _container(_code("VERDICT", "Verdict"), items)
+
+
+def _container(name: Any, items: list[Any], relationship: str | None = _CONTAINS, continuous: bool = False) -> Any:
+    container = sr.ContainerContentItem(name, continuous, relationship_type=relationship)
+    container.ContentSequence = sr.ContentSequence(items)
+    return container
 
 
 def _presence(finding: Finding) -> list[Any]:
@@ -149,10 +155,7 @@ def _lesion_group(judged: Judged, lesion: Lesion, classes: Sequence[str]) -> Any
             *(sr.Measurement(name, round(value, 2), unit) for name, value, unit in sizes if value is not None),
             _share("CONFIDENCE", "the predicted class", lesion.confidence),
         ],
-        qualitative_evaluations=[
-            _prediction(lesion.prediction, classes),
-            _suggested(lesion.prediction),
-        ],
+        qualitative_evaluations=[_prediction(lesion.prediction, classes), _suggested(lesion.prediction)],
     )
     return place.anchored(group)
 
@@ -214,13 +217,9 @@ def _report(images: list[Dataset], segmentations: list[Any], groups: list[Any], 
 
 def _image_library(images: Sequence[Dataset]) -> sr.ContainerContentItem:
     """The bare list. highdicom's own also describes each image, which fails on a header that lacks a value."""
-    contains = sr.RelationshipTypeValues.CONTAINS
-    library = sr.ContainerContentItem(codes.DCM.ImageLibrary, relationship_type=contains)
-    group = sr.ContainerContentItem(codes.DCM.ImageLibraryGroup, relationship_type=contains)
     entries = [
-        sr.ImageContentItem(codes.SCT.Source, one.SOPClassUID, one.SOPInstanceUID, relationship_type=contains)
+        sr.ImageContentItem(codes.SCT.Source, one.SOPClassUID, one.SOPInstanceUID, relationship_type=_CONTAINS)
         for one in images
     ]
-    group.ContentSequence = sr.ContentSequence(entries)
-    library.ContentSequence = sr.ContentSequence([group])
-    return library
+    group = _container(codes.DCM.ImageLibraryGroup, entries, continuous=True)
+    return _container(codes.DCM.ImageLibrary, [group], continuous=True)

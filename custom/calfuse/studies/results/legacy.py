@@ -6,16 +6,7 @@ from calfuse.scans.masks.mask import MaskLabel
 from calfuse.studies.measuring.lesions import Lesion
 from calfuse.studies.results.records import PassedOver, Results, Row, ScanResult, Unreadable
 from calfuse.studies.results.tables import SCAN_COLUMNS
-from calfuse.studies.verdicts.finding import (
-    INDETERMINATE,
-    NONE_SEEN,
-    POSSIBLE,
-    TUMOR_SEEN,
-    Candidate,
-    Doubt,
-    SecondOpinion,
-    Verdict,
-)
+from calfuse.studies.verdicts.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN, Candidate, Doubt, SecondOpinion, Verdict
 
 
 def results_of_rows(stored: dict[str, list[Any]]) -> Results:
@@ -60,7 +51,7 @@ def _scan(row: Row, stored: dict[str, list[Any]]) -> ScanResult:
     verdict = Verdict(
         presence=presence,
         tumor_probability=tumor_probability,
-        prediction=INDETERMINATE if presence == POSSIBLE else row["prediction"],
+        prediction=row["prediction"],
         probabilities=probabilities,
         type_confidence=row.get("type_confidence", row["confidence"] / tumor_probability if has_tumor else None),
         key_slice=row["key_slice"],
@@ -76,7 +67,7 @@ def _scan(row: Row, stored: dict[str, list[Any]]) -> ScanResult:
         opinion=SecondOpinion(row["outlined_by"], row["agreement"], row["disputed"], labels)
         if "agreement" in row
         else None,
-        **{name: row.get(name) for name in ("volume_ml", "whole_ml", "coverage")},
+        **_cells(row, "volume_ml whole_ml coverage"),
     )
     ours = {*SCAN_COLUMNS, "slice", "frame"}
     return ScanResult(
@@ -87,30 +78,20 @@ def _scan(row: Row, stored: dict[str, list[Any]]) -> ScanResult:
         patient_is_guessed=row.get("_guessed", False),
         sequence=next((one["sequence"] for one in rows_of("studies")), ""),
         extra={name: text for name, text in row.items() if name not in ours and not name.startswith(("_", "p_"))},
-        **{
-            name: row[name]
-            for name in "path study patient date series slice frame outlined_by mask".split()
-            if name in row
-        },
+        **_cells(row, "path study patient date series slice frame outlined_by mask"),
     )
 
 
 def _lesion(row: Row, scan_probability: float) -> Lesion:
-    sizes: Row = {
-        name: row.get(name) for name in ("volume_ml", "whole_ml", "longest_diameter_mm", "perpendicular_diameter_mm")
-    }
+    sizes = _cells(row, "volume_ml whole_ml longest_diameter_mm perpendicular_diameter_mm measured")
     presence = row.get("tumor_probability", scan_probability)
-    return Lesion(
-        row["lesion"],
-        row["prediction"],
-        row["confidence"],
-        presence,
-        measured=row.get("measured", ""),
-        **sizes,
-        **_place(row),
-    )
+    return Lesion(row["lesion"], row["prediction"], row["confidence"], presence, **sizes, **_place(row))
+
+
+def _cells(row: Row, names: str) -> Row:
+    return {name: row[name] for name in names.split() if name in row}
 
 
 def _place(row: Row) -> Row:
     mni = tuple(row[name] for name in ("mni_x", "mni_y", "mni_z") if row.get(name) is not None)
-    return {"key_slice": row["key_slice"], "side": row["side"], "region": row["region"], "mni": mni}
+    return _cells(row, "key_slice side region") | {"mni": mni}

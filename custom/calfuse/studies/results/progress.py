@@ -39,9 +39,8 @@ class Progress:
         given = {name for study in studies for name in _inputs(study)}
         others = [one for one in self._kept if given.isdisjoint(one.results.inputs)]
         taken = {one.key for one in others if any(os.path.exists(scan.path) for scan in one.results.scans)}
-        return [
-            replace(one, key=short_key(f"{one.key} {_inputs(one)[0]}")) if one.key in taken else one for one in studies
-        ]
+        keys = [short_key(f"{one.key} {_inputs(one)[0]}") if one.key in taken else one.key for one in studies]
+        return [replace(one, key=key) for one, key in zip(studies, keys, strict=True)]
 
     def pending(self, studies: Sequence[Study]) -> list[Study]:
         """Whatever could not be read is not done, since its cause may be gone. Nor is a study that has lost a file."""
@@ -106,18 +105,11 @@ def _signature(study: Study) -> str:
     return hashlib.sha256(ascii((study.key, known)).encode()).hexdigest()[:24]
 
 
-def _stamps(entry: Entry) -> list[tuple[object, ...]]:
-    return [_stamp(path) for path in (*entry.files, *(entry.masks if entry.outlined_by else ())) if path]
-
-
-def _stamp(path: Path) -> tuple[object, ...]:
-    return (path, path.stat().st_size, path.stat().st_mtime_ns) if os.path.exists(path) else (path,)
-
-
 def _inputs(study: Study) -> list[str]:
     entries = [one.entry for one in study.acquisitions]
-    return [_input(path, entry.frame, entry.slice) for entry in entries for path in entry.files]
+    return [f"{path} {entry.frame} {entry.slice}" for entry in entries for path in entry.files]
 
 
-def _input(path: object, frame: int | None, picked: int | None) -> str:
-    return f"{path} {frame} {picked}"
+def _stamps(entry: Entry) -> list[tuple[object, ...]]:
+    paths = filter(None, (*entry.files, *(entry.masks if entry.outlined_by else ())))
+    return [(one, one.stat().st_size, one.stat().st_mtime_ns) if os.path.exists(one) else (one,) for one in paths]

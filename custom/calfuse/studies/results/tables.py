@@ -25,9 +25,9 @@ _SCAN_OPTIONAL = """outlined_by agreement disputed confirmed label key_slice_in_
 SCAN_COLUMNS = {*_SCAN_FIRST, *_SCAN_LAST, *_SCAN_OPTIONAL, "name"}
 _LESION = """path patient lesion prediction confidence volume_ml longest_diameter_mm perpendicular_diameter_mm side
     region key_slice mni_x mni_y mni_z study series tumor_probability type_confidence measured whole_ml""".split()
-_CANDIDATE = (
-    "path patient candidate tumor_probability key_slice side region mni_x mni_y mni_z study series probably".split()
-)
+_CANDIDATE = """path patient candidate tumor_probability key_slice side region mni_x mni_y mni_z study series
+    probably""".split()
+_DECIMALS = {"volume_ml": 2, "whole_ml": 2, "longest_diameter_mm": 1, "perpendicular_diameter_mm": 1, "agreement": 3}
 
 
 def write_tables(results: Results, classes: Sequence[str], folder: Path, followed: FollowUp | None = None) -> None:
@@ -36,10 +36,7 @@ def write_tables(results: Results, classes: Sequence[str], folder: Path, followe
     tables = {
         run.SCANS: scans_table(results.scans, classes),
         run.LESIONS: lesions_table(judged),
-        run.CANDIDATES: _located(
-            [_spot_row(scan, one) | {"probably": one.probably} for scan in judged for one in scan.verdict.candidates],
-            _CANDIDATE,
-        ),
+        run.CANDIDATES: _spots_table([(scan, one) for scan in judged for one in scan.verdict.candidates], _CANDIDATE),
         run.LABEL_VOLUMES: label_volumes_table(judged),
         run.SHRUNK: pd.DataFrame(results.shrunk),
         run.PASSED_OVER: pd.DataFrame(results.passed_over).rename(columns={"sequence": "kind"}),
@@ -73,21 +70,14 @@ def lesions_table(scans: Sequence[ScanResult]) -> pd.DataFrame:
     columns = list(_LESION)
     columns += ["outlined_by"] if any(scan.outlined_by for scan in scans) else []
     columns += ["track"] if any(scan.tracks for scan in scans) else []
-    return _located([_lesion_row(scan, lesion) for scan in scans for lesion in scan.verdict.lesions], columns)
+    return _spots_table([(scan, lesion) for scan in scans for lesion in scan.verdict.lesions], columns)
 
 
 def label_volumes_table(scans: Sequence[ScanResult]) -> pd.DataFrame:
     return pd.DataFrame(
-        {
-            "path": scan.path,
-            "patient": scan.patient,
-            "study": scan.study,
-            "name": label.name,
-            "values": " ".join(map(str, label.values)),
-            "volume_ml": round(label.volume_ml, 2),
-            "counted": label.counted,
-            "outlined_by": scan.outlined_by,
-        }
+        _cells(scan, ["path", "patient", "study"])
+        | _cells(label, ["name", "values", "volume_ml", "counted"])
+        | {"values": " ".join(map(str, label.values)), "outlined_by": scan.outlined_by}
         for scan in scans
         if scan.verdict.opinion and scan.verdict.volume_ml is not None
         for label in scan.verdict.opinion.parts
@@ -116,23 +106,16 @@ def predictions_table(results: Results, classes: Sequence[str], more: pd.DataFra
 
 def _scan_row(scan: ScanResult) -> Row:
     verdict = scan.verdict
-    leading = _measures(verdict.lesions[verdict.leading]) if verdict.lesions else {}
-    row = {name: getattr(scan, name) for name in ("path", "patient", "series", "study", "date")}
-    row |= {name: getattr(verdict, name) for name in [*_SCAN_FIRST, *_SCAN_LAST] if hasattr(verdict, name)}
-    row |= {name: leading.get(name) for name in ("side", "region", "longest_diameter_mm")}
+    row = _cells(verdict, [*_SCAN_FIRST, *_SCAN_LAST]) | _cells(scan, ["path", "patient", "series", "study", "date"])
+    leading = verdict.lesions[verdict.leading] if verdict.lesions else None
+    row |= _cells(leading, ["side", "region", "longest_diameter_mm"])
     row |= {f"p_{name}": probability for name, probability in verdict.probabilities.items()}
-    row |= {
-        "volume_ml": _rounded(verdict.volume_ml, 2),
-        "whole_ml": _rounded(verdict.whole_ml, 2),
-        "lesions": len(verdict.lesions) if verdict.outlined else None,
-        "mask": scan.mask or None,
-        "reason": scan.reason(),
-    }
+    row |= {"lesions": len(verdict.lesions) if verdict.outlined else None, "mask": scan.mask or None}
+    row |= {"reason": scan.reason()}
     if scan.outlined_by:
         row["outlined_by"] = scan.outlined_by
     if verdict.opinion:
-        row |= {"agreement": round(verdict.opinion.agreement, 3), "disputed": verdict.opinion.disputed}
-        row["confirmed"] = verdict.opinion.confirmed
+        row |= _cells(verdict.opinion, ["agreement", "disputed", "confirmed"])
     row |= {name: getattr(scan, name) for name in ("slice", "frame") if getattr(scan, name) is not None}
     taken = SCAN_COLUMNS - {"date"}
     row |= {users_column(name) if name in taken else name: text for name, text in scan.extra.items()} | scan.scores
@@ -140,37 +123,18 @@ def _scan_row(scan: ScanResult) -> Row:
     return row | dict.fromkeys(["volume_ml", "whole_ml"]) if verdict.lacks_outline else row
 
 
-def _lesion_row(scan: ScanResult, lesion: Lesion) -> Row:
-    row = _spot_row(scan, lesion) | _measures(lesion)
-    row |= {name: getattr(lesion, name) for name in ("prediction", "confidence", "type_confidence", "measured")}
-    return row | {"outlined_by": scan.outlined_by, "track": scan.tracks.get(lesion.number)}
-
-
-def _spot_row(scan: ScanResult, spot: Lesion | Candidate) -> Row:
-    row = {name: getattr(scan, name) for name in ("path", "patient", "study", "series")}
-    row |= {name: getattr(spot, name) for name in ("key_slice", "side", "region")}
-    row |= {f"mni_{axis}": round(place) for axis, place in zip("xyz", spot.mni, strict=False)}
-    return row | {
-        "tumor_probability": spot.presence,
-        "lesion" if isinstance(spot, Lesion) else "candidate": spot.number,
-    }
-
-
-def _measures(lesion: Lesion) -> Row:
-    return {
-        "volume_ml": _rounded(lesion.volume_ml, 2),
-        "whole_ml": _rounded(lesion.whole_ml, 2),
-        "longest_diameter_mm": _rounded(lesion.longest_diameter_mm, 1),
-        "perpendicular_diameter_mm": _rounded(lesion.perpendicular_diameter_mm, 1),
-        "side": lesion.side,
-        "region": lesion.region,
-    }
-
-
-def _located(rows: list[Row], columns: list[str]) -> pd.DataFrame:
+def _spots_table(spots: Sequence[tuple[ScanResult, Lesion | Candidate]], columns: list[str]) -> pd.DataFrame:
+    rows = []
+    for scan, spot in spots:
+        row = _cells(spot, columns) | _cells(scan, ["path", "patient", "study", "series", "outlined_by"])
+        row |= {f"mni_{axis}": round(place) for axis, place in zip("xyz", spot.mni, strict=False)}
+        row |= {"lesion": spot.number, "candidate": spot.number, "track": scan.tracks.get(spot.number)}
+        rows.append(row | {"tumor_probability": spot.presence})
     table = pd.DataFrame(rows).reindex(columns=columns)
     return table.astype({name: "Int64" for name in ("mni_x", "mni_y", "mni_z", "track") if name in columns})
 
 
-def _rounded(value: float | None, digits: int) -> float | None:
-    return None if value is None else round(value, digits)
+def _cells(record: object, columns: Sequence[str]) -> Row:
+    """The record's attributes of these names, rounded as the tables show them. One that it lacks is empty."""
+    row = {name: getattr(record, name, None) for name in columns}
+    return row | {name: round(value, _DECIMALS[name]) for name, value in row.items() if value and name in _DECIMALS}

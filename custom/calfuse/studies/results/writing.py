@@ -68,21 +68,20 @@ def _write_dicom(
 ) -> Iterator[str]:
     """A SEG and its report for each series that has a lesion, and the study's verdict. Yields their names."""
     # highdicom needs pydicom 3, which MONAI Label's environment lacks.
-    from calfuse.studies.results import dicom_headers, dicom_images, dicom_reports
+    from calfuse.studies.results import dicom_images, dicom_reports
 
     def saved(made: Any, name: str) -> str:
-        dicom_headers.save(made, folder / f"dicom/{name}.dcm")
+        dicom_images.save(made, folder / f"dicom/{name}.dcm")
         return f"dicom/{name}.dcm"
 
     series = []
     for case, scan in cases:
-        judged = dicom_reports.Judged(case.scan, case.finding, dicom_headers.source_headers(case.scan), None)
+        judged = dicom_reports.Judged(case.scan, case.finding, dicom_images.source_headers(case.scan), None)
         series.append(judged)
         if case.finding.lesions:
             with _noting_failure(scan, "SEG"):
-                judged = replace(
-                    judged, segmentation=dicom_images.segmentation(case.scan, case.finding, judged.headers)
-                )
+                segmentation = dicom_images.segmentation(case.scan, case.finding, judged.headers)
+                judged = replace(judged, segmentation=segmentation)
         if judged.segmentation:
             yield saved(judged.segmentation, f"{case.name}-seg")
             with _noting_failure(scan, "SR"):

@@ -15,6 +15,7 @@ from scipy import ndimage
 from calfuse.datasets.decoding import digests_of, thumbnail
 from calfuse.evaluation.audit.fingerprints import Fingerprints
 from calfuse.scans.grid import Grid
+from calfuse.scans.masks.mask import Mask
 from calfuse.scans.scan import to_8_bit
 from calfuse.studies.measuring.lesions import MIN_DICE, connected_lesions, match_lesions
 from calfuse.studies.results.records import Results, Row, ScanResult
@@ -85,24 +86,18 @@ def with_scores(results: Results, cases: Sequence[Case], absent: str) -> Results
     return replace(results, scans=[*scans, *results.scans[len(cases) :]], slices=slices)
 
 
-def whole_of(case: Case) -> np.ndarray | None:
-    return case.reference if case.whole_reference is None else case.whole_reference
-
-
 def label_of(case: Case, absent: str) -> str:
     """A whole scan has a tumor only where its mask has one. A slice's own label stands."""
-    entry, reference = case.acquisition.entry, whole_of(case)
-    by_mask = entry.label_from_mask or not case.acquisition.is_slice
-    return absent if by_mask and not (reference is not None and reference.any()) else entry.label
+    by_mask = case.acquisition.entry.label_from_mask or not case.acquisition.is_slice
+    return absent if by_mask and not case.truth.whole.any() else case.acquisition.entry.label
 
 
-def outline_scores(finding: Finding, reference: np.ndarray, whole: np.ndarray | None, distances: bool = True) -> Row:
-    """With no `whole`, the one reference stands for that too."""
+def outline_scores(finding: Finding, truth: Mask, distances: bool = True) -> Row:
     if finding.mask is None:
         return {}
-    scores = score_mask(finding.mask > 0, reference, finding.grid, distances).as_row()
+    scores = score_mask(truth.counted(finding.mask) > 0, truth.outline, finding.grid, distances).as_row()
     if finding.whole is not None:
-        of_whole = score_mask(finding.whole > 0, reference if whole is None else whole, finding.grid, distances=False)
+        of_whole = score_mask(truth.counted(finding.whole) > 0, truth.whole, finding.grid, distances=False)
         scores["whole_dice"] = of_whole.as_row()["dice"]
     return scores
 
@@ -145,17 +140,13 @@ def fingerprints(case: Case) -> Fingerprints:
 
 
 def _scored(scan: ScanResult, case: Case, absent: str) -> ScanResult:
-    finding, reference, label = case.finding, case.reference, label_of(case, absent)
-    assert reference is not None
+    finding, reference, label = case.finding, case.truth.outline, label_of(case, absent)
     scores: Row = {"label": label}
-    if case.ignored is not None and finding.mask is not None:
-        whole = None if finding.whole is None else finding.whole * ~case.ignored
-        finding = replace(finding, mask=finding.mask * ~case.ignored, whole=whole)
     if reference.any():
         scores["key_slice_in_mask"] = bool(case.scan.by_number(reference)[finding.key_slice].any())
     if reference.any() or label == absent:
-        scores |= outline_scores(finding, reference, case.whole_reference)
-        scan = replace(scan, **_lesion_probabilities(finding, reference))
+        scores |= outline_scores(finding, case.truth)
+        scan = replace(scan, **_lesion_probabilities(finding, case.truth))
         scan = replace(scan, missed_ml=[float(one.sum() * finding.grid.voxel_ml) for one in case.missed_lesions()])
     masks, labels = case.acquisition.entry.masks, case.acquisition.entry.mask_labels
     named = labels if isinstance(labels, str) else " ".join(map(str, labels))
@@ -163,25 +154,23 @@ def _scored(scan: ScanResult, case: Case, absent: str) -> ScanResult:
 
 
 def _slice_truths(case: Case, absent: str) -> list[Row]:
-    assert case.reference is not None
     label, rows = label_of(case, absent), []
     peaks = case.finding.slices.reindex(columns=["peak_row", "peak_column"]).to_numpy(float)
-    for plane, peak in zip(case.scan.by_number(case.reference).values(), peaks, strict=True):
+    for plane, peak in zip(case.scan.by_number(case.truth.outline).values(), peaks, strict=True):
         place = np.rint(np.nan_to_num(peak)).astype(int).clip(0, np.array(plane.shape) - 1)
         hit = bool(plane[tuple(place)]) if plane.any() and np.isfinite(peak).all() else None
         rows.append({"label": label if plane.any() or len(peaks) == 1 else absent, "peak_in_mask": hit})
     return rows
 
 
-def _lesion_probabilities(finding: Finding, reference: np.ndarray) -> Row:
+def _lesion_probabilities(finding: Finding, truth: Mask) -> Row:
     """The probabilities at which true lesions were found, and false ones reported."""
-    mask, lesions = finding.mask, finding.lesions
-    if mask is None or not mask.any():
+    if finding.mask is None or not (mask := truth.counted(finding.mask)).any():
         return {}
     outlined = connected_lesions(mask > 0, finding.grid)
     pairs = np.unique([outlined[outlined > 0], mask[outlined > 0]], axis=1).T
-    presence = {piece: lesions[number - 1].presence for piece, number in pairs}
-    matches = match_lesions(outlined, connected_lesions(reference, finding.grid)).values()
+    presence = {piece: finding.lesions[number - 1].presence for piece, number in pairs}
+    matches = match_lesions(outlined, connected_lesions(truth.outline, finding.grid)).values()
     false = sorted(presence.keys() - set().union(*matches))
     return {
         "true_positives": [max(presence[piece] for piece in one) for one in matches],

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from nibabel.affines import apply_affine, from_matvec
+from nibabel.affines import from_matvec
 
-from calfuse.errors import CalfuseError
-from calfuse.evaluation.summary import Summary, rows_by_value
+from calfuse.errors import CalfuseError, explained
+from calfuse.evaluation.predictions import group_numbers
+from calfuse.evaluation.summary import Summary
 from calfuse.scans.catalog.classes import class_key
-from calfuse.scans.catalog.columns import column_named, users_column
+from calfuse.scans.catalog.columns import users_column
 from calfuse.scans.catalog.series_selection import select_series
 from calfuse.scans.catalog.sources import find_unlabelled
 from calfuse.scans.catalog.studies import find_studies
@@ -24,11 +26,13 @@ from calfuse.scans.scan import Scan, check_grid
 from calfuse.studies.measuring.coarse_head import CoarseHead, Midline, find_midline, voxel_positions
 from calfuse.studies.measuring.lesions import connected_lesions, diameters
 from calfuse.studies.measuring.registration import has_sides
+from calfuse.studies.results.records import Row
 from calfuse.studies.results.tables import SCAN_COLUMNS
 from calfuse.studies.scoring.scan_scores import score_mask
-from calfuse.studies.scoring.scan_summary import estimate, patient_groups, summarise_outlines
+from calfuse.studies.scoring.scan_summary import estimate, summarise_outlines
 from calfuse.studies.verdicts.study_loop import read_acquisition
 
+Cases = Mapping[str, CaseMask]
 _FIRST = ["model", "case", "dice", "hd95_mm", "volume_ml", "reference_ml", "found", "missed", "false"]
 _PAIRED = ("dice", "surface_dice", "hd95_mm", "found", "false")
 # Two Dice scores that differ by less are a tie.
@@ -70,42 +74,24 @@ class ToolComparison:
     worst: list[WorstCase]
 
 
-def compare_tools(
-    reference: Mapping[str, CaseMask], tools: Mapping[str, Mapping[str, CaseMask]], by: str | None
-) -> ToolComparison:
+def compare_tools(reference: Cases, tools: Mapping[str, Cases], by: str | None) -> ToolComparison:
     cases, unmatched = _score_cases(reference, tools)
     by_tool = {str(name): rows.reset_index(drop=True) for name, rows in cases.groupby("model", sort=False)}
-    summaries = {name: summarise_outlines(rows) for name, rows in by_tool.items()}
-    for name, rows in by_tool.items() if by else ():
-        groups = rows_by_value(rows, column_named(str(by), rows))
-        summaries[name]["by"] = {
-            "column": by,
-            "values": {key: summarise_outlines(rows[own]) for key, own in groups.items()},
-        }
+    summaries = {name: summarise_outlines(rows, by) for name, rows in by_tool.items()}
     differences = []
     for first, second in combinations(by_tool, 2):
         for metric in _PAIRED:
             mean = _paired(by_tool[first], by_tool[second], metric)[1]
             differences.append((first, second, metric, mean["value"], *(mean["interval"] or (None, None)), mean["n"]))
     best = max(by_tool, key=lambda name: summaries[name]["dice"] or 0)
-    return ToolComparison(
-        cases=cases,
-        unmatched=unmatched,
-        summaries=summaries,
-        differences=pd.DataFrame(differences, columns=["first", "second", "metric", "difference", "low", "high", "n"]),
-        leads=[
-            lead(best, other, *_paired(by_tool[best], by_tool[other], "dice")) for other in by_tool if other != best
-        ],
-        reference_labels={case.labels for case in reference.values() if case.mask},
-        worst=[
-            _worst(name, rows, tools[name], reference) for name, rows in by_tool.items() if rows["dice"].notna().any()
-        ],
-    )
+    paired = pd.DataFrame(differences, columns=["first", "second", "metric", "difference", "low", "high", "n"])
+    leads = [lead(best, other, *_paired(by_tool[best], by_tool[other], "dice")) for other in by_tool if other != best]
+    labels = {case.labels for case in reference.values() if case.mask}
+    worst = [_worst(name, rows, tools[name], reference) for name, rows in by_tool.items() if rows["dice"].notna().any()]
+    return ToolComparison(cases, unmatched, summaries, paired, leads, labels, worst)
 
 
-def _worst(
-    tool: str, rows: pd.DataFrame, masks: Mapping[str, CaseMask], reference: Mapping[str, CaseMask]
-) -> WorstCase:
+def _worst(tool: str, rows: pd.DataFrame, masks: Cases, reference: Cases) -> WorstCase:
     case, dice = rows.sort_values("dice")[["case", "dice"]].iloc[0]
     onto, outline, true = _on_one_grid(masks[case], reference[case], _segments(reference[case]))
     ours, theirs = onto.grid.stack(outline), onto.grid.stack(true.outline)
@@ -133,21 +119,21 @@ def lead(first: str, second: str, gaps: pd.Series, mean: Summary) -> Lead:
 def _paired(first: pd.DataFrame, second: pd.DataFrame, metric: str) -> tuple[pd.Series, Summary]:
     both = first.merge(second, on=["case", "patient"])
     gaps = both[f"{metric}_x"] - both[f"{metric}_y"]
-    return gaps, estimate(gaps, patient_groups(both), np.mean)
+    return gaps, estimate(gaps, group_numbers(both["patient"]), np.mean)
 
 
-def _score_cases(
-    reference: Mapping[str, CaseMask], tools: Mapping[str, Mapping[str, CaseMask]]
-) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _score_cases(reference: Cases, tools: Mapping[str, Cases]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The scores of each tool and case, and the cases that could not be scored."""
-    rows: list[dict[str, object]] = []
-    unmatched = [
-        (tool, case, "the reference lacks it") for tool in tools for case in tools[tool] if case not in reference
-    ]
+    rows: list[Row] = []
+    unmatched = [(tool, one, "the reference lacks it") for tool in tools for one in tools[tool] if one not in reference]
     for case, truth in reference.items():
-        scored, problems = _score_case(case, truth, tools)
-        rows += scored
-        unmatched += problems
+        read, midline = cache(partial(_segments, truth)), _midline(truth.scan)
+        for tool, own in tools.items():
+            try:
+                scores = _scores(own.get(case, CaseMask(None)), truth, read() if truth.mask else None, midline)
+                rows.append(scores | {"model": tool, "case": case, "patient": truth.patient})
+            except CalfuseError as error:
+                unmatched.append((tool, case, str(error)))
     if empty := [tool for tool in tools if tool not in {row["model"] for row in rows}]:
         case, problem = next((case, problem) for tool, case, problem in unmatched if tool == empty[0])
         raise CalfuseError(
@@ -160,56 +146,31 @@ def _score_cases(
     return cases, pd.DataFrame(unmatched, columns=["model", "case", "problem"])
 
 
-def with_checked_labels(cases: Mapping[str, CaseMask], given: Labels) -> dict[str, CaseMask]:
+def with_checked_labels(cases: Cases, given: Labels) -> dict[str, CaseMask]:
     asked = {name: case.labels or given for name, case in cases.items()}
-    masks = {
-        one: [case.mask for name, case in cases.items() if case.mask and asked[name] == one]
-        for one in {*asked.values()}
-    }
-    checked = {labels: checked_labels(labels, readable_masks(paths)) for labels, paths in masks.items()}
+    checked = {}
+    for labels in set(asked.values()):
+        paths = (case.mask for name, case in cases.items() if case.mask and asked[name] == labels)
+        checked[labels] = checked_labels(labels, readable_masks(paths))
     return {name: replace(case, labels=checked[asked[name]]) for name, case in cases.items()}
 
 
-def _score_case(
-    case: str, truth: CaseMask, tools: Mapping[str, Mapping[str, CaseMask]]
-) -> tuple[list[dict[str, object]], list[tuple[str, str, str]]]:
-    """A row for each tool that could be scored, on the reference's grid, and the problem of each other."""
-    rows: list[dict[str, object]] = []
-    problems = []
-    try:
-        reference = _segments(truth) if truth.mask else None
-    except CalfuseError as error:
-        return [], [(tool, case, str(error)) for tool in tools]
-    midline, extra = _midline(truth.scan), dict(truth.extra)
-    if "presence" in extra or "key_slice" in extra:  # In calfuse's own table, these are its measures.
-        extra = {name: text for name, text in extra.items() if name not in SCAN_COLUMNS - {"date"}}
-    for tool, cases in tools.items():
-        try:
-            if case not in cases or cases[case].mask is None:
-                raise CalfuseError("the tool has no mask")
-            scores = _scores(cases[case], truth, reference, midline)
-        except CalfuseError as error:
-            problems.append((tool, case, str(error)))
-            continue
-        own = {users_column(name) if name in scores else name: text for name, text in extra.items()}
-        rows.append(own | {"model": tool, "case": case, **scores, "patient": truth.patient})
-    return rows, problems
-
-
-def _scores(
-    theirs: CaseMask, truth: CaseMask, reference: Segments | None, midline: Midline | None
-) -> dict[str, object]:
+def _scores(theirs: CaseMask, truth: CaseMask, reference: Segments | None, midline: Midline | None) -> Row:
+    """On the reference's grid, after the user's own cells."""
     onto, outline, true = _on_one_grid(theirs, truth, reference)
     if truth.label and class_key(truth.label) != "no_tumor" and not true.whole.any():
         raise CalfuseError(f"the reference is labelled {truth.label}, but its mask is empty")
-    outline = outline if true.ignored is None else outline & ~true.ignored
-    scores: dict[str, object] = {**score_mask(outline, true.outline, onto.grid).as_row()}
+    outline = true.counted(outline)
+    scores: Row = {**score_mask(outline, true.outline, onto.grid).as_row()}
     if outline.any() and onto.grid.sized:
         lesions = connected_lesions(outline, onto.grid)
         largest = lesions == np.bincount(lesions[lesions > 0]).argmax()
         scores["longest_diameter_mm"] = round(diameters(largest, onto.grid)[0], 1)
         scores |= {"side": midline.side(voxel_positions(largest, onto.grid))} if midline else {}
-    return scores
+    extra = dict(truth.extra)
+    if "presence" in extra or "key_slice" in extra:  # In calfuse's own table, these are its measures.
+        extra = {name: text for name, text in extra.items() if name not in SCAN_COLUMNS - {"date"}}
+    return {users_column(name) if name in scores else name: text for name, text in extra.items()} | scores
 
 
 def _holding(reference: Segments, other: Segments) -> Scan:
@@ -217,11 +178,10 @@ def _holding(reference: Segments, other: Segments) -> Scan:
     scan, grid = reference.scan, reference.scan.grid
     if not (reference.cropped and other.values):
         return scan
-    index = apply_affine(np.linalg.inv(grid.affine), voxel_positions(other.scan.voxels, other.scan.grid, 10**7))
+    index = grid.index_of(voxel_positions(other.scan.voxels, other.scan.grid, 10**7))
     first, last = np.floor(np.minimum(index.min(0), 1)) - 1, np.ceil(np.maximum(index.max(0) + 2, grid.shape))
-    wider = replace(
-        grid, shape=tuple((last - first).astype(int).tolist()), affine=grid.affine @ from_matvec(np.eye(3), first)
-    )
+    shape = tuple((last - first).astype(int).tolist())
+    wider = replace(grid, shape=shape, affine=grid.affine @ from_matvec(np.eye(3), first))
     check_grid(wider, 4)
     return Scan.of_volume(np.zeros(wider.shape, np.uint8), wider, scan.metadata)
 
@@ -237,16 +197,13 @@ def _midline(path: Path | None) -> Midline | None:
 
 
 def _segments(case: CaseMask) -> Segments:
-    assert case.mask
-    try:
+    if case.mask is None:
+        raise CalfuseError("the tool has no mask")
+    with explained(case.mask.name):
         return read_segments(case.mask)
-    except CalfuseError as error:
-        raise CalfuseError(f"{case.mask.name} {error}") from error
 
 
 def _placed(case: CaseMask, segments: Segments, onto: Scan) -> Mask:
     assert case.mask
-    try:
+    with explained(case.mask.name):
         return Mask.of(segments, case.labels, onto)
-    except CalfuseError as error:
-        raise CalfuseError(f"{case.mask.name} {error}") from error

@@ -3,32 +3,21 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from nibabel.affines import apply_affine
 from scipy import ndimage, special
 
-from calfuse.calibration.scans import MIN_CONFIDENCE
-from calfuse.calibration.tumor_types import EDEMA_WEIGHT
+from calfuse.calibration.scans import EDEMA_WEIGHT, MIN_CONFIDENCE
 from calfuse.inference.description import Description
 from calfuse.scans.masks.external import OUTLINED_BY_MASK
 from calfuse.scans.masks.labels import Labels
 from calfuse.scans.masks.mask import Mask
 from calfuse.scans.masks.pairing import UNTYPED_TUMOR
 from calfuse.scans.scan import Scan
-from calfuse.studies.measuring.lesions import Lesion, dice, number_lesions, with_sizes
-from calfuse.studies.verdicts.finding import (
-    INDETERMINATE,
-    NONE_SEEN,
-    POSSIBLE,
-    TUMOR_SEEN,
-    Candidate,
-    Doubt,
-    Finding,
-    SecondOpinion,
-)
+from calfuse.studies.measuring.lesions import dice, number_lesions, with_sizes
+from calfuse.studies.verdicts.finding import NONE_SEEN, POSSIBLE, TUMOR_SEEN, Candidate, Doubt, Finding, SecondOpinion
 from calfuse.studies.verdicts.localize import with_place
-from calfuse.studies.verdicts.regions import Region, type_under
+from calfuse.studies.verdicts.regions import Region, central, nearest_indices, type_under
 from calfuse.studies.verdicts.rule import Rule, sort_regions
-from calfuse.studies.verdicts.verdict import RegionType, doubts_of_candidates, doubts_of_scan, doubts_of_type
+from calfuse.studies.verdicts.verdict import RegionType, doubts_of_candidates, doubts_of_scan
 
 # Where the model outlines the same lesion, the Dice under which the mask is disputed. scripts/second_opinion.py
 # chooses it.
@@ -71,9 +60,8 @@ class Overlay:
             return cls(untouched, None)
         pieces, near = ndimage.label(whole)[0], np.isin(own_whole, touched)
         same = np.isin(pieces, np.setdiff1d(pieces[near], [0]))
-        return cls(
-            untouched, max(dice(one & same, own) for one in (outline, whole) for own in (near, near & (own_cores > 0)))
-        )
+        theirs = near, near & (own_cores > 0)
+        return cls(untouched, max(dice(one & same, own) for one in (outline, whole) for own in theirs))
 
 
 def with_external_mask(own: Finding, given: ExternalMask, scan: Scan, description: Description, rule: Rule) -> Finding:
@@ -84,14 +72,15 @@ def with_external_mask(own: Finding, given: ExternalMask, scan: Scan, descriptio
     own_regions = sort_regions(inference.regions, rule)[0]
     regions = [_region(drawn == number, own, own_regions) for number in range(1, drawn.max() + 1)]
     regions = [with_place(region, inference, description) for region in regions]
-    lesions = [
-        with_sizes(_lesion(number, region, given.measured, description, rule), given.numbers, whole, scan)
-        for number, region in enumerate(regions[: given.numbers.max()], 1)
-    ]
+    types = [RegionType.of(region, description, rule) for region in regions]
+    seen = [one for one in types if one.region.presence >= _SEEN]
+    lesions = []
+    for number, typed in enumerate(types[: given.numbers.max()], 1):
+        typed = typed if typed in seen else replace(typed, name=UNTYPED_TUMOR, confidence=1)
+        lesions.append(with_sizes(typed.lesion(number, given.measured), given.numbers, whole, scan))
 
     missed, disputes = _disputes(own, mask)
     outside = [one for one in own.candidates if not (one.voxel and mask.whole[one.voxel])]
-    seen = [place for place, region in enumerate(regions) if region.presence >= _SEEN]
     confirmed = len(seen) == len(regions) and not disputes
     finding = replace(
         own,
@@ -104,44 +93,29 @@ def with_external_mask(own: Finding, given: ExternalMask, scan: Scan, descriptio
         whole=whole,
         opinion=SecondOpinion(given.tool, _agreement(own, mask), bool(disputes), mask.parts, own.mask, confirmed),
     ).with_volumes()
+    if not regions and own.presence == NONE_SEEN:
+        return finding
     if not regions:
-        presence, prediction = (
-            (NONE_SEEN, description.absent) if own.presence == NONE_SEEN else (POSSIBLE, INDETERMINATE)
-        )
-        return replace(finding, presence=presence, prediction=prediction, type_confidence=None)
+        return replace(finding, presence=POSSIBLE, type_confidence=None)
 
     finding = replace(finding, presence=TUMOR_SEEN, prediction=UNTYPED_TUMOR, type_confidence=None)
     if len(seen) < len(regions):
         unseen = f"{len(regions) - len(seen)} of the mask's {len(regions)} lesions" if seen else "a tumor in the mask"
         finding = finding.with_note(f"not confirmed: the model does not see {unseen}")
     doubts = [] if disputes else doubts_of_candidates(finding.candidates)
-    if seen:
-        leading = regions[seen[0]]
-        typed = RegionType.of(leading, description, rule)
-        doubts += doubts_of_type(typed, leading, scan, rule)
-        finding = replace(
-            finding,
-            prediction=typed.name,
-            tumor_probability=leading.presence,
-            probabilities=typed.probabilities,
-            type_confidence=typed.confidence,
-        )
+    for typed in seen[:1]:
+        doubts += typed.doubts(scan, rule)
+        finding = replace(finding, prediction=typed.name, type_confidence=typed.confidence)
+        finding = replace(finding, tumor_probability=typed.region.presence, probabilities=typed.probabilities)
     return finding.with_doubts(*(replace(doubt, affects_size=False) for doubt in doubts))
-
-
-def _lesion(number: int, region: Region, measured: str, description: Description, rule: Rule) -> Lesion:
-    typed = RegionType.of(region, description, rule)
-    name, confidence = (typed.name, typed.confidence) if region.presence >= _SEEN else (UNTYPED_TUMOR, 1)
-    return Lesion(number, name, region.presence * confidence, region.presence, key_slice=0, measured=measured)
 
 
 def _region(inside: np.ndarray, own: Finding, seen: list[Region]) -> Region:
     """What the network saw under one lesion of the mask."""
     evidence = own.inference.evidence
     assert evidence is not None
-    cells = np.rint(apply_affine(np.linalg.inv(own.inference.from_cells), np.argwhere(inside))).astype(int)
-    under = np.zeros(evidence.map.shape, np.float32)
-    under[tuple(cells.clip(0, np.array(under.shape) - 1).T)] = 1
+    under, to_cells = np.zeros(evidence.map.shape, np.float32), np.linalg.inv(own.inference.from_cells)
+    under[tuple(nearest_indices(to_cells, np.argwhere(inside), under.shape).T)] = 1
     strengths = {one: (under[one.start :][: len(one.strength)] * one.strength).max() for one in seen}
     touching = [one.presence for one, strength in strengths.items() if strength > one.strength.max() / 2]
     # Where no region lies, the map itself says how faint the place is.
@@ -149,9 +123,8 @@ def _region(inside: np.ndarray, own: Finding, seen: list[Region]) -> Region:
     presence = max(touching, default=faint)
     # The type is read where the network saw the lesion, if it did.
     strength = under * (special.expit(evidence.map if evidence.core is None else evidence.core) + EDEMA_WEIGHT)
-    return Region(
-        0, under, None, type_under(strength, evidence.types), thick=seen[0].thick, presence=max(presence, 1e-9)
-    )
+    types = type_under(strength, evidence.types)
+    return Region(0, under, None, types, thick=seen[0].thick, presence=max(presence, 1e-9))
 
 
 def _disputes(own: Finding, mask: Mask) -> tuple[list[Candidate], list[str]]:
@@ -162,10 +135,8 @@ def _disputes(own: Finding, mask: Mask) -> tuple[list[Candidate], list[str]]:
     overlay, missed = Overlay.of(mask.outline, mask.whole, own.mask, own.whole), []
     for number in overlay.untouched:
         lesion, voxels = own.lesions[number - 1], np.argwhere(own.mask == number)
-        middle = voxels[np.linalg.norm(voxels - voxels.mean(0), axis=1).argmin()]
-        missed.append(
-            Candidate(0, lesion.presence, lesion.key_slice, tuple(middle.tolist()), probably=lesion.prediction)
-        )
+        middle = tuple(central(voxels).tolist())
+        missed.append(Candidate(0, lesion.presence, lesion.key_slice, middle, probably=lesion.prediction))
     sure = [one for one in missed if one.presence >= MIN_CONFIDENCE]
     disputes = [f"slice {one.key_slice} shows a lesion that the mask lacks" for one in sure[:1]]
     if overlay.dice is not None and overlay.dice < DISPUTED_BELOW:

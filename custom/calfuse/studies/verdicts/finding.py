@@ -1,4 +1,4 @@
-"""What `judge` says of a scan."""
+"""What `judge` says of a scan, as records and in words."""
 
 from dataclasses import dataclass, field, fields, replace
 from typing import Self
@@ -10,7 +10,6 @@ import pandas as pd
 from calfuse.scans.grid import Grid
 from calfuse.scans.masks.mask import MaskLabel
 from calfuse.scans.masks.pairing import UNTYPED_TUMOR
-from calfuse.studies.measuring.coverage import Extent
 from calfuse.studies.measuring.lesions import Lesion
 from calfuse.studies.verdicts.infer import Inference
 
@@ -38,10 +37,6 @@ class Candidate:
     region: str = ""
     mni: tuple[float, ...] = ()
     probably: str = ""
-
-    @property
-    def place(self) -> str:
-        return f"{self.side} {self.region}".strip()
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +96,10 @@ class Verdict:
     # Set if the outline is an external mask.
     opinion: SecondOpinion | None = None
 
+    def __post_init__(self) -> None:
+        if self.presence == POSSIBLE:
+            object.__setattr__(self, "prediction", INDETERMINATE)
+
     @property
     def all_doubts(self) -> tuple[Doubt, ...]:
         """A possible tumor is a doubt in itself."""
@@ -109,7 +108,7 @@ class Verdict:
         text = f"it may show a tumor, with a probability of {self.tumor_probability:.1%}"
         for first in self.candidates[:1]:
             is_picture = self.coverage is None and not first.key_slice
-            place = ["" if is_picture else f"slice {first.key_slice}", first.place]
+            place = ["" if is_picture else f"slice {first.key_slice}", describe_place(first)]
             text += f" ({', '.join(filter(None, place))})" if any(place) else ""
         return Doubt(text, affects_size=not self.opinion), *self.doubts
 
@@ -182,13 +181,9 @@ class Finding(Verdict):
         """The mask with its scan's geometry, ready for `nibabel.save`."""
         return None if self.mask is None else nibabel.Nifti1Image(self.mask, self.grid.affine, dtype=self.mask.dtype)
 
-    @property
-    def extent(self) -> Extent:
-        return self.inference.extent
-
     def with_volumes(self) -> Self:
         """With the totals that follow from its masks."""
-        finding = replace(self, outlined=self.mask is not None, coverage=self.extent.coverage)
+        finding = replace(self, outlined=self.mask is not None, coverage=self.inference.extent.coverage)
         if self.mask is None or self.grid.depth == 1 or not self.grid.sized or self.lacks_outline:
             return replace(finding, volume_ml=None, whole_ml=None)
         whole_ml = None if self.whole is None else float(np.count_nonzero(self.whole) * self.grid.voxel_ml)
@@ -204,3 +199,7 @@ def describe_type(name: str, confidence: float | None = None) -> str:
     if name == UNTYPED_TUMOR:
         return "no type suggested"
     return f"suggested type: {name}" + ("" if confidence is None else f" ({confidence:.0%})")
+
+
+def describe_place(spot: Lesion | Candidate) -> str:
+    return f"{spot.side} {spot.region}".strip()

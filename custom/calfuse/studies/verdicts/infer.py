@@ -1,6 +1,5 @@
 """Which slices the network reads, and what it sees there."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,15 +7,14 @@ import pandas as pd
 from nibabel.affines import apply_affine
 from scipy import ndimage, special
 
-from calfuse.inference.network import peaks
+from calfuse.inference.predictor import peaks
 from calfuse.scans.grid import PLANES, Grid
 from calfuse.scans.sequences import sequence_from_pixels
-from calfuse.studies.measuring.coverage import Extent
+from calfuse.studies.measuring.coarse_head import Extent
 from calfuse.studies.measuring.registration import Alignment
-from calfuse.studies.verdicts.planes import CORE, MAP, TUMOR, TYPES, Plane, PreparedScan, View, is_thin, read_slices
-from calfuse.studies.verdicts.predictor import ScanPredictor
-from calfuse.studies.verdicts.regions import NOTHING, Evidence, Region, regions_of_map, regions_of_slices
-from calfuse.studies.verdicts.rule import Rule
+from calfuse.studies.verdicts.planes import CORE, MAP, TUMOR, TYPES, Plane, PreparedScan, View, is_thin
+from calfuse.studies.verdicts.regions import NOTHING, Evidence, Region, central, regions_of_map, regions_of_slices
+from calfuse.studies.verdicts.rule import Rule, ScanPredictor
 
 # Around a slice whose map reaches this logit, the other views are read too. The offset is about half of a token.
 _SUSPECT, _VIEWS = special.logit(0.1), (View(mirrored=True), View(offset=8))
@@ -26,7 +24,7 @@ _MAX_CONFIRMED, _OFFSETS_MM = 10, (-2.5, 2.5)
 
 @dataclass(frozen=True, eq=False)
 class Inference:
-    """What the network saw, on the slices of `view`, which is the scan's grid cut in the plane that was read.
+    """What the network saw, on the slices of `grid`, which is the scan's grid cut in the plane that was read.
 
     `affines` lead from the network's square to each slice, and `from_cells` from the evidence to the voxels. `slices`
     has a row for each of the scan's own slices, by position. `flags` and `features` have one for each slice read that
@@ -34,7 +32,7 @@ class Inference:
     """
 
     regions: list[Region]
-    view: Grid
+    grid: Grid
     affines: np.ndarray
     from_cells: np.ndarray
     slices: pd.DataFrame
@@ -46,12 +44,7 @@ class Inference:
     alignment: Alignment | None = None
 
 
-def infer(scans: Sequence[PreparedScan], predictor: ScanPredictor) -> list[Inference]:
-    read_slices([(one.main, 0) for one in scans if one.main.grid.depth == 1], predictor)
-    return [_infer(one, predictor) for one in scans]
-
-
-def _infer(prepared: PreparedScan, predictor: ScanPredictor) -> Inference:
+def infer(prepared: PreparedScan, predictor: ScanPredictor) -> Inference:
     scan, own, main, view = prepared.scan, prepared.own, prepared.main, prepared.main.grid
     rule = predictor.rule_for(scan.grid)
     views = [plane.logits() for plane in _read(main, rule)]
@@ -116,7 +109,7 @@ def _with_other_planes(
 def _peak_in(plane: Plane, region: Region, from_cells: np.ndarray) -> float:
     """The highest logit that slices of this plane through the region's centre give any part of the region."""
     to_stack = np.linalg.inv(plane.grid.from_stack) @ from_cells
-    middle = apply_affine(to_stack, region.centre)[0]
+    middle = apply_affine(to_stack, central(region.cells))[0]
     offsets = np.array(_OFFSETS_MM) / plane.grid.thickness
     positions = (middle + offsets + 0.5).round(6).astype(int).clip(0, plane.grid.depth - 1)
     plane.read(positions)

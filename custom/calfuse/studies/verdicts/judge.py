@@ -8,28 +8,25 @@ from calfuse.studies.measuring.registration import align
 from calfuse.studies.verdicts.decide import decide
 from calfuse.studies.verdicts.external_mask import ExternalMask, with_external_mask
 from calfuse.studies.verdicts.finding import Finding
-from calfuse.studies.verdicts.infer import Inference, infer
+from calfuse.studies.verdicts.infer import infer
 from calfuse.studies.verdicts.localize import localize, with_place
-from calfuse.studies.verdicts.planes import PreparedScan, preprocess
-from calfuse.studies.verdicts.predictor import ScanPredictor
-from calfuse.studies.verdicts.rule import sort_regions
+from calfuse.studies.verdicts.planes import PreparedScan, preprocess, read_slices
+from calfuse.studies.verdicts.rule import ScanPredictor, sort_regions
 
 
 def judge(scan: Scan, predictor: ScanPredictor, mask: ExternalMask | None = None) -> Finding:
-    return judge_together([scan], predictor, [mask])[0]
+    return judge_together([(scan, mask)], predictor)[0]
 
 
-def judge_together(
-    scans: Sequence[Scan], predictor: ScanPredictor, masks: Sequence[ExternalMask | None]
-) -> list[Finding]:
+def judge_together(scans: Sequence[tuple[Scan, ExternalMask | None]], predictor: ScanPredictor) -> list[Finding]:
     """The same answers as one by one, with single slices sharing the network's batches."""
-    prepared = [preprocess(scan, predictor) for scan in scans]
-    return [_judged(*one, predictor) for one in zip(prepared, infer(prepared, predictor), masks, strict=True)]
+    prepared = [(preprocess(scan, predictor), mask) for scan, mask in scans]
+    read_slices([(one.main, 0) for one, _ in prepared if one.main.grid.depth == 1], predictor)
+    return [_judged(one, mask, predictor) for one, mask in prepared]
 
 
-def _judged(
-    prepared: PreparedScan, inference: Inference, given: ExternalMask | None, predictor: ScanPredictor
-) -> Finding:
+def _judged(prepared: PreparedScan, given: ExternalMask | None, predictor: ScanPredictor) -> Finding:
+    inference = infer(prepared, predictor)
     scan, description, rule = prepared.scan, predictor.description, predictor.rule_for(prepared.scan.grid)
     _, lesions, candidates = sort_regions(inference.regions, rule)
     # Aligning takes a second, which a scan with nothing to place is spared.

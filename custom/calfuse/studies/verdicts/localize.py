@@ -46,13 +46,12 @@ def with_place(region: Region, inference: Inference, description: Description) -
     """With what follows from whether it lies at the sella."""
     if inference.alignment is None or not region.has_map:
         return region
-    at_sella = inference.alignment.at_sella(apply_affine(inference.view.affine @ inference.from_cells, region.cells))
+    at_sella = inference.alignment.at_sella(apply_affine(inference.grid.affine @ inference.from_cells, region.cells))
     others = np.array(description.types) != PITUITARY
     if at_sella is False and others.any():
         # A pituitary tumor's share goes evenly to the other types, since it favours none of them.
-        return replace(
-            region, at_sella=False, types=others * (region.types + region.types[~others].sum() / others.sum())
-        )
+        types = others * (region.types + region.types[~others].sum() / others.sum())
+        return replace(region, at_sella=False, types=types)
     # The normal gland enhances. Beside a stronger region, it is far likelier than a second tumor.
     is_second = region is not inference.regions[0] and not others[region.types.argmax()]
     may_be_gland = bool(at_sella and region.thick and (region.volume_ml < _GLAND_ML or is_second))

@@ -7,20 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import ndimage, special
 
+from calfuse.calibration.scans import EDEMA_WEIGHT
 from calfuse.calibration.temperature import rescaled
-from calfuse.calibration.tumor_types import EDEMA_WEIGHT
 from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
-from calfuse.inference.network import MAPS, Outputs, concatenate_outputs
+from calfuse.inference.predictor import MAPS, Outputs, concatenate_outputs
 from calfuse.scans.grid import Grid
-from calfuse.scans.preprocessing.cleaning import clean_head
-from calfuse.scans.preprocessing.head import Survey, sharpness
+from calfuse.scans.preprocessing.head import Survey, clean_head, sharpness
 from calfuse.scans.preprocessing.pipeline import cells_to_slice
 from calfuse.scans.scan import Scan
-from calfuse.studies.measuring.coverage import Extent, measure_extent
-from calfuse.studies.verdicts.predictor import ScanPredictor
+from calfuse.studies.measuring.coarse_head import Extent, measure_extent
 from calfuse.studies.verdicts.regions import NOTHING
-from calfuse.studies.verdicts.rule import Rule
+from calfuse.studies.verdicts.rule import Rule, ScanPredictor
 
 # The channels of a plane's logits, as in `Evidence`. The types' come last. With one map, the core's is a copy of it.
 MAP, TUMOR, CORE, TYPES = range(4)
@@ -119,9 +117,8 @@ def read_slices(slices: Sequence[tuple[Plane, int]], predictor: ScanPredictor) -
     for start in range(0, len(slices), predictor.batch_size):
         batch, squares = slices[start : start + predictor.batch_size], []
         for plane, position in batch:
-            square, plane.affines[position] = predictor.network.pipeline(
-                plane.stack[position], plane.survey, plane.grid.spacing
-            )
+            values, spacing = plane.stack[position], plane.grid.spacing
+            square, plane.affines[position] = predictor.network.pipeline(values, plane.survey, spacing)
             squares.append(square)
         outputs = batch[0][0].view.outputs(squares, predictor)
         for row, (plane, position) in enumerate(batch):

@@ -1,12 +1,14 @@
 """The regions of the evidence that may be tumors. Pure functions of small arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from nibabel.affines import apply_affine
+from numpy.typing import ArrayLike
 from scipy import ndimage, special
 
-from calfuse.calibration.tumor_types import EDEMA_WEIGHT
+from calfuse.calibration.scans import EDEMA_WEIGHT
 
 NOTHING = -20.0
 # A spot this sure on one thick slice is never cleared.
@@ -76,12 +78,6 @@ class Region:
         values = self.core if self.core is not None and self.has_core else self.strength
         inside = values >= values.max() / 2
         return (np.argwhere(inside) + [self.start, 0, 0])[np.argsort(-values[inside], kind="stable")]
-
-    @property
-    def centre(self) -> np.ndarray:
-        """The index of the strong cell that lies nearest to the middle of them all."""
-        cells = self.cells
-        return cells[np.linalg.norm(cells - cells.mean(0), axis=1).round(6).argmin()]
 
 
 def regions_of_map(evidence: Evidence) -> Iterator[Region]:
@@ -153,9 +149,8 @@ def join_slices(tumor: np.ndarray, thickness: float, span: float) -> np.ndarray:
         return tumor
     reach = max(1, round((span / thickness - 1) / 2))
     window = min(2 * reach + 1, len(tumor) - 1 + len(tumor) % 2)
-    return ndimage.median_filter(
-        ndimage.maximum_filter(tumor, (1, 3, 3)), (window, 1, 1), mode="constant", cval=NOTHING
-    )
+    nearby = ndimage.maximum_filter(tumor, (1, 3, 3))
+    return ndimage.median_filter(nearby, (window, 1, 1), mode="constant", cval=NOTHING)
 
 
 def core_score(logits: np.ndarray, cells: float) -> float:
@@ -169,3 +164,13 @@ def type_under(strength: np.ndarray, types: np.ndarray) -> np.ndarray:
     weights = strength.sum((1, 2), float) + 1e-30
     logits = np.einsum("khw,kthw->kt", strength, types) / weights[:, None]
     return weights @ special.softmax(logits.astype(float), 1) / weights.sum()
+
+
+def nearest_indices(affine: np.ndarray, indices: ArrayLike, shape: Sequence[int]) -> np.ndarray:
+    """Where `affine` takes these indices, within an array of that shape."""
+    return np.rint(apply_affine(affine, indices)).astype(int).clip(0, np.subtract(shape, 1))
+
+
+def central(places: np.ndarray) -> np.ndarray:
+    """The one that lies nearest to the middle of them all."""
+    return places[np.linalg.norm(places - places.mean(0), axis=1).round(6).argmin()]

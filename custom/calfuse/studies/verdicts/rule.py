@@ -8,11 +8,14 @@ import numpy as np
 from scipy import special
 
 from calfuse.calibration.scans import MIN_CONFIDENCE
-from calfuse.calibration.temperature import soften_types
 from calfuse.errors import unknown_name_error
 from calfuse.inference.description import Description
+from calfuse.inference.predictor import Predictor
+from calfuse.scans.grid import Grid
+from calfuse.studies.measuring.atlas import Atlas
 from calfuse.studies.verdicts.regions import Region
 
+_OF_A_SLICE = {"span": 0, "level": 0.5, "weights": {"bias": 0, "peak": 1}}
 FEATURES = ("bias", "peak", "other_planes", "thick", "thick_peak", "thick_size", "gland")
 
 
@@ -87,7 +90,7 @@ class Rule:
 
     @classmethod
     def of(cls, numbers: Mapping[str, Any]) -> "Rule":
-        for names, known in ((numbers, asdict(cls())), (numbers.get("weights", ()), FEATURES)):
+        for names, known in ((numbers, cls.__dataclass_fields__), (numbers.get("weights", ()), FEATURES)):
             if unknown := [name for name in names if name not in known]:
                 raise unknown_name_error("part of scan_rule", unknown[0], known)
         return cls(**numbers)
@@ -97,22 +100,21 @@ class Rule:
         """The peak that has even odds, all else aside."""
         return -self.weights.get("bias", 0) / (self.weights.get("peak") or 1)
 
-    def calibrated_types(self, shares: np.ndarray) -> np.ndarray:
-        return soften_types(shares, self.type_temperature, self.type_doubt)
-
-
-def scan_rule(description: Description) -> Rule:
-    return Rule.of(description.rule)
-
-
-def slice_rule(description: Description) -> Rule:
-    """For a lone picture, whose verdict is that of its one slice."""
-    return Rule.of({"span": 0, "level": 0.5, "weights": {"bias": 0, "peak": 1}} | description.slice_rule)
-
 
 def with_own_rule(description: Description) -> Description:
     """With a rule that no later calibration of slices moves."""
-    rule = scan_rule(description)
+    rule = Rule.of(description.rule)
     if rule.temperature is None:
         rule = replace(rule, temperature=description.temperature, class_shifts=description.class_shifts)
     return replace(description, rule=asdict(replace(rule, defer_below=rule.defer_below or description.defer_below)))
+
+
+@dataclass(frozen=True)
+class ScanPredictor(Predictor):
+    """With no `atlas`, lesions get no place."""
+
+    atlas: Atlas | None = Atlas()
+
+    def rule_for(self, grid: Grid) -> Rule:
+        """A lone picture's verdict is that of its one slice."""
+        return Rule.of(self.description.rule if grid.depth > 1 else _OF_A_SLICE | self.description.slice_rule)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
+from calfuse.calibration.temperature import soften_types
 from calfuse.inference.description import Description
 from calfuse.inference.predictor import FAR_FROM_TRAINING
 from calfuse.scans.formats.dicom_series import GAP
 from calfuse.scans.scan import Scan
+from calfuse.studies.measuring.lesions import Lesion
 from calfuse.studies.verdicts.finding import POSSIBLE, TUMOR_SEEN, Candidate, Doubt, Finding
 from calfuse.studies.verdicts.infer import Inference
 from calfuse.studies.verdicts.localize import PITUITARY
@@ -20,16 +22,32 @@ from calfuse.studies.verdicts.rule import Rule
 class RegionType:
     """What one region says of its scan: its likeliest type, the confidence in that, and every class's probability."""
 
+    region: Region
     name: str
     confidence: float
     probabilities: dict[str, float]
 
     @classmethod
     def of(cls, region: Region, description: Description, rule: Rule) -> "RegionType":
-        calibrated = rule.calibrated_types(region.types)
+        calibrated = soften_types(region.types, rule.type_temperature, rule.type_doubt)
         by_type = dict(zip(description.types, (region.presence * calibrated).tolist(), strict=True))
         probabilities = {name: by_type.get(name, 1 - region.presence) for name in description.classes}
-        return cls(description.types[region.types.argmax()], float(calibrated.max()), probabilities)
+        return cls(region, description.types[region.types.argmax()], float(calibrated.max()), probabilities)
+
+    def lesion(self, number: int, measured: str) -> Lesion:
+        presence = self.region.presence
+        return Lesion(number, self.name, presence * self.confidence, presence, key_slice=0, measured=measured)
+
+    def doubts(self, scan: Scan, rule: Rule) -> list[Doubt]:
+        doubts = []
+        if self.confidence < (rule.type_defer_below or 0) - 1e-6:
+            doubts.append(Doubt("its type is uncertain", affects_size=False))
+        if self.name == PITUITARY and scan.grid.depth > 1 and self.region.has_map:
+            if self.region.at_sella is None:
+                doubts.append(Doubt("whether the lesion lies at the sella could not be checked", affects_size=False))
+            elif self.region.thick:
+                doubts.append(Doubt("on thick slices, a normal pituitary gland can look like a tumor"))
+        return doubts
 
 
 def doubts_of_scan(scan: Scan, inference: Inference) -> list[Doubt]:
@@ -48,18 +66,6 @@ def doubts_of_scan(scan: Scan, inference: Inference) -> list[Doubt]:
     if scan.metadata.warning.startswith(GAP):
         texts.append(scan.metadata.warning)
     return [Doubt(text) for text in texts]
-
-
-def doubts_of_type(typed: RegionType, leading: Region, scan: Scan, rule: Rule) -> list[Doubt]:
-    doubts = []
-    if typed.confidence < (rule.type_defer_below or 0) - 1e-6:
-        doubts.append(Doubt("its type is uncertain", affects_size=False))
-    if typed.name == PITUITARY and scan.grid.depth > 1 and leading.has_map:
-        if leading.at_sella is None:
-            doubts.append(Doubt("whether the lesion lies at the sella could not be checked", affects_size=False))
-        elif leading.thick:
-            doubts.append(Doubt("on thick slices, a normal pituitary gland can look like a tumor"))
-    return doubts
 
 
 def doubts_of_candidates(candidates: Sequence[Candidate]) -> list[Doubt]:
@@ -94,7 +100,7 @@ def study_finding(findings: Sequence[Finding], has_contrast: bool, lost_series: 
     tumors = [one for one in ranked if one.presence == TUMOR_SEEN]
     possible = [one for one in ranked if one.presence == POSSIBLE]
     # A series that covers a part of the brain raises no doubt beside a likelier one of the whole.
-    deferred = [one for one in ranked if one.defer and not one.extent.is_partial]
+    deferred = [one for one in ranked if one.defer and not one.inference.extent.is_partial]
     if tumors and not has_contrast:
         kept = max(tumors, key=lambda one: (not one.unfamiliar, round(one.tumor_probability, 2)))
     else:
@@ -106,11 +112,10 @@ def study_finding(findings: Sequence[Finding], has_contrast: bool, lost_series: 
     if tumors and has_contrast and findings[0] not in tumors:
         doubts.append(Doubt("another series with contrast shows no tumor"))
     # A series that is recognised as another sequence is not the contrast T1. Any other unfamiliar one may be.
-    rivals = [
-        one for one in findings if one.unfamiliar_reason == FAR_FROM_TRAINING or (has_contrast and one is findings[0])
-    ]
-    reasons = [
-        f"another series may be the contrast T1, and {one.unfamiliar_reason}" for one in rivals if one.unfamiliar
-    ]
-    unfamiliar = kept.unfamiliar_reason or next(iter(reasons), "")
+    contrast = findings[:1] if has_contrast else []
+    rivals = [one for one in findings if one.unfamiliar_reason == FAR_FROM_TRAINING or one in contrast]
+    reasons = [one.unfamiliar_reason for one in rivals if one.unfamiliar]
+    unfamiliar = kept.unfamiliar_reason or (
+        f"another series may be the contrast T1, and {reasons[0]}" if reasons else ""
+    )
     return findings.index(kept), replace(kept.with_doubts(*doubts), unfamiliar_reason=unfamiliar)
