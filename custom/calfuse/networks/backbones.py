@@ -59,7 +59,6 @@ def resnet50(pretrained: Pretrained) -> ResNet:
     assert isinstance(model, ResNet)
     if pretrained:
         _load(model, RESNET_REPOSITORY, pretrained, dict)
-    use_pointwise_linear(model)
     return model
 
 
@@ -160,13 +159,9 @@ def _from_timm(name: str, pretrained: Pretrained, image_size: int, **options: Se
         return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **settings)
 
 
-def _in_folder(repository: str) -> Path:
-    return Path(repository.split("/")[1], "model.safetensors")
-
-
 @contextmanager
 def _weights_file(repository: str, source: Pretrained) -> Iterator[Path]:
-    in_folder = _in_folder(repository)
+    in_folder = Path(repository.split("/")[1], "model.safetensors")
     try:
         if isinstance(source, bool):
             file = Path(hf_hub_download(repository, in_folder.name, revision=REVISIONS.get(repository)))
@@ -202,18 +197,12 @@ def _rename_swin(weights: Weights) -> Weights:
     return renamed
 
 
-def _suits_convolution(input: Tensor, channels: int) -> bool:
-    """oneDNN's convolution beats MKL's product on AMD and ties on Intel, given enough pixels to repay repacking."""
-    return input.numel() > 1024 * channels
-
-
-def _is_plain(input: Tensor) -> bool:
-    return torch.jit.is_scripting() or torch.jit.is_tracing() or input.device.type != "cpu"
-
-
 class PointwiseLinear(nn.Linear):
+    """oneDNN's convolution beats MKL's product on AMD and ties on Intel, given enough pixels to repay repacking."""
+
     def forward(self, input: Tensor) -> Tensor:
-        if _is_plain(input) or not _suits_convolution(input, self.in_features):
+        is_exported = torch.jit.is_scripting() or torch.jit.is_tracing()
+        if is_exported or input.device.type != "cpu" or input.numel() <= 1024 * self.in_features:
             return F.linear(input, self.weight, self.bias)
         # The batch dimension stays: on one thread, PyTorch gives oneDNN only batches of 16 or more.
         pixels = input.reshape(input.shape[0], 1, -1, self.in_features).permute(0, 3, 1, 2)
@@ -222,21 +211,8 @@ class PointwiseLinear(nn.Linear):
         return output.reshape(list(input.shape[:-1]) + [self.out_features])
 
 
-class PointwiseConv(nn.Conv2d):
-    def forward(self, input: Tensor) -> Tensor:
-        if _is_plain(input) or _suits_convolution(input, self.in_channels):
-            return F.conv2d(input, self.weight, self.bias)
-        return F.linear(input.permute(0, 2, 3, 1), self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
-
-
 def use_pointwise_linear(model: nn.Module) -> None:
     """Convert a model's layers in place. Its weights and their names stay as they are."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = PointwiseLinear
-        elif type(module) is nn.Conv2d and _is_pointwise(module):
-            module.__class__ = PointwiseConv
-
-
-def _is_pointwise(conv: nn.Conv2d) -> bool:
-    return (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)

@@ -19,15 +19,6 @@ _OPTIONS: dict[str, tuple[str | int, ...]] = {
 }
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """On a CPU, the backward pass of such narrow heads takes twice as long in bfloat16 as in float32."""
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips a branch only under this exact test.
-        if q.requires_grad and q.device.type == "cpu" and q.dtype == torch.bfloat16:
-            with torch.autocast("cpu", enabled=False):
-                return F.scaled_dot_product_attention(q.float(), k.float(), v.float(), scale=scale).bfloat16()
-    return F.scaled_dot_product_attention(q, k, v, scale=scale)
-
-
 class CrossAttention(nn.Module):
     """A = conv(softmax(Q K^T / sqrt(d)) V), with Q from one map and K, V from another, over all pixels."""
 
@@ -42,7 +33,7 @@ class CrossAttention(nn.Module):
 
     def forward(self, local: Tensor, context: Tensor) -> Tensor:
         q, k, v = self._split(self.query(local)), self._split(self.key(context)), self._split(self.value(context))
-        attended = _attend(q, k, v, self.head_width**-0.5)[..., : self.head_width]
+        attended = F.scaled_dot_product_attention(q, k, v, scale=self.head_width**-0.5)[..., : self.head_width]
         merged = attended.transpose(1, 2).reshape(-1, local.shape[2], local.shape[3], self.heads * self.head_width)
         return self.out(merged.permute(0, 3, 1, 2))
 
