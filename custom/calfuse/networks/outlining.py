@@ -114,7 +114,8 @@ class Outliner(nn.Module):
         self.permute, widths = backbones.channels_last(self.cnn), self.cnn.feature_info.channels()
         self.context = None if fusion == "none" else FrozenContext(context, pretrained, image_size)
         self.absent, self.num_features = absent, self.context.width if self.context else widths[3]
-        self.dropout, self.edema_weight = nn.Dropout2d(0.15), EDEMA_WEIGHT
+        self.dropout = nn.Dropout2d(0.15)
+        self.edema_weight = EDEMA_WEIGHT
         attend, add = fusion in ("both", "attention"), fusion in ("both", "added")
         self.block = FusionBlock(widths[3], width, self.context.width if self.context else None, attend, add)
         self.mix = _conv(width, width)

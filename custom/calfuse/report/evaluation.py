@@ -121,9 +121,10 @@ def _by_column(predictions: Predictions, summary: Summary) -> list[Section]:
         row = {column: value, "Slices": one["n"], unit: one["groups"]}
         row["Chance"] = format_value("share", one["chance"]["accuracy"])
         rows.append(row | {NAMES[name]: format_headline(name, one) for name in ("accuracy", "ece", "nll")})
-        own = _results(one), _by_class(one), diagnostic_section(one, f"_by_{number}"), sets_section(one)
+        diagnostic = diagnostic_section(one, f"_by_{number}")
+        own = _results(one), _by_class(one), diagnostic, sets_section(one)
         tables = [table for section in own if section for table in section.tables]
-        plots = [*_plots(part, f"_by_{number}"), *own[2].plots]
+        plots = [*_plots(part, f"_by_{number}"), *diagnostic.plots]
         sections.append(Section(f"{column}: {value}", chance(one), tables, plots, name=f"by_{number}_{value}"))
     return [Section(f"By {column}", tables=[pd.DataFrame(rows)], name="by"), *sections]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from calfuse.errors import CalfuseError
-from calfuse.scans.grid import FROM_LPS, Grid
+from calfuse.scans.grid import Grid
 from calfuse.scans.preprocessing.head import Survey
 from calfuse.scans.sequences import Contrast
 
@@ -38,6 +38,7 @@ class Metadata:
     elsewhere: bool = False
     warning: str = ""
     frame_of_reference: str = ""
+    series_uid: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,6 @@ class Scan:
         """Its slices are numbered as they are stored."""
         voxels = with_air_lowest(without_padding(voxels)) if grid.depth > 1 else voxels
         return cls(voxels, grid, metadata, tuple(Source(index, path) for index in grid.indices), header=header)
-
-    @classmethod
-    def of_picture(cls, values: np.ndarray, path: Path | None = None, sequence: str = "") -> "Scan":
-        grid = Grid((*values.shape[::-1], 1), FROM_LPS, acquired=2, placed=False, sized=False)
-        return cls.of_volume(values.T[..., None], grid, Metadata(sequence=sequence), path)
 
     @property
     def stack(self) -> np.ndarray:

@@ -138,6 +138,7 @@ def _metadata(dataset: pydicom.Dataset, path: Path) -> Metadata:
         contrast=contrast,
         sequence_by_name=sequence != by_header[0],
         frame_of_reference=str(dataset.get("FrameOfReferenceUID") or ""),
+        series_uid=str(dataset.get("SeriesInstanceUID") or ""),
         elsewhere=shows_elsewhere(str(dataset.get("BodyPartExamined") or ""), series),
     )
 

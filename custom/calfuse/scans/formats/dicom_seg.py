@@ -25,10 +25,6 @@ def outlined_series(path: Path) -> tuple[str, set[str]] | None:
         return None
 
 
-def series_uid(path: Path) -> str:
-    return str(pydicom.dcmread(path, force=True, specific_tags=["SeriesInstanceUID"]).get("SeriesInstanceUID"))
-
-
 def is_segmentation(path: Path) -> bool:
     modality = pydicom.dcmread(path, force=True, specific_tags=["Modality"]).get("Modality")
     if modality == "RTSTRUCT":

@@ -63,9 +63,8 @@ def is_damaged(path: Path) -> bool:
 
 def _readable_header(path: Path) -> Header | None:
     try:
-        with explain_read_errors():
-            return read_header(path)
-    except CalfuseError:  # Reading the file alone fails the same way, and reports it.
+        return read_header(path)
+    except Exception:  # Reading the file alone fails the same way, and reports it.
         return None
 
 

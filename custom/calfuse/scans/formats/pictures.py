@@ -9,7 +9,8 @@ import tifffile
 from PIL import ExifTags, Image, ImageOps
 
 from calfuse.errors import CalfuseError
-from calfuse.scans.scan import MAX_PIXELS, Scan, check_size, luma
+from calfuse.scans.grid import FROM_LPS, Grid
+from calfuse.scans.scan import MAX_PIXELS, Metadata, Scan, check_size, luma
 from calfuse.scans.sequences import colourful, sequence_from_name
 
 # Our own limit applies, from the same header, so Pillow's warning at 89 megapixels says nothing new.
@@ -55,7 +56,9 @@ def read_tiff(path: Path) -> Scan:
 
 
 def _scan(values: np.ndarray, path: Path, coloured: bool = False) -> Scan:
-    return Scan.of_picture(values, path, "screenshot" if coloured else sequence_from_name(path.name))
+    grid = Grid((*values.shape[::-1], 1), FROM_LPS, acquired=2, placed=False, sized=False)
+    metadata = Metadata(sequence="screenshot" if coloured else sequence_from_name(path.name))
+    return Scan.of_volume(values.T[..., None], grid, metadata, path)
 
 
 def _grey(picture: Image.Image) -> np.ndarray:

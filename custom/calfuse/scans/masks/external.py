@@ -13,7 +13,7 @@ from calfuse.scans.catalog.bids import bids_name, is_lesion_mask, outlines
 from calfuse.scans.catalog.series_selection import select_series
 from calfuse.scans.catalog.sources import with_mask_labels
 from calfuse.scans.catalog.studies import Acquisition, Study
-from calfuse.scans.formats.dicom_seg import outlined_series, series_uid
+from calfuse.scans.formats.dicom_seg import outlined_series
 from calfuse.scans.formats.reader import PICTURES, VOLUMES, file_format
 from calfuse.scans.masks.labels import may_hold_tumor, readable_masks
 from calfuse.scans.masks.mask_sets import NNUNET_FOLDER, CaseMask, case_name, listed_masks, mask_files, table_of
@@ -138,7 +138,7 @@ def _names(one: Acquisition) -> set[object]:
     names: set[object] = {parts[start:end] for end in range(len(parts) + 1) for start in range(max(0, end - 4), end)}
     names |= {bids_name(entry.path).patient, (one.identity.patient.value.casefold(),)}
     if one.series and one.series.dicom:
-        names |= {one.series.metadata.study, series_uid(entry.files[0])}
+        names |= {one.series.metadata.study, one.series.metadata.series_uid}
     return names - {"", ("",)}
 
 
@@ -151,7 +151,7 @@ def _of_judged_series(cases: list[CaseMask], study: Study) -> list[CaseMask]:
     by_path = {case.mask: case for case in cases if case.mask}
     paths = list(by_path)
     if len(paths) > 1 and all(file_format(path) == "dicom" for path in paths):
-        judged = {series_uid(one.entry.files[0]) for one in select_series(study.acquisitions).judged[:1] if one.series}
+        judged = {one.series.metadata.series_uid for one in select_series(study.acquisitions).judged[:1] if one.series}
         paths = [one.path for one in readable_masks(paths) if one.path and may_hold_tumor(one)] or paths
         paths = [path for path in paths if (outlined_series(path) or ("", set()))[1] & judged] or paths
     return [by_path[path] for path in paths]
