@@ -241,6 +241,8 @@ def test_the_export_has_what_the_reader_did_in_every_tab(tmp_path, unreviewed, o
     page("#mask").send_keys("/masks/mine.nii")
     page.driver.close()
     page.driver.switch_to.window(first)
+    # A browser hands one tab's storage to another a moment later.
+    page.wait(lambda: "mine.nii" in page.driver.execute_script("return JSON.stringify(localStorage)"))
     assert pd.read_csv(page.export(tmp_path))[["label", "review"]].to_numpy().tolist() == [["other", "corrected"]]
     page.wait((unfinished := tmp_path / "unfinished_reviews.csv").exists)
     assert pd.read_csv(unfinished)["mask"].tolist() == ["/masks/mine.nii"]
