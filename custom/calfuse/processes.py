@@ -69,7 +69,7 @@ def cores() -> int:
     return max(1, min(allowed, int(asked))) if asked.isdigit() else allowed
 
 
-def bar_options() -> dict[str, Any]:
-    """For tqdm. A terminal gets a bar, and a log file a line every half minute."""
+def bar_options(delayed: bool = True) -> dict[str, Any]:
+    """For tqdm. A terminal gets a bar, and a log file a line every half minute. Short work gets none if `delayed`."""
     seconds = 0.5 if sys.stderr.isatty() else 30
-    return {"disable": not is_main(), "mininterval": seconds, "maxinterval": 60, "delay": seconds}
+    return {"disable": not is_main(), "mininterval": seconds, "maxinterval": 60, "delay": seconds * delayed}

@@ -26,7 +26,7 @@ class Progress:
         engine.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._step)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._finish_epoch)
-        ProgressBar(**processes.bar_options()).attach(engine, output_transform=lambda _: self.shown)
+        PassProgress(desc="").attach(engine, output_transform=lambda _: self.shown)
 
     def _start(self, engine: Any) -> None:
         self.every = 1 if engine.state.device.type == "cpu" else GPU_STEPS_UNREAD
@@ -81,7 +81,15 @@ class EpochLog:
 
 
 class PassProgress(ProgressBar):
-    """Ignite's bar, for an evaluator's one pass over its batches of studies."""
+    """Ignite's bar. It redraws at every step, which would fill a log file, so steps that come too soon are skipped."""
 
-    def __init__(self) -> None:
-        super().__init__(desc="Batches", **processes.bar_options())
+    def __init__(self, desc: str = "Batches") -> None:
+        super().__init__(desc=desc, **processes.bar_options(delayed=False))
+
+    def attach(self, engine: Engine, **options: Any) -> None:  # type: ignore[override]
+        super().attach(engine, event_name=Events.ITERATION_COMPLETED(event_filter=self._is_due), **options)
+
+    def _is_due(self, engine: Engine, step: int) -> bool:
+        if is_due := self.pbar is None or time.monotonic() >= self.due_at:
+            self.due_at: float = time.monotonic() + self.tqdm_kwargs["mininterval"]
+        return is_due
