@@ -18,7 +18,7 @@ import onnxruntime
 import torch
 import yaml
 from monai.data import save_net_with_metadata
-from torch import Tensor, nn
+from torch import nn
 
 from calfuse import __version__
 from calfuse.errors import CalfuseError, first_line
@@ -73,10 +73,6 @@ def write_large_files(folder: Path, url: str) -> None:
     (folder / "large_files.yml").write_text(header + yaml.safe_dump({"large_files": files}, sort_keys=False))
 
 
-def _map(model: Model, image: Tensor) -> Tensor:
-    return model.outputs(image)["map"].sigmoid()
-
-
 def save_torchscript(model: nn.Module, path: Path, metadata: Mapping[str, Any] | None = None) -> None:
     """Without the debug records, which hold the paths of this machine's source files."""
     buffer = io.BytesIO()
@@ -92,7 +88,8 @@ def save_torchscript(model: nn.Module, path: Path, metadata: Mapping[str, Any] |
 def export_formats(model: Model, folder: Path, metadata: Mapping[str, Any]) -> dict[str, float]:
     """Write TorchScript and ONNX beside the folder's model.pt. Returns each file's largest difference from `model`."""
     images, differences = example_images(model), {}
-    modules = {"model.ts": model, "map.ts": Exported(model, _map).eval()} if model.locates() else {"model.ts": model}
+    outline = Exported(model, lambda model, image: model.outputs(image)["map"].sigmoid()).eval()
+    modules = {"model.ts": model, "map.ts": outline} if model.locates() else {"model.ts": model}
     for name, module in modules.items():
         try:
             with warnings.catch_warnings(action="ignore"):

@@ -109,7 +109,8 @@ def _of_split(entries: list[Entry], split: str, held_out: Collection[str], sourc
 def _with_masks(entries: list[Entry]) -> list[Entry]:
     """In a set with no labels at all, a mask says where there is a tumor."""
     finder = MaskFinder()
-    entries = [replace(entry, masks=entry.masks or _masks_of(entry, finder)) for entry in entries]
+    found = (entry.masks or tuple(map(finder.mask_of, entry.files)) for entry in entries)
+    entries = [replace(entry, masks=own) if any(own) else entry for entry, own in zip(entries, found, strict=True)]
     if any(entry.label for entry in entries):
         return entries
     # Beside cases of unknown type, a type would be a second class for what may be the same tumor.
@@ -117,11 +118,6 @@ def _with_masks(entries: list[Entry]) -> list[Entry]:
     labels = [public_case(entry.path).label if typed else UNTYPED_TUMOR for entry in entries]
     pairs = zip(entries, labels, strict=True)
     return [replace(entry, label=label, label_from_mask=True) if entry.masks else entry for entry, label in pairs]
-
-
-def _masks_of(entry: Entry, finder: MaskFinder) -> tuple[Path | None, ...]:
-    found = tuple(map(finder.mask_of, entry.files))
-    return found if any(found) else ()
 
 
 def _with_labels(entries: list[Entry], source: Path | str) -> list[Entry]:
