@@ -13,7 +13,7 @@ import yaml
 from hypothesis import HealthCheck, Phase, settings
 
 from calfuse.scans.phantoms import write_phantoms
-from calfuse.scans.preprocessing.head import shading
+from calfuse.scans.preprocessing.cleaning import shading
 from calfuse.studies.measuring.registration import align
 from commands import ROOT, TINY, calfuse
 from generated import write_heads
@@ -53,7 +53,7 @@ def each_head_measured_once():
 
     with (
         mock.patch("calfuse.studies.verdicts.judge.align", remembered(align)),
-        mock.patch("calfuse.scans.preprocessing.head.shading", remembered(shading)),
+        mock.patch("calfuse.scans.preprocessing.cleaning.shading", remembered(shading)),
     ):
         yield
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from calfuse.scans.preprocessing.head import clean, clean_head
+from calfuse.scans.preprocessing.cleaning import clean, clean_head
 from heads import as_scan, whole_head
 
 IMAGE = whole_head()[0]

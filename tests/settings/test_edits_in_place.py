@@ -24,7 +24,7 @@ SQUARED = '{_target_: Lambdad, keys: pred, func: "$lambda x: (2 * x).softmax(0)"
 def edit(tmp_path, monkeypatch):
     """Changes text in a copy of configs/, which calfuse then takes for its own."""
     folder = shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    for module in ("settings.commands", "runs.bundle"):
+    for module in ("settings.commands", "runs.bundle_configs"):
         monkeypatch.setattr(f"calfuse.{module}.CONFIGS", folder)
 
     def edited(name, old, new):

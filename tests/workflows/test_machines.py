@@ -12,7 +12,7 @@ import torch
 from calfuse import processes
 from calfuse.inference.devices import choose_device
 from calfuse.report.pictures import distinct_names
-from calfuse.runs import bundle
+from calfuse.runs import bundle_configs
 from commands import calfuse, python
 from generated import lesion_stack, write_nifti
 
@@ -65,8 +65,8 @@ def test_a_gpu_that_cannot_be_used_gives_way_to_the_cpu(monkeypatch, caplog):
 
 
 def test_onnx_runtime_may_be_installed_under_another_name(monkeypatch):
-    monkeypatch.setattr(bundle, "version", lambda name: 1 / 0 if name == "onnxruntime" else "1")
-    assert bundle._requirements()["onnxruntime"] == bundle.onnxruntime.__version__
+    monkeypatch.setattr(bundle_configs, "version", lambda name: 1 / 0 if name == "onnxruntime" else "1")
+    assert bundle_configs._requirements()["onnxruntime"] == bundle_configs.onnxruntime.__version__
 
 
 def test_inputs_on_two_drives_keep_their_drives_in_their_names():

@@ -8,7 +8,7 @@ from calfuse.errors import CalfuseError
 
 def check(command: str, workflow: Any = None) -> None:
     """Check and convert the settings in the parser of a MONAI `ConfigWorkflow`. `calfuse` hands its workflow over."""
-    from calfuse.workflows.launch import initialise  # It imports torch, which `calfuse --help` must not.
+    from calfuse.workflows.initialise import initialise  # It imports torch, which `calfuse --help` must not.
 
     initialise(command, workflow or _calling_workflow())
 

@@ -13,7 +13,8 @@ from calfuse.errors import CalfuseError
 from calfuse.inference.description import Description
 from calfuse.inference.predictor import MAPS, Outputs, concatenate_outputs
 from calfuse.scans.grid import Grid
-from calfuse.scans.preprocessing.head import Survey, clean_head, sharpness
+from calfuse.scans.preprocessing.cleaning import clean_head
+from calfuse.scans.preprocessing.head import Survey, sharpness
 from calfuse.scans.preprocessing.pipeline import cells_to_slice
 from calfuse.scans.scan import Scan
 from calfuse.studies.measuring.coarse_head import Extent, measure_extent
