@@ -1,121 +1,21 @@
-"""The report's list, viewer and review, in a real browser, from a file."""
+"""The report's list and viewer, in a real browser, from a file."""
 
-import functools
-import http.server
 import io
-import os
-import shutil
-import threading
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 from axe_core_python.selenium import Axe
 from PIL import Image
 from scipy import ndimage
-from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 from selenium.webdriver.support.select import Select
-from selenium.webdriver.support.wait import WebDriverWait
 
-from calfuse.runs.checkpoint import load_model, save_model
-from calfuse.scans.phantoms import phantom
+from browser import LONG, NEEDS_BROWSER, ODD
 from commands import calfuse
-from generated import head, lesion_stack, write_nifti, write_series, write_studies, write_visits
+from generated import head, lesion_stack, write_nifti, write_visits
 
-pytestmark = [
-    pytest.mark.integration,
-    pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs chromedriver"),
-]
-
-ODD = "</script><b>8"
-LONG = "1.2.826.0.1.3680043.8.498-0123456789-abcdefghij"
-QUIET = "headless disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
-
-
-class Page:
-    def __init__(self, driver):
-        self.driver = driver
-
-    def open(self, folder, size=(1280, 800), address=None):
-        metrics = {"width": size[0], "height": size[1], "deviceScaleFactor": 1, "mobile": False}
-        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-        self.driver.get("about:blank")
-        self.driver.get(address or (folder / "report.html").as_uri())
-        return self
-
-    def __call__(self, selector):
-        return self.driver.find_element("css selector", selector)
-
-    def texts(self, selector):
-        return [one.text for one in self.driver.find_elements("css selector", selector)]
-
-    def wait(self, condition):
-        WebDriverWait(self.driver, 60).until(lambda _: condition())
-
-    def loaded(self):
-        self.wait(lambda: self("#stage").get_attribute("data-case"))
-        return self
-
-    def choose(self, patient):
-        self.driver.find_element("partial link text", patient).click()
-        self.wait(lambda: self("#viewer h3").text.startswith(patient))
-
-    def slice(self):
-        return int(self("#place").text.split()[1])
-
-    def export(self, folder, name="reviews.csv"):
-        self.driver.execute_cdp_cmd("Page.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(folder)})
-        self("#export").click()
-        self.wait((folder / name).exists)
-        return folder / name
-
-    def summaries(self):
-        return [text.split(",")[0] for text in self.texts("#list span")]
-
-    def say(self, verdict):
-        self(f"#verdicts [value={verdict}]").click()
-
-    def pixels(self, pane="own"):
-        """Of the pane's first canvas, as the screen shows it."""
-        return np.asarray(Image.open(io.BytesIO(self(f"#{pane} canvas").screenshot_as_png)).convert("RGB")).astype(int)
-
-    def in_view(self, selector):
-        script = (
-            "const box = arguments[0].getBoundingClientRect(); return box.top >= 0 && box.bottom <= innerHeight + 1"
-        )
-        return self.driver.execute_script(script, self(selector))
-
-
-def chrome(*flags):
-    options = webdriver.ChromeOptions()
-    as_root = ["no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
-    for name in [*QUIET.split(), *flags, *as_root]:
-        options.add_argument(f"--{name}")
-    return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
-
-
-@pytest.fixture(scope="module")
-def page():
-    with chrome("disable-3d-apis") as driver:
-        yield Page(driver)
-
-
-@pytest.fixture
-def unreviewed(page, out):
-    page.open(out).driver.execute_script("localStorage.clear()")
-    return page.open(out)
-
-
-@pytest.fixture(scope="module")
-def out(tmp_path_factory, outliner):
-    folder = tmp_path_factory.mktemp("viewer")
-    write_series(write_studies(folder / "in") / "odd", lesion_stack((), 2)[0], PatientID=ODD)
-    write_series(folder / "in" / "long", lesion_stack((), 3)[0], PatientID=LONG)
-    calfuse("predict", checkpoint=outliner, dataset_dir=folder / "in", output_dir=folder / "out")
-    return folder / "out"
+pytestmark = NEEDS_BROWSER
 
 
 def test_a_case_opens_on_its_lesion_with_no_error(page, out):
@@ -218,102 +118,9 @@ def test_pan_zoom_and_window_change_the_image_until_a_reset(page, out):
     assert len(page.texts("#own canvas")) == 3
 
 
-def test_a_candidate_is_marked_and_overruling_it_is_a_correction(tmp_path, page, outliner):
-    model = load_model(outliner)
-    strict = model.describe().rule | {"weights": {"bias": -1, "peak": 0.001}}
-    save_model(model.with_description(rule=strict), tmp_path / "model.pt")
-    scan = write_nifti(tmp_path / "a.nii", lesion_stack()[0])
-    calfuse("predict", checkpoint=tmp_path / "model.pt", dataset_dir=scan, output_dir=tmp_path / "out")
-    pixels = page.open(tmp_path / "out").loaded().pixels()
-    ring = np.argwhere(np.abs(pixels - (255, 122, 144)).sum(2) < 60)
-    assert pixels[tuple(ring.mean(0).astype(int))].min() > 200 and not page("#accept").is_enabled()
-    page.say("no_tumor")
-    assert pd.read_csv(page.export(tmp_path))["review"].tolist() == ["corrected"]
-
-
-def test_the_export_has_what_the_reader_did_in_every_tab(tmp_path, unreviewed, out):
-    page, first = unreviewed, unreviewed.driver.current_window_handle
-    page.loaded().say("other")
-    ActionChains(page.driver).send_keys(Keys.ARROW_DOWN, Keys.ARROW_RIGHT).perform()
-    page.driver.switch_to.new_window("tab")
-    page.open(out).choose("sub-02")
-    page("#accept").click()
-    page("#mask").send_keys("/masks/mine.nii")
-    page.driver.close()
-    page.driver.switch_to.window(first)
-    # A browser hands one tab's storage to another a moment later.
-    page.wait(lambda: "mine.nii" in page.driver.execute_script("return JSON.stringify(localStorage)"))
-    assert pd.read_csv(page.export(tmp_path))[["label", "review"]].to_numpy().tolist() == [["other", "corrected"]]
-    page.wait((unfinished := tmp_path / "unfinished_reviews.csv").exists)
-    assert pd.read_csv(unfinished)["mask"].tolist() == ["/masks/mine.nii"]
-
-
 def test_axe_finds_nothing(page, out):
     violations = Axe().run(page.open(out).loaded().driver)["violations"]
     assert {one["id"]: one["nodes"][0]["html"] for one in violations} == {}
-
-
-def test_accept_cannot_undo_a_correction_and_a_note_alone_is_exported_too(tmp_path, unreviewed):
-    page = unreviewed
-    page.choose("007")
-    page.say("no_tumor")
-    page("#accept").click()
-    page.choose("sub-02")
-    page("#note").send_keys("ask again")
-    assert [text for text in page.texts("#list mark") if text] == ["corrected", "note"]
-    assert pd.read_csv(page.export(tmp_path))["label"].tolist() == ["no_tumor"]
-    page.wait((unfinished := tmp_path / "unfinished_reviews.csv").exists)
-    assert pd.read_csv(unfinished)["note"].tolist() == ["ask again"]
-
-
-def test_a_served_page_exports_masks_that_exist(tmp_path, page, out):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=out)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        page.open(out, address=f"http://127.0.0.1:{server.server_port}/report.html").loaded()("#accept").click()
-        (mask,) = pd.read_csv(page.export(tmp_path))["mask"]
-        server.shutdown()
-    assert Path(mask).is_file()
-
-
-def test_a_miss_is_filtered_and_opens_on_the_references_lesion(tmp_path, page, outliner):
-    for name, lesion in {"found": range(4, 8), "missed": ()}.items():
-        write_nifti(tmp_path / f"{name}.nii", lesion_stack(lesion)[0])
-        write_nifti(tmp_path / f"{name}_mask.nii", lesion_stack(lesion or [8])[1])
-    rows = "".join(f"{name}.nii,glioma,{name},{name}_mask.nii\n" for name in ("found", "missed"))
-    (tmp_path / "t.csv").write_text(f"path,label,patient,mask\n{rows}")
-    calfuse("evaluate", checkpoint=outliner, dataset_dir=tmp_path / "t.csv", output_dir=tmp_path / "out")
-    for wanted in ("missed", "wrong"):
-        page.open(tmp_path / "out")("#Cases summary").click()
-        Select(page("#filter")).select_by_value(wanted)
-        assert page.texts("#list b") == ["missed"]
-    page.choose("missed")
-    page.wait(lambda: page("#place").text == "Slice 8")
-    Select(page("#filter")).select_by_value("all")
-    page.choose("found")
-    page("#accept").click()
-    assert pd.read_csv(page.export(tmp_path))["mask"].tolist() == [str(tmp_path / "found_mask.nii")]
-
-
-def test_reviews_survive_a_reload_and_export_as_a_labelled_table(tmp_path, unreviewed, outliner):
-    page = unreviewed
-    for patient in ("007", LONG, "sub-02"):
-        page.choose(patient)
-        page("#accept").click()
-    page.choose(ODD)
-    page.say("glioma")
-    assert "name a mask" in page("#kept").text
-    page.say("no_tumor")
-    page("#note").send_keys('=1+1, "odd"')
-    page.driver.refresh()
-    assert page("#note").get_property("value") == '=1+1, "odd"'
-    table = page.export(tmp_path)
-    assert '\'=1+1, "odd"' in pd.read_csv(table)["note"].tolist()
-
-    calfuse("evaluate", checkpoint=outliner, dataset_dir=table, output_dir=tmp_path / "scored")
-    scans = pd.read_csv(tmp_path / "scored" / "scans.csv")
-    assert len(scans) == 4 and scans["label"].equals(scans["prediction"]) and scans["dice"].max() == 1
-    assert "reference" in page.open(tmp_path / "scored").loaded()("#outline + span").get_property("textContent")
 
 
 @pytest.mark.parametrize("size", [(1280, 800), (1440, 820)])
@@ -374,19 +181,6 @@ def test_zooming_keeps_a_panned_view_and_zooming_out_shows_the_whole_head(page, 
     assert np.array_equal(page.pixels(), plain)
 
 
-def test_a_review_stays_until_it_is_cleared_and_the_list_follows_it(unreviewed):
-    page = unreviewed.loaded()
-    page("#accept").click()
-    page.say("glioma")
-    assert page("#kept").text == "Accepted."
-    page.say("no_tumor")
-    assert page("#list .open span").text == "no tumor, by the reader"
-    Select(page("#filter")).select_by_value("open")
-    assert "007" not in page.texts("#list b")
-    page("#clear").click()
-    assert "007" in page.texts("#list b")
-
-
 def test_a_negative_case_shows_its_head_with_no_outline(page, out):
     page.open(out).choose("sub-02")
     pixels = page.loaded().pixels()
@@ -415,19 +209,6 @@ def test_in_a_long_list_the_open_picture_stays_in_view_and_has_its_tools(tmp_pat
     plain = shown()
     slide(page, "level", 60)
     assert not amber(plain).any() and shown().mean() > plain.mean()
-
-
-def test_exported_reviews_calibrate_the_model(tmp_path, page, outliner):
-    (tmp_path / "in").mkdir()
-    for k in range(8):
-        Image.fromarray(phantom("glioma" if k % 2 else "no_tumor", k)).save(tmp_path / "in" / f"{k}.png")
-    calfuse("predict", checkpoint=outliner, dataset_dir=tmp_path / "in", output_dir=tmp_path / "out")
-    page.open(tmp_path / "out")
-    for k in range(8):
-        page.choose(f"in/{k}.png")
-        page.say("glioma" if k % 2 else "no_tumor")
-    calfuse("calibrate", checkpoint=outliner, dataset_dir=page.export(tmp_path), output_dir=tmp_path / "site")
-    assert load_model(tmp_path / "site").describe().counts["validation"] == {"glioma": 4, "no_tumor": 4}
 
 
 def test_merged_lesions_are_named_and_the_baseline_can_stand_on_the_left(tmp_path, page, outliner):
