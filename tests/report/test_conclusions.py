@@ -140,11 +140,12 @@ def test_the_methods_name_the_data_its_distinct_slices_and_each_backbones_pretra
     ("right", "p_label", "answer"),
     [([True, True], 0.4, "helped."), ([True, False], 0.6, "helped."), ([False, False], 0.6, "did not help")],
 )
-def test_a_rule_helps_if_more_verdicts_are_right_and_the_nll_breaks_a_tie(tmp_path, right, p_label, answer):
+def test_a_rule_helps_if_more_verdicts_are_right_and_the_nll_breaks_a_tie(tmp_path, caplog, right, p_label, answer):
     before = pd.DataFrame({"label": "glioma", "presence": "tumor", "dice": 0.5, "right": [True, False], "p_label": 0.5})
     scans = pd.concat([before.assign(stage="before"), before.assign(stage="after", right=right, p_label=p_label)])
-    write_calibration_report(tmp_path, None, scans, read_description(find_checkpoint(None)))
-    assert f"Calibration {answer}" in (tmp_path / "report.html").read_text()
+    with caplog.at_level("INFO", "calfuse"):
+        write_calibration_report(tmp_path, None, scans, read_description(find_checkpoint(None)))
+    assert caplog.messages[-1].startswith(f"Calibration {answer}")
 
 
 def test_a_froc_curve_with_no_false_lesion_lies_clear_of_the_axis():

@@ -45,7 +45,7 @@ class FusionCnnOnly(SliceNetwork):
         cnn = self.cnn(image)
         scaled = []
         for scale, block in enumerate(self.blocks):
-            scaled.append(block(cnn[scale], cnn[scale]))
+            scaled.append(block(cnn[scale], cnn[scale]))  # Without attention, a block ignores its context.
         return scaled
 
     def embed(self, image: Tensor) -> Tensor:

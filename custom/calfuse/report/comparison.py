@@ -17,7 +17,7 @@ from calfuse.scans.tables import write_table
 
 
 def write_comparison(page: Page, comparison: Comparison, by: str | None = None, more: Sections = ()) -> None:
-    """With `summary.csv`, `differences.csv` and `metrics.json`."""
+    """Also writes `summary.csv`, `differences.csv` and `metrics.json`."""
     models, first, scores = comparison.models, comparison.first, comparison.scores
     summary, differences = comparison.summary, comparison.differences
     write_table(summary, page.folder / "summary.csv")

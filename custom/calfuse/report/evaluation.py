@@ -30,7 +30,7 @@ def write_evaluation_report(
     last: Sections = (),
     by_scan: Sequence[str] = (),
 ) -> None:
-    """With `metrics.json`. `first` and `last` stand around the sections by slice, and `by_scan` opens the findings."""
+    """Also writes `metrics.json`. `first` and `last` surround the sections by slice. `by_scan` opens the findings."""
     write_summary(summary, page.folder)
     answer, further = findings(predictions, summary, by_scan)
     sections = [*first, Section("Further findings", " ".join(further)) if further else None]

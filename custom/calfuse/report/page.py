@@ -101,7 +101,7 @@ class Page:
     closing: Sequence[str] = ()
 
     def write(self, title: str, findings: Sequence[str], sections: Sections, echo: bool = True) -> None:
-        """It opens with its findings and, unless it starts with a viewer, the first figure of its sections."""
+        """The page opens with its findings and, unless it starts with a viewer, the first figure of its sections."""
         present = [section for section in sections if section]
         is_viewer = bool(present and present[0].html and present[0].is_open)
         text = render(

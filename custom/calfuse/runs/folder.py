@@ -31,7 +31,7 @@ LESIONS, CHANGES, PASSED_OVER, UNREADABLE = "lesions.csv", "changes.csv", "passe
 LOG, PATIENTS = "train.log", "public_patients.txt"
 CANDIDATES, SHRUNK, TRACKS, LABEL_VOLUMES = "candidates.csv", "shrunk.csv", "tracks.csv", "label_volumes.csv"
 
-_IMAGE_KEYS = ["digest", "slice", "label", "patient"]
+IMAGE_KEYS = ["digest", "slice", "label", "patient"]
 SHIPPED_MODEL_CHANGED = (
     "the shipped model has changed since this run began. Pass the earlier release's model.pt as --checkpoint, "
     "or use a new output_dir."
@@ -142,10 +142,13 @@ def check_same_settings(path: Path, stored: Mapping[str, Any], now: Mapping[str,
         raise CalfuseError(f"Cannot continue in {path.parent}: {listed}. Restore that, or use a new output_dir.")
 
 
-def check_same_data(folder: Path, stored: pd.DataFrame | str, now: pd.DataFrame) -> None:
-    """Refuse image tables that differ in content, labels, patients or order. The `stored` one may be a file's name."""
-    stored = read_table(folder / stored, ["path", *_IMAGE_KEYS]) if isinstance(stored, str) else stored
-    texts = (table[_IMAGE_KEYS].astype("string").fillna("") for table in (stored, now))
+def read_images(path: Path) -> pd.DataFrame:
+    return read_table(path, ["path", *IMAGE_KEYS])
+
+
+def check_same_data(folder: Path, stored: pd.DataFrame, now: pd.DataFrame) -> None:
+    """Refuse image tables that differ in content, labels, patients or order. The files may have moved."""
+    texts = (table[IMAGE_KEYS].astype("string").fillna("") for table in (stored, now))
     before, after = (list(table.itertuples(index=False, name=None)) for table in texts)
     if before == after:
         return

@@ -84,7 +84,7 @@ class Scan:
         """The upright slices that the files hold, by number and in order of position."""
         return self.by_number(self.voxels)
 
-    @property
+    @cached_property
     def survey(self) -> Survey:
         return Survey(list(self.slices.values()))
 

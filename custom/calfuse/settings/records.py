@@ -88,7 +88,7 @@ class _MaskLabels(Settings):
 class _Masks(_MaskLabels, _Labels):
     @property
     def reading(self) -> dict[str, Any]:
-        """What `find_labelled` takes of these."""
+        """The settings that `find_labelled` needs, as its keyword arguments."""
         return {"class_map": self.class_map, "encoding": self.encoding, "mask_labels": self.mask_labels}
 
 

@@ -1,4 +1,4 @@
-"""`calibrate`, on a labelled sample from a new site, and its like at the end of a training run with whole volumes."""
+"""`calibrate`, on a labelled sample from a new site. Training on whole volumes ends by fitting the same rule."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,9 +21,18 @@ from calfuse.scans.catalog.studies import find_studies
 from calfuse.scans.tables import write_table
 from calfuse.settings.records import CalibrateSettings, TrainSettings
 from calfuse.studies.pages.calibration import write_calibration_report
-from calfuse.studies.scoring.scan_calibration import fit_scans, fit_slices, with_fitted_types, with_slice_threshold
+from calfuse.studies.scoring.scan_calibration import (
+    fit_scans,
+    fit_slices,
+    read_volumes,
+    why_too_few,
+    with_fitted_rule,
+    with_fitted_types,
+    with_slice_threshold,
+)
 
 _BY_SCAN = "by_scan"
+_FEW_VOLUMES = "Warning: validation has few volumes. Fit the rule on more with `calfuse calibrate --scans_only`."
 
 
 def calibrate(chosen: CalibrateSettings, bundle_root: Path) -> None:
@@ -71,11 +80,12 @@ def calibrate(chosen: CalibrateSettings, bundle_root: Path) -> None:
 
 
 def fit_rule_of_run(folder: Path, entries: Sequence[Entry], chosen: TrainSettings) -> None:
+    """New weights have no rule yet, so even a few volumes are used."""
     model = load_model(folder / run.BEST, trust_code=True)
-    if model.describe().rule.get("fitted_on"):
+    if model.describe().rule.get("fitted_on") or not (volumes := read_volumes(find_studies(entries), model, chosen)):
         return
-    model, table = fit_scans(chosen, find_studies(entries), model, chosen.target_error)
-    if table is not None:
-        write_table(table, folder / _BY_SCAN / run.SCANS)
-        write_calibration_report(folder / _BY_SCAN, None, table, model.describe())
-        save_model(model, folder / run.BEST, chosen.half_precision)
+    model, table = with_fitted_rule(model, volumes, chosen.target_error)
+    write_table(table, folder / _BY_SCAN / run.SCANS)
+    closing = [_FEW_VOLUMES] if why_too_few(volumes, model.describe().absent) else []
+    write_calibration_report(folder / _BY_SCAN, None, table, model.describe(), closing=closing)
+    save_model(model, folder / run.BEST, chosen.half_precision)

@@ -127,7 +127,7 @@ def _check_unchanged(chosen: CompareSettings, shared: Config, columns: Mapping[s
         for path in filter(Path.exists, files):
             stored, now = (_comparable(config) for config in (run.stored_config(path, "train"), files[path]))
             run.check_same_settings(path, stored, now, *LOCAL_SETTINGS, "seed")
-        run.check_same_data(folder, _IMAGES, images)
+        run.check_same_data(folder, run.read_images(folder / _IMAGES), images)
     write_table(images, folder / _IMAGES)
     for path, config in files.items():
         if not (path.exists() and legacy.is_partial(read_config(path))):
@@ -150,7 +150,7 @@ def _images(training: Config, testing: Config) -> pd.DataFrame:
         sets.append(find_labelled(testing["dataset_dir"], split, class_map, classes, encoding=encoding))
     absent = str(training["absent_class"]).replace("auto", str(AUTOMATIC["absent_class"]))
     tables = [load_slices(part, training["image_size"], training["cache_dir"], absent=absent).table for part in sets]
-    return pd.concat([table[["path", "digest", "slice", "label", "patient"]] for table in tables], ignore_index=True)
+    return pd.concat([table[["path", *run.IMAGE_KEYS]] for table in tables], ignore_index=True)
 
 
 def _train_and_test(config: Config, tests: list[_TestSet], place: Path) -> None:
@@ -200,7 +200,8 @@ def _summarise(chosen: CompareSettings, names: list[str], tests: list[_TestSet])
         write_table(scaling, folder / "temperature.csv")
         more = [scaling_section(scaling), *([] if test.subfolder else [_costs(places, folder), *others])]
         title = f"{subtitle} Test set: {test.name}." if len(tests) > 1 and chosen.show_images else subtitle
-        logger.info("On %s:", test.name)
+        if len(tests) > 1:
+            logger.info("On %s:", test.name)
         write_comparison(Page(folder, title, descriptions[0].note), comparison, more=more)
         text = f"Mean ± standard deviation over seeds. {test.subfolder}/{REPORT} has the rest."
         others.append(replace(results_section(comparison.summary), title=f"Results on {test.name}", text=text))

@@ -1,4 +1,4 @@
-"""What some runs do after their last epoch: fitting on the stored weights, and comparing with the model before."""
+"""After the last epoch: calibrating the stored weights, and comparing a fine-tuned model with its parent."""
 
 import logging
 from collections.abc import Callable, Mapping

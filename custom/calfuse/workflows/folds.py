@@ -43,7 +43,7 @@ def cross_validate(chosen: TrainSettings) -> None:
     rows, config = _rows_by_fold(chosen), folder / run.CONFIG
     if continuing:
         run.check_same_settings(config, run.stored_config(config, "train"), chosen.config, *LOCAL_SETTINGS)
-        run.check_same_data(folder, _FOLDS, rows)
+        run.check_same_data(folder, run.read_images(folder / _FOLDS), rows)
     places = [folder / f"fold-{number}" for number in range(1, rows["fold"].max() + 1)]
     processes.gather(None)
     with run.lock(folder):

@@ -68,9 +68,10 @@ class _Comparison:
 
 
 def follow_up(visits: list[Visit], models_margin: float | None, users_margin: float | None = None) -> FollowUp:
-    """A margin is the share by which two volumes of an unchanged tumor may differ. The model's holds for its own masks.
+    """A margin is the share by which two volumes of an unchanged tumor may differ.
 
-    It empties `visits`, so that only one patient's scans are in memory at a time.
+    The user's margin comes first, and the model's applies only to the model's own masks. This empties `visits`, so that
+    only one patient's scans are in memory at a time.
     """
     by_patient = defaultdict(list)
     while visits:

@@ -46,7 +46,7 @@ def write_calibration_report(
     types: pd.DataFrame | None = None,
     closing: Sequence[str] = (),
 ) -> None:
-    """With `metrics.json`. `slices` are the answers before and, cross-fitted, after; `scans` has both for volumes."""
+    """Also writes `metrics.json`. `slices` and `scans` have the answers before calibration and, cross-fitted, after."""
     parts = [_by_scan(scans, model)] if scans is not None else []
     parts += [_by_slice(*slices, model)] if slices else []
     parts += [_by_type(types, model)] if types is not None else []

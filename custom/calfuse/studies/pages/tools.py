@@ -25,7 +25,7 @@ _PAIRED = {
 
 
 def write_tools_report(page: Page, comparison: ToolComparison) -> None:
-    """With `metrics.json` and, for several tools, `differences.csv`."""
+    """Also writes `metrics.json` and, for several tools, `differences.csv`."""
     summaries, unmatched = comparison.summaries, comparison.unmatched
     tools = {str(name): rows for name, rows in comparison.cases.groupby("model", sort=False)}
     sentences = too_small(len(group_numbers(comparison.cases.drop_duplicates("case")["patient"]).unique()))

@@ -113,28 +113,39 @@ class _BySlice:
     after: Predictions
 
 
-def fit_scans(
-    chosen: FitSettings, studies: list[Study], model: Model, target: float
-) -> tuple[Model, pd.DataFrame | None]:
-    """`calibrate` needs enough volumes of both kinds. Training has no rule for its new weights, and takes any."""
-    predictor, description = predictor_for(model, chosen), model.describe()
+def read_volumes(studies: Sequence[Study], model: Model, chosen: FitSettings) -> list[Volume]:
+    predictor = predictor_for(model, chosen)
     cases = (case for answer in answers_of(studies, predictor, chosen.series) for case in answer.cases)
-    volumes = [Volume.of(case, predictor, seed) for seed, case in enumerate(cases)]
-    free = sum(one.label == description.absent for one in volumes)
-    if min(len(volumes) - free, free) < MIN_OF_EACH:
-        problem = f"The rule for scans needs {MIN_OF_EACH} whole volumes with a tumor and {MIN_OF_EACH} without, "
-        problem += f"and the sample has {len(volumes) - free} and {free}."
-        if isinstance(chosen, CalibrateSettings) and chosen.scans_only:
-            raise CalfuseError(problem)
-        if isinstance(chosen, CalibrateSettings) or not volumes:
-            if studies:
-                logger.warning("Warning: %s It stays as it was.", problem)
-            return model, None
-        logger.warning(
-            "Warning: validation has few volumes. Fit the rule on more with `calfuse calibrate --scans_only`."
-        )
-    rule, table = fit_rule(volumes, description, target)
+    return [Volume.of(case, predictor, seed) for seed, case in enumerate(cases)]
+
+
+def why_too_few(volumes: Sequence[Volume], absent: str) -> str:
+    """Empty if there are enough of both kinds to fit the rule on."""
+    free = sum(one.label == absent for one in volumes)
+    if min(len(volumes) - free, free) >= MIN_OF_EACH:
+        return ""
+    return (
+        f"The rule for scans needs {MIN_OF_EACH} whole volumes with a tumor and {MIN_OF_EACH} without, and the "
+        f"sample has {len(volumes) - free} and {free}."
+    )
+
+
+def with_fitted_rule(model: Model, volumes: Sequence[Volume], target: float) -> tuple[Model, pd.DataFrame]:
+    rule, table = fit_rule(volumes, model.describe(), target)
     return model.with_description(rule=asdict(rule)), table
+
+
+def fit_scans(
+    chosen: CalibrateSettings, studies: list[Study], model: Model, target: float
+) -> tuple[Model, pd.DataFrame | None]:
+    volumes = read_volumes(studies, model, chosen)
+    if not (problem := why_too_few(volumes, model.describe().absent)):
+        return with_fitted_rule(model, volumes, target)
+    if chosen.scans_only:
+        raise CalfuseError(problem)
+    if studies:
+        logger.warning("Warning: %s It stays as it was.", problem)
+    return model, None
 
 
 def fit_slices(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -80,6 +80,14 @@ class JudgedStudy:
         return [*(f"{one.entry.path} {why}" for one, why in self.failed.items()), *self.passed_over.values()][0]
 
 
+class _Ready(NamedTuple):
+    judged: JudgedStudy
+    acquisition: Acquisition
+    scan: Scan
+    truth: Mask
+    given: ExternalMask | None
+
+
 def judge_studies(
     studies: Sequence[Study], predictor: ScanPredictor, wanted: str = "auto", references: bool = False
 ) -> Iterator[JudgedStudy]:
@@ -140,8 +148,8 @@ def _judge(
             if may_pass_over and (reason := _no_scan(one, scan, predictor)):
                 judged.passed_over[one] = reason
             else:
-                ready.append((judged, one, scan, truth, given))
-        findings = judge_together([(scan, given) for _, _, scan, _, given in ready], predictor)
+                ready.append(_Ready(judged, one, scan, truth, given))
+        findings = judge_together([(one.scan, one.given) for one in ready], predictor)
     except NoHead as error:
         group[0][0].passed_over[group[0][1]] = str(error)
         return
